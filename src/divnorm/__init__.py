@@ -1,0 +1,42 @@
+"""The brain's gain control for PyTorch models of vision."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from divnorm.runs.training import train as train
+    from divnorm.scan import reference_loop as reference_loop
+    from divnorm.store.models import load as load
+    from divnorm.store.models import save as save
+    from divnorm.temporal import Additive as Additive
+    from divnorm.temporal import Divisive as Divisive
+    from divnorm.temporal import Fraction as Fraction
+    from divnorm.temporal import Mechanism as Mechanism
+    from divnorm.temporal import Positive as Positive
+    from divnorm.temporal import Sequential as Sequential
+    from divnorm.temporal import detach as detach
+
+# Names are imported on first use, so that the command can start without torch.
+_HOMES = {
+    **dict.fromkeys(
+        ("Additive", "Divisive", "Fraction", "Mechanism", "Positive", "Sequential", "detach"), "temporal"
+    ),
+    "load": "store.models",
+    "save": "store.models",
+    "reference_loop": "scan",
+    "train": "runs.training",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'divnorm' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"divnorm.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,12 @@
+"""Vector kernels for the CPU, written as Python functions and compiled by Numba.
+
+A kernel runs once, at compile time, on symbolic values. Loops over `k.range` and arithmetic on `Value`s
+become machine code; ordinary Python loops and conditions are unrolled and resolved on the spot.
+"""
+
+from divnorm.simd.builder import Builder, Pointer
+from divnorm.simd.launch import launch, shares_for
+from divnorm.simd.machine import REGISTERS, dense, empty, lanes_of
+from divnorm.simd.value import Value
+
+__all__ = ["REGISTERS", "Builder", "Pointer", "Value", "dense", "empty", "lanes_of", "launch", "shares_for"]

@@ -1,0 +1,77 @@
+"""Turn a kernel into machine code through Numba, once for each machine."""
+
+import hashlib
+import inspect
+import pickle
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numba
+import torch
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from divnorm.simd.builder import Builder
+from divnorm.simd.machine import VECTOR_BYTES
+from divnorm.simd.value import Value
+
+Kernel = Callable[[Builder, Any, Any], None]
+"""`kernel(builder, constants, arguments)`. The repr of `constants` must identify them."""
+
+Signature = tuple[tuple[str, torch.dtype | type | None], ...]
+"""Each argument's name, with a tensor's dtype, `int`, or None for one that was left out."""
+
+
+@cache
+def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature: Signature) -> Any:
+    """A C function of one int64 array: the next share to take, the number of shares, then the arguments.
+
+    Any number of threads may call it on the same array. Together they do each share once.
+    """
+
+    def write(context: Any, code: Any, _: Any, inputs: Any) -> Any:
+        k = Builder(code, dtype)
+        block = k.pointer(code.ptrtoint(inputs[0], cgutils.intp_t), torch.int64)
+        arguments = SimpleNamespace()
+        for position, (name, kind) in enumerate(signature, start=2):
+            word = block[position]
+            value = k.pointer(word.ir, kind) if isinstance(kind, torch.dtype) else word
+            setattr(arguments, name, None if kind is None else value)
+        k.shares = block[1]
+        with k.denormals_flushed():
+            for _ in k.range(0, k.shares):
+                k.share = Value(code, code.atomic_rmw("add", block.address, k.index(1).ir, "monotonic"))
+                with k.when(k.share < k.shares):
+                    kernel(k, constants, arguments)
+        return context.get_dummy_value()
+
+    @intrinsic  # type: ignore[untyped-decorator]
+    def body(typing_context: Any, block: Any) -> Any:
+        return numba.void(block), write
+
+    # Numba files its cache under the function's name, so each variant gets a name of its own.
+    identity = _sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES
+    entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": body})
+    entry.__qualname__ = f"{kernel.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
+    try:
+        return numba.cfunc("void(voidptr)", cache=True)(entry)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):  # a full, read-only or damaged cache
+        return numba.cfunc("void(voidptr)")(entry)
+
+
+_body: Callable[[int], None]
+
+
+def _entry(block: int) -> None:
+    _body(block)  # noqa: F821 (each copy of this function is given its own)
+
+
+@cache
+def _sources(kernel: Kernel) -> str:
+    """A digest of all the code that can shape a kernel, so that an upgrade never meets a stale one."""
+    folders = Path(__file__).parent, Path(inspect.getfile(kernel)).parent
+    files = [file for folder in folders for file in sorted(folder.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
