@@ -1,0 +1,28 @@
+"""Runs a step over time: a reference loop, and kernels derived from the same step."""
+
+from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop
+from divnorm.scan.frames import Frames, channels_last
+from divnorm.scan.fused import fused
+from divnorm.scan.loop import Step, loop
+from divnorm.scan.pool import NO_POOL, Window
+from divnorm.scan.pooled_convolution import pooled_convolution
+from divnorm.scan.thin_convolution import thin_convolution
+from divnorm.scan.trace import NotFusable, Program, trace
+
+__all__ = [
+    "NO_POOL",
+    "Frames",
+    "NotFusable",
+    "Program",
+    "Step",
+    "Window",
+    "channels_last",
+    "fused",
+    "kernels_apply",
+    "loop",
+    "outside_compiler",
+    "pooled_convolution",
+    "reference_loop",
+    "thin_convolution",
+    "trace",
+]

@@ -1,0 +1,59 @@
+"""When the kernels can stand in for plain torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Result = TypeVar("_Result")
+_reference: ContextVar[bool] = ContextVar("reference", default=False)
+
+
+@contextmanager
+def reference_loop() -> Iterator[None]:
+    """Within this block, mechanisms run as a Python loop, and networks take no short cuts."""
+    token = _reference.set(True)
+    try:
+        yield
+    finally:
+        _reference.reset(token)
+
+
+def kernels_apply(*tensors: Tensor) -> bool:
+    """Whether these are ordinary CPU tensors, and nothing needs to see each of torch's operations."""
+    return (
+        not torch.compiler.is_compiling()
+        and not _reference.get()
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() for x in tensors)
+    )
+
+
+def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
+    """Call `function`, hidden from `torch.compile`, which would trade the kernels for an unrolled loop."""
+    if torch.compiler.is_dynamo_compiling() and sequence.is_cpu:
+        from divnorm.scan import compiler
+
+        if not compiler.needs_one_graph():
+            return compiler.eagerly(function, sequence, *arguments)
+    return function(sequence, *arguments)
+
+
+def plain_gradients(
+    plain: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The backward pass of `plain(*inputs)` by autograd, for when it must be differentiable itself."""
+    # Aliases keep each gradient partial, even if one input was computed from another.
+    inputs = [x if x is None else x.view_as(x) for x in inputs]
+    live = [(y, g) for y, g in zip(plain(*inputs), gradients, strict=False) if g is not None]
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    outputs, seeds = zip(*live, strict=True)
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

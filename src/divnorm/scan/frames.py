@@ -1,0 +1,68 @@
+"""A batch of sequences with time folded into the batch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Frames(NamedTuple):
+    """One row for each frame, or for each run of equal frames if `runs` is given."""
+
+    rows: Tensor
+    batch: int
+    time: int
+    runs: Tensor | None = None
+    """[batch, time]: the row that each frame shows. It never falls."""
+
+    @staticmethod
+    def of(sequence: Tensor) -> Frames:
+        return Frames(sequence.flatten(0, 1), sequence.shape[0], sequence.shape[1])
+
+    def without_repeats(self) -> Frames:
+        """Keep only the frames that differ, in any bit, from the one before. Gradients are not followed."""
+        flat = self.rows.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        word = np.gcd(flat.size // len(self.rows), 8)
+        bits = flat.view(f"u{word}").reshape(self.batch, self.time, -1)
+        is_new = np.ones((self.batch, self.time), dtype=bool)
+        for sample in range(self.batch) if bits[0].nbytes > 1 << 16 else [slice(None)]:  # stay in the cache
+            is_new[sample, 1:] = (bits[sample, 1:] != bits[sample, :-1]).any(-1)
+        if is_new.all():
+            return self
+        runs = torch.from_numpy(is_new.cumsum(dtype=np.int64).reshape(is_new.shape) - 1)
+        return self._replace(rows=_take(self.rows, torch.from_numpy(np.flatnonzero(is_new))), runs=runs)
+
+    def every_frame(self) -> Frames:
+        if self.runs is None:
+            return self
+        return Frames(_take(self.rows, self.runs.flatten()), self.batch, self.time)
+
+    def last_frame(self) -> Frames:
+        if self.time == 1:
+            return self
+        rows = self.sequence()[:, -1] if self.runs is None else _take(self.rows, self.runs[:, -1])
+        return Frames(rows, self.batch, 1)
+
+    def sequence(self) -> Tensor:
+        """As [batch, time, ...]."""
+        return self.every_frame().rows.unflatten(0, (self.batch, self.time))
+
+
+def is_channels_last(rows: Tensor) -> bool:
+    return rows.dim() > 2 and not rows.is_contiguous() and rows.stride(1) == 1
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """Images in the layout that convolves fastest. Unlike `contiguous`, this also marks grey ones as such."""
+    pixels = images.movedim(1, -1)
+    return pixels.contiguous().view(-1).view(pixels.shape).movedim(-1, 1)
+
+
+def _take(rows: Tensor, which: Tensor) -> Tensor:
+    """`rows[which]` in the same layout, with a backward pass that adds in a fixed order."""
+    if is_channels_last(rows):
+        return rows.movedim(1, -1).index_select(0, which).movedim(-1, 1)
+    return rows.index_select(0, which)

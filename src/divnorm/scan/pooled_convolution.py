@@ -1,0 +1,124 @@
+"""Convolution, ReLU and max-pool as one operation for autograd, which never holds the unpooled maps whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from divnorm import simd
+from divnorm.scan import winners
+from divnorm.scan.dispatch import plain_gradients
+from divnorm.scan.frames import channels_last
+from divnorm.scan.pool import Window
+
+_CHUNK_BYTES = 8 << 20  # of unpooled maps at a time
+_BAND_BYTES = 128 << 10  # of the input at a time, in the backward pass
+
+
+def pooled_convolution(
+    images: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int], window: Window
+) -> Tensor:
+    """`max_pool2d(relu(conv2d(images, weight, bias, stride)), window)`, in float32 or float64."""
+    inputs = channels_last(images), channels_last(weight), bias
+    remember = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return _PooledConvolution.apply(*inputs, stride, window, remember).movedim(-1, 1)
+
+
+class _PooledConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        images: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: tuple[int, int],
+        window: Window,
+        remember: bool,
+    ) -> Tensor:
+        channels, dtype = len(weight), images.dtype
+        height, width = ((images.shape[i] - weight.shape[i]) // stride[i - 2] + 1 for i in (2, 3))
+        down, across = height // window.height, width // window.width
+        pooled = simd.empty((len(images), down, across, channels), dtype)
+        won = simd.empty(pooled.shape, dtype) if remember else None
+        chunk = max(1, _CHUNK_BYTES // (height * width * channels * dtype.itemsize))
+        for first in range(0, len(images), chunk):
+            part = slice(first, first + chunk)
+            maps = functional.conv2d(images[part], weight, bias, stride).movedim(1, -1).contiguous()
+            simd.launch(
+                winners.pool,
+                (window, channels % simd.lanes_of(dtype) > 0),
+                dtype,
+                simd.shares_for(len(maps) * down, maps.numel()),
+                maps=maps,
+                pooled=pooled[part],
+                winners=None if won is None else won[part],
+                images=len(maps),
+                height=height,
+                width=width,
+                channels=channels,
+                down=down,
+                across=across,
+            )
+        ctx.stride, ctx.window = stride, window
+        ctx.save_for_backward(images, weight, bias, won)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, pooled_grad: Tensor) -> tuple[Tensor | None, ...]:
+        images, weight, bias, won = ctx.saved_tensors
+        stride, window, dtype = ctx.stride, ctx.window, images.dtype
+        if torch.is_grad_enabled():
+
+            def plain(*inputs: Any) -> list[Tensor]:
+                maps = functional.conv2d(*inputs, stride=stride).relu()
+                return [functional.max_pool2d(maps, window).movedim(1, -1)]
+
+            return *plain_gradients(plain, (images, weight, bias), [pooled_grad]), None, None, None
+
+        images, weight = simd.dense(images.movedim(1, -1)), simd.dense(weight.movedim(1, -1))
+        (count, height, width, inputs), (_, down, across, channels) = images.shape, won.shape
+        geometry = winners.Geometry(window, tuple(weight.shape[1:3]), stride, inputs, width)
+        shares = simd.shares_for(count, won.numel() * weight[0].numel())
+        spare_lines = _BAND_BYTES // (geometry.line * dtype.itemsize) - (geometry.kernel[0] - 1)
+        band = min(max(spare_lines // (window.height * stride[0]), -(-24 // across)), down)
+        shifts = [
+            y * stride[0] * geometry.line + x * stride[1] * inputs
+            for y in range(window.height)
+            for x in range(window.width)
+        ]
+        images_needed, weight_needed, bias_needed = ctx.needs_input_grad[:3]
+        input_grad = simd.empty(images.shape, dtype) if images_needed else None
+        weight_grad = weight.new_zeros(shares, *weight.shape) if weight_needed else None
+        bias_grad = weight.new_zeros(shares, channels, dtype=torch.float64)
+        simd.launch(
+            winners.backward,
+            geometry,
+            dtype,
+            shares,
+            input=images,
+            weight=weight,
+            winners=won,
+            pooled_grad=simd.dense(pooled_grad),
+            input_grad=input_grad,
+            weight_grad=weight_grad,
+            bias_grad=bias_grad,
+            shifts=torch.tensor([0, *shifts], device="cpu"),
+            counts=simd.empty((shares, channels), torch.int64),
+            places=simd.empty((shares, channels, band * across), torch.int64),
+            values=simd.empty((shares, channels, band * across), dtype),
+            images=count,
+            height=height,
+            channels=channels,
+            down=down,
+            across=across,
+            band=band,
+        )
+        return (
+            None if input_grad is None else input_grad.movedim(-1, 1),
+            None if weight_grad is None else weight_grad.sum(0).movedim(-1, 1),
+            bias_grad.sum(0).to(dtype) if bias_needed else None,
+            None,
+            None,
+            None,
+        )
