@@ -1,0 +1,47 @@
+"""Additive adaptation (Lange 2023, eqs 2.2 and 2.3, after Vinken et al. 2020)."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from divnorm.temporal.mechanism import Mechanism
+from divnorm.temporal.ranges import Fraction, Numbers
+
+
+class Additive(Mechanism):
+    """Each unit subtracts a running average of its own past responses from its rectified drive L.
+
+        G(t) = α G(t-1) + (1-α) R(t-1)
+        R(t) = relu(L(t) - β G(t))
+
+    Under a constant drive the response settles at L / (1 + β) if -1 < β < (1+α) / (1-α). It oscillates
+    above that range and diverges below it.
+
+    Args:
+        alpha: The share of G that is *kept* at each frame, from 0 to 1. (In `Divisive` it is the share taken in.)
+        beta: The strength of suppression. A negative value enhances.
+        channels, channel_dim, learn: See `Mechanism`.
+    """
+
+    class State(NamedTuple):
+        feedback: Tensor  # G
+        response: Tensor  # R
+
+    def __init__(
+        self,
+        alpha: Numbers = 0.5,
+        beta: Numbers = 1.0,
+        *,
+        channels: int | None = None,
+        channel_dim: int | None = None,
+        learn: bool | Collection[str] = True,
+    ) -> None:
+        super().__init__(
+            alpha=Fraction(alpha), beta=beta, channels=channels, channel_dim=channel_dim, learn=learn
+        )
+
+    def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        feedback = p.alpha * state.feedback + (1 - p.alpha) * state.response
+        response = (drive - p.beta * feedback).relu()
+        return response, self.State(feedback, response)

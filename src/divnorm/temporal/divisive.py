@@ -1,0 +1,77 @@
+"""Divisive adaptation (Lange 2023, eqs 1.2, 1.3, 2.4 and 2.5, after Heeger 1992)."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from divnorm.temporal.mechanism import Mechanism
+from divnorm.temporal.ranges import Fraction, Numbers, Positive
+
+
+class Divisive(Mechanism):
+    """Each unit's gain on its rectified drive L falls with a running average of its own past responses.
+
+        G(t) = (1-α) G(t-1) + α R(t-1)
+        R(t) = (L(t) sqrt(max(K - G(t-1), 0)) / σ) ^ exponent
+
+    Args:
+        k: The level of G at which a unit falls silent. Positive.
+        sigma: The semi-saturation constant. Positive.
+        alpha: The share of R that is *taken in* at each frame, from 0 to 1. (In `Additive` it is the share kept.)
+        exponent: 1 is the thesis's eq. 2.4, and 2 is its eq. 1.2.
+        delay: The frames until a response first acts on the gain: 2 as printed, or 1 to feed R(t) into G(t).
+        root: Whether to take the square root.
+        channels, channel_dim, learn: See `Mechanism`.
+    """
+
+    class State(NamedTuple):
+        feedback: Tensor  # G
+        response: Tensor  # R
+
+    def __init__(
+        self,
+        k: Numbers = 0.3,
+        sigma: Numbers = 0.3,
+        alpha: Numbers = 0.1,
+        *,
+        exponent: float = 1,
+        delay: int = 2,
+        root: bool = True,
+        channels: int | None = None,
+        channel_dim: int | None = None,
+        learn: bool | Collection[str] = True,
+    ) -> None:
+        if not 0 < exponent < math.inf:
+            raise ValueError(f"exponent must be positive and finite, not {exponent}.")
+        if delay not in (1, 2):
+            raise ValueError(f"delay must be 1 or 2 frames, not {delay}.")
+        super().__init__(
+            k=Positive(k),
+            sigma=Positive(sigma),
+            alpha=Fraction(alpha),
+            channels=channels,
+            channel_dim=channel_dim,
+            learn=learn,
+        )
+        self.exponent, self.delay, self.root = float(exponent), int(delay), bool(root)
+
+    def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        headroom = (p.k - state.feedback).relu()
+        gain = _power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
+        response = _power(drive * gain, self.exponent)
+        taken_in = response if self.delay == 1 else state.response
+        return response, self.State((1 - p.alpha) * state.feedback + p.alpha * taken_in, response)
+
+    def settings(self) -> dict[str, Any]:
+        return {"exponent": self.exponent, "delay": self.delay, "root": self.root, **super().settings()}
+
+
+def _power(base: Tensor, exponent: float) -> Tensor:
+    """A power of a base that is not negative, with a gradient of zero at zero where a root's is infinite."""
+    if exponent >= 1:
+        return base if exponent == 1 else base**exponent
+    silent = base == 0
+    safe = base.masked_fill(silent, 1)
+    return (safe.sqrt() if exponent == 0.5 else safe**exponent).masked_fill(silent, 0)

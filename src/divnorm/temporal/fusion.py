@@ -1,0 +1,101 @@
+"""Runs of layers that have a kernel in common."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from divnorm import scan
+from divnorm.scan import NO_POOL, Frames, Window
+from divnorm.temporal import layers as kinds
+from divnorm.temporal.base import Carry
+from divnorm.temporal.mechanism import Mechanism
+
+_THIN_FILTER = 100  # weights: up to this, convolving again costs less than storing the result
+
+
+class Fused(NamedTuple):
+    frames: Frames
+    layers: int
+    """How many layers were run."""
+
+
+def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], needed: int) -> Fused | None:
+    """Run as many of the leading layers as one kernel can, or return None.
+
+    `carries` goes with `layers`, and only the first `needed` of them need frames other than the last.
+    """
+    first: Any = layers[0]
+    frame = tuple(frames.rows.shape[1:])
+    if _can_adapt(first, frames.rows):
+        return _adapt(layers, frames, frame, carries[0], last=needed == 1)
+    maps = kinds.map_shape(first, frame)
+    if maps is None or not _in_full_precision(first, frames.rows):
+        return None
+
+    is_thin = first.weight[0].numel() <= _THIN_FILTER and min(maps) > 0
+    if is_thin and len(layers) > 1 and _can_adapt(layers[1], frames.rows):
+        weights = [first.weight] if first.bias is None else [first.weight, first.bias]
+        source = partial(scan.thin_convolution, stride=first.stride), weights
+        images = frames._replace(rows=_padded(frames.rows, first))
+        done = _adapt(layers[1:], images, maps, carries[1], last=needed == 2, source=source)
+        return Fused(done.frames, done.layers + 1)
+    return _convolve_and_pool(layers, frames, maps)
+
+
+def _in_full_precision(convolution: Any, images: Tensor) -> bool:
+    return (
+        scan.kernels_apply(images, convolution.weight)
+        and images.dtype == convolution.weight.dtype
+        and images.dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _can_adapt(layer: nn.Module, drive: Tensor) -> bool:
+    return (
+        isinstance(layer, Mechanism)
+        and type(layer).forward is Mechanism.forward
+        and not kinds.is_watched(layer)
+        and layer.fuses(drive)
+    )
+
+
+def _adapt(
+    layers: Sequence[nn.Module], frames: Frames, frame: tuple[int, ...], carry: Carry, **options: Any
+) -> Fused:
+    """A mechanism, with the max-pool after it if there is one."""
+    mechanism: Any = layers[0]
+    window = _fitting_window(layers[1], frame) if len(layers) > 1 else None
+    varies_in_window = mechanism.channels is not None and mechanism.channel_dim not in (None, 2, -3)
+    if window is None or varies_in_window or (carry.wanted and not window.covers(*frame[1:])):
+        window = NO_POOL
+    return Fused(mechanism.run_fused(frames, frame, carry, window=window, **options), 1 + (window != NO_POOL))
+
+
+def _convolve_and_pool(layers: Sequence[nn.Module], frames: Frames, maps: tuple[int, ...]) -> Fused | None:
+    """A convolution, then ReLU and a max-pool in either order."""
+    if len(layers) < 3:
+        return None
+    convolution: Any = layers[0]
+    relu, pool = layers[1:3] if type(layers[1]) is nn.ReLU else layers[2:0:-1]
+    window = _fitting_window(pool, maps)
+    if window is None or not kinds.is_plain(relu, nn.ReLU):
+        return None
+    images = _padded(frames.rows, convolution)
+    pooled = scan.pooled_convolution(images, convolution.weight, convolution.bias, convolution.stride, window)
+    return Fused(frames._replace(rows=pooled), 3)
+
+
+def _padded(images: Tensor, convolution: Any) -> Tensor:
+    above, beside = convolution.padding
+    return functional.pad(images, (beside, beside, above, above)) if above or beside else images
+
+
+def _fitting_window(layer: nn.Module, frame: tuple[int, ...]) -> Window | None:
+    window = kinds.pool_window(layer)
+    fits = window is not None and len(frame) == 3 and frame[1] >= window.height and frame[2] >= window.width
+    return window if fits else None

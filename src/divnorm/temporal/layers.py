@@ -1,0 +1,85 @@
+"""What may safely be assumed of a torch layer. A subclass or an unknown layer gets the benefit of no doubt."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from divnorm.scan import Window
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+
+DETERMINISTIC = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d),
+    *(nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Upsample, nn.ZeroPad2d, nn.LayerNorm, nn.GroupNorm),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh),
+)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether a hook or a replaced `forward` expects this very layer to be called."""
+    return "forward" in layer.__dict__ or any(getattr(layer, hooks) for hooks in _HOOKS)
+
+
+def is_watched(layer: nn.Module) -> bool:
+    """Whether somebody expects the layer, or a part of it, to be called with every frame."""
+    return any(map(has_hooks, layer.modules())) or any(getattr(torch_module, name) for name in _GLOBAL_HOOKS)
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    """Whether the layer pools over the batch, so that folding time into it would show it the future."""
+    return any(
+        (part.training or part.running_mean is None)
+        if isinstance(part, _BatchNorm)
+        else isinstance(part, _NormBase) and part.training and part.track_running_stats
+        for part in layer.modules()
+    )
+
+
+def is_known(layer: nn.Module) -> bool:
+    """Whether the layer is one of torch's own that take any memory layout, and nobody is watching it."""
+    return type(layer) in DETERMINISTIC + DROPOUTS + BATCH_NORMS and not is_watched(layer)
+
+
+def is_repeatable(layer: nn.Module) -> bool:
+    """Whether equal frames give equal results, and computing only one of them would go unnoticed."""
+    is_random = isinstance(layer, DROPOUTS) and layer.training and layer.p > 0
+    return is_known(layer) and not is_random and not uses_batch_statistics(layer)
+
+
+def is_plain(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
+    return layer is not None and type(layer) is kind and not is_watched(layer)
+
+
+def pool_window(layer: Any) -> Window | None:
+    """The window of a max-pool that tiles the image without padding, or None for any other layer."""
+    if not is_plain(layer, nn.MaxPool2d) or layer.ceil_mode or layer.return_indices:
+        return None
+    size, stride, padding, dilation = (
+        tuple(x) if isinstance(x, tuple | list) else (x, x)
+        for x in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    )
+    tiles = size == stride and padding == (0, 0) and dilation == (1, 1)
+    return Window(*size) if tiles and 1 < size[0] * size[1] <= 16 else None
+
+
+def map_shape(layer: Any, frame: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """The output shape of an ordinary 2-D convolution, or None for any other layer or an unfit frame."""
+    if not is_plain(layer, nn.Conv2d) or len(frame) != 3 or frame[0] != layer.weight.shape[1]:
+        return None
+    if isinstance(layer.padding, str) or (layer.padding_mode, layer.dilation, layer.groups) != (
+        "zeros",
+        (1, 1),
+        1,
+    ):
+        return None
+    height, width = (
+        (frame[1 + i] + 2 * layer.padding[i] - layer.weight.shape[2 + i]) // layer.stride[i] + 1
+        for i in (0, 1)
+    )
+    return len(layer.weight), height, width

@@ -1,0 +1,195 @@
+"""The base of every adaptation mechanism: it turns one step into a layer."""
+
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from divnorm import scan
+from divnorm.scan import Frames
+from divnorm.temporal.base import Carry, Temporal, check_sequence
+from divnorm.temporal.parameters import RangedParameters
+from divnorm.temporal.ranges import Numbers, Real
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_programs: dict[Any, scan.Program | str] = {}
+
+
+class Mechanism(RangedParameters, Temporal):
+    """A layer whose units adapt. It takes [batch, time, ...], rectifies it, and starts each call at rest.
+
+    A subclass gives a named tuple `State` and a `step`, and passes its parameters to this constructor.
+
+    Args:
+        channels: Give each of this many channels its own parameters. By default all units share them.
+        channel_dim: The axis of the channels in a sequence: 2 by default, -1 for tokens.
+        learn: Whether the parameters are learned, or the names of those that are.
+        parameters: Initial values, each plain or wrapped in `Fraction` or `Positive`.
+    """
+
+    State: Any
+
+    def __init__(
+        self,
+        *,
+        channels: int | None = None,
+        channel_dim: int | None = None,
+        learn: bool | Collection[str] = True,
+        **parameters: Real | Numbers,
+    ) -> None:
+        if not getattr(getattr(self, "State", None), "_fields", None):
+            raise TypeError(
+                f"{type(self).__name__} needs a NamedTuple called State, with at least one field."
+            )
+        super().__init__(parameters, channels, learn)
+        self.channel_dim = channel_dim
+
+    def step(self, drive: Tensor, state: Any, p: Any) -> tuple[Tensor, Any]:
+        """One frame: the response and the next state, from the rectified drive and the parameters `p.name`.
+
+        It must be pure: a function of its arguments and of the layer's plain attributes, and nothing else.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define step(drive, state, p).")
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments that are not parameters, as saved with a model."""
+        return {"channels": self.channels, "channel_dim": self.channel_dim}
+
+    def why_not_fused(self) -> str | None:
+        """Why the step runs on the reference loop on the CPU, or None if it has kernels."""
+        program = self._program(torch.float32)
+        return program if isinstance(program, str) else None
+
+    def forward(self, drive: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if carry is None:
+            self._check_bare(drive)
+        return scan.outside_compiler(self._respond, drive, carry or Carry(wanted=False))
+
+    def stream(self, chunk: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        self._check_bare(chunk)
+        return super().stream(chunk, state)
+
+    def extra_repr(self) -> str:
+        values = [
+            f"{name}={float(x.detach().mean()):.3g}"
+            for name, x in self.natural_values().items()
+            if not x.is_meta
+        ]
+        return ", ".join(values + [f"{name}={x}" for name, x in self.settings().items() if x is not None])
+
+    def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
+        if not drive.is_floating_point():
+            drive = drive.to(torch.get_default_dtype())
+        if self.fuses(drive):
+            return self.run_fused(Frames.of(drive), drive.shape[2:], carry).sequence()
+
+        dtype, shape = _working_type(drive), (drive.shape[0], *drive.shape[2:])
+        state = self._given_state(carry.state, shape, dtype)
+        state = state or [drive.new_full(shape, value, dtype=dtype) for value in self._rest()]
+        response, state = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
+        carry.state = self.State(*state)
+        return response.to(drive.dtype)
+
+    def fuses(self, drive: Tensor) -> bool:
+        """Whether `run_fused` can take this drive."""
+        return (
+            scan.kernels_apply(drive, *self.parameters(), *self.buffers())
+            and drive.is_floating_point()
+            and not isinstance(self._program(_working_type(drive)), str)
+        )
+
+    def run_fused(self, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any) -> Frames:
+        """Run on the kernels, with the options of `scan.fused`. `frame` is the shape of one frame of drive."""
+        dtype = _working_type(frames.rows)
+        program = self._program(dtype)
+        assert not isinstance(program, str)
+        state = self._given_state(carry.state, (frames.batch, *frame), dtype)
+        widened, parameters = frames._replace(rows=frames.rows.to(dtype)), self._aligned(frame, dtype)
+        with torch.autocast("cpu", enabled=False):
+            response, final = scan.fused(
+                self._step, program, widened, state, parameters, keep_state=carry.wanted, **options
+            )
+        carry.state = final and self.State(*final)
+        return response._replace(rows=response.rows.to(frames.rows.dtype))
+
+    def _step(
+        self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        p = SimpleNamespace(**dict(zip(self.ranges, parameters, strict=True)))
+        result = self.step(drive.relu(), self.State(*state), p)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], self.State)):
+            raise TypeError(f"{type(self).__name__}.step must return (response, self.State(...)).")
+        return result
+
+    def _rest(self) -> list[float]:
+        return [float(self.State._field_defaults.get(name, 0)) for name in self.State._fields]
+
+    def _program(self, dtype: torch.dtype) -> scan.Program | str:
+        """The traced step, or why there is none. It is traced again whenever an attribute has changed."""
+        attributes = [
+            (type(module), {name: x for name, x in vars(module).items() if name not in _MODULE_INTERNALS})
+            for module in self.modules()
+        ]
+        key = type(self).step, dtype, _frozen(attributes)
+        if key not in _programs:
+            try:
+                _programs[key] = scan.trace(self._step, self._rest(), len(self.ranges), dtype)
+            except scan.NotFusable as reason:
+                _programs[key] = str(reason)
+        return _programs[key]
+
+    def _aligned(self, frame: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+        """The parameters, shaped to broadcast against a frame."""
+        values = [value.to(dtype) for value in self.natural_values().values()]
+        if self.channels is None:
+            return values
+        rank, given = len(frame) + 2, 2 if self.channel_dim is None else self.channel_dim
+        axis = given + rank if given < 0 else given
+        if not 2 <= axis < rank or frame[axis - 2] != self.channels:
+            raise ValueError(
+                f"This layer expects {self.channels} channels on axis {given}, but its input has shape "
+                f"[{', '.join(map(str, ['batch', 'time', *frame]))}]. Change channels or channel_dim."
+            )
+        return [value.view(-1, *[1] * (rank - 1 - axis)) for value in values]
+
+    def _given_state(self, state: Any, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor] | None:
+        if state is None:
+            return None
+        fields = self.State._fields
+        if getattr(state, "_fields", None) != fields or not all(isinstance(x, Tensor) for x in state):
+            raise TypeError(f"The state must be a {type(self).__name__}.State of tensors, as stream returns.")
+        if any(x.shape != tuple(shape) for x in state):
+            raise ValueError(
+                f"The state has shape {list(state[0].shape)}, but this chunk needs {list(shape)}. "
+                "Pass state=None to start new sequences."
+            )
+        return [x.to(dtype) for x in state]
+
+    def _check_bare(self, drive: Tensor) -> None:
+        check_sequence(drive)
+        if drive.dim() == 4 and self.channel_dim is None:
+            raise ValueError(
+                f"Input of shape {list(drive.shape)} looks like a batch of images, but {type(self).__name__} "
+                "takes [batch, time, ...]. Build the network with dn.Sequential, not nn.Sequential. "
+                "If this is a sequence after all, give the layer a channel_dim."
+            )
+
+
+def _working_type(drive: Tensor) -> torch.dtype:
+    """A state in half precision would stop decaying, so it is kept in float32 at least."""
+    return torch.promote_types(drive.dtype, torch.float32)
+
+
+def _frozen(value: Any) -> Any:
+    """A snapshot of a value that can be a key."""
+    if isinstance(value, dict):
+        return tuple((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, Tensor):
+        return Tensor  # a step that uses it is not fused, whatever it holds
+    if value is None or isinstance(value, float | int | str | type) or callable(value) and value.__hash__:
+        return value
+    return repr(value), _frozen(getattr(value, "__dict__", None))

@@ -1,0 +1,120 @@
+"""A network of ordinary layers and mechanisms, over sequences."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from divnorm import scan
+from divnorm.scan import Frames
+from divnorm.temporal import layers as kinds
+from divnorm.temporal.base import Carry, Temporal, check_sequence
+from divnorm.temporal.fusion import fuse
+
+
+class Sequential(nn.Sequential, Temporal):
+    """Like `nn.Sequential`, for [batch, time, ...]. It gives what a loop over the frames would, sooner.
+
+    Ordinary layers see time folded into the batch. Where nobody could tell the difference, neighbouring
+    layers share a kernel, and a frame that repeats the one before is computed once.
+    """
+
+    class State(NamedTuple):
+        layers: tuple[Any, ...]
+        """The state of each mechanism or inner network, in order."""
+
+    def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None) -> Tensor:
+        """The output at every frame, or with `last` only `output[:, -1]`, which takes less work."""
+        check_sequence(frames)
+        if last and frames.shape[1] == 0:
+            raise ValueError("A sequence of no frames has no last frame.")
+        return scan.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
+
+    def _respond(self, sequence: Tensor, last: bool, carry: Carry) -> Tensor:
+        layers = list(_flattened(self))
+        carries = self._carries(layers, carry)
+        frames, fast = Frames.of(sequence), scan.kernels_apply(sequence)
+        if fast and _can_skip_repeats(layers, sequence):
+            frames = frames.without_repeats()
+        # From this layer on, nothing looks at any frame but the last.
+        cut = _layers_that_need_every_frame(layers) if fast and last else len(layers) + 1
+
+        done = 0
+        while done < len(layers):
+            if done >= cut:
+                frames = frames.last_frame()
+            fused = fuse(layers[done:], frames, carries[done:], cut - done) if fast else None
+            frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
+            done += count
+
+        states = (
+            own.state for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)
+        )
+        carry.state = self.State(tuple(states))
+        return (frames.last_frame().rows if last else frames.sequence()).contiguous()
+
+    def _carries(self, layers: list[nn.Module], carry: Carry) -> list[Carry]:
+        """One for each layer, holding its part of the network's state."""
+        carries = [Carry(wanted=carry.wanted) for _ in layers]
+        if carry.state is not None:
+            temporal = [
+                own for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)
+            ]
+            if not isinstance(carry.state, self.State) or len(carry.state.layers) != len(temporal):
+                raise TypeError("The state must be one that this network's stream returned, or None.")
+            for own, state in zip(temporal, carry.state.layers, strict=True):
+                own.state = state
+        return carries
+
+
+def _flattened(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    for layer in layers:
+        if type(layer) is nn.Sequential and not kinds.has_hooks(layer):
+            yield from _flattened(layer)
+        elif isinstance(layer, Temporal) or not any(isinstance(part, Temporal) for part in layer.modules()):
+            yield layer
+        else:
+            raise TypeError(
+                f"A {type(layer).__name__} in this network holds a mechanism, which would mistake its "
+                "frames for sequences. Put the mechanism directly in a dn.Sequential; those can be nested."
+            )
+
+
+def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
+    """Equal frames have different gradients, and there is nothing to gain without work before a mechanism."""
+    needs_gradient = sequence.requires_grad and torch.is_grad_enabled()
+    return sequence.shape[1] > 1 and not needs_gradient and bool(layers) and kinds.is_repeatable(layers[0])
+
+
+def _layers_that_need_every_frame(layers: list[nn.Module]) -> int:
+    needs = (not kinds.is_known(layer) or kinds.uses_batch_statistics(layer) for layer in layers)
+    return max((position for position, need in enumerate(needs, start=1) if need), default=0)
+
+
+def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
+    """Run one layer through its own `__call__`."""
+    if isinstance(layer, Temporal):
+        return Frames.of(layer(frames.sequence(), carry=carry))
+    if frames.runs is not None and not kinds.is_repeatable(layer):
+        frames = frames.every_frame()
+
+    rows = frames.rows
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and rows.dim() != len(layer.kernel_size) + 2:
+        shape = [frames.batch, frames.time, *rows.shape[1:]]
+        raise ValueError(
+            f"{type(layer).__name__} needs [batch, time, channels] and {len(layer.kernel_size)} more axes, "
+            f"but got {shape}. To show still images for T frames: x[:, None].expand(-1, T, *x.shape[1:])."
+        )
+    if fast and not kinds.is_known(layer):
+        rows = rows.contiguous()  # other people's code may call view()
+    elif fast and isinstance(layer, nn.Conv2d):
+        rows = scan.channels_last(rows)
+
+    if kinds.uses_batch_statistics(layer) and frames.time:
+        output = torch.stack([layer(frame) for frame in frames.sequence().unbind(1)], 1).flatten(0, 1)
+    else:
+        output = layer(rows)
+    if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
+        raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
+    return frames._replace(rows=output)
