@@ -1,0 +1,61 @@
+"""`divnorm bench`: divnorm beside plain torch, in one run, all in float32."""
+
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from divnorm.bench import layers, networks
+from divnorm.bench.timing import Result
+from divnorm.errors import RunError
+from divnorm.store.files import write_atomically
+
+CASES = {
+    "network": networks.training_steps,
+    "layer": layers.layer_alone,
+    "user": layers.user_mechanism,
+    "batches": networks.batch_making,
+    "memory": networks.peak_memory,
+}
+
+
+def run_benchmarks(
+    cases: Sequence[str] = (), *, quick: bool = False, out: Path | None = None
+) -> pd.DataFrame:
+    """Print each comparison as it finishes, and return them all. A ratio is a contender's figure over ours."""
+    if unknown := [case for case in cases if case not in CASES]:
+        raise RunError(f"There is no benchmark called {unknown[0]!r}. Choose from {', '.join(CASES)}.")
+    if out is not None and out.is_dir():
+        out = out / "bench.csv"
+    cases = cases or list(CASES)
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}"
+    )
+    compile_rivals = not quick and bool({"network", "layer"} & set(cases)) and _can_compile()
+
+    rows = []
+    for case in cases:
+        for results in CASES[case](3 if quick else 9, compile_rivals):
+            print(f"\n{results[0].case}")
+            for result in results:
+                rows.append((*result, result.value / results[0].value))
+                print(
+                    f"  {result.contender:<26}{result.value:>10.2f} {result.unit}{rows[-1][-1]:>8.2f}x",
+                    flush=True,
+                )
+    table = pd.DataFrame(rows, columns=[*Result._fields, "ratio"])
+    if out is not None:
+        write_atomically(out, table.to_csv(index=False))
+    return table
+
+
+def _can_compile() -> bool:
+    try:
+        torch.compile(torch.sin)(torch.ones(2))
+    except RuntimeError as error:
+        print(f"Leaving out torch.compile, which does not work here: {str(error).splitlines()[0]}")
+        return False
+    return True

@@ -1,0 +1,109 @@
+"""Whole training steps: their time, their memory, and the making of their batches."""
+
+import multiprocessing
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from divnorm import lab
+from divnorm.bench.rivals import Folded, FrameLoop
+from divnorm.bench.timing import OURS, Result, check_agreement, race
+from divnorm.runs.training import adam, training_step
+from divnorm.stimuli import Batch, LabelledImages, NoiseTask, NovelObjectTask, Task, batches
+from divnorm.temporal import Additive, Divisive, Mechanism, Sequential
+from divnorm.temporal.networks import noise_network, novel_object_network
+
+BATCH = 64
+MECHANISMS = {"additive": Additive, "divisive": Divisive}
+
+
+def _task(name: str) -> Task:
+    """Images of random bytes serve, since dense arithmetic takes the same time on any."""
+    rng = np.random.default_rng(0)
+    shape = (3, 32, 32) if name == "noise, colour" else (1, 28, 28)
+    images = LabelledImages(
+        rng.integers(256, size=(BATCH, *shape), dtype=np.uint8), rng.integers(10, size=BATCH)
+    )
+    return NoiseTask(images) if name.startswith("noise") else NovelObjectTask(images)
+
+
+def _setting(name: str, mechanism: Mechanism) -> tuple[Sequential, Batch]:
+    torch.manual_seed(0)
+    batch = next(batches(_task(name), BATCH))
+    if name.startswith("noise"):
+        return noise_network(mechanism, batch.frames.shape[2:]), batch
+    if name.endswith("all frames differ"):
+        batch.frames.add_(0.05 * torch.randn_like(batch.frames))
+    return novel_object_network(mechanism), batch
+
+
+def _step(model: nn.Module, batch: Batch) -> Callable[[], object]:
+    """Adam does all its work at a rate of zero, and every contender keeps the same weights."""
+    return partial(training_step, model, adam(model, 0.0), batch)
+
+
+def training_steps(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+    for kind, mechanism in MECHANISMS.items():
+        for name in "novel object", "novel object, all frames differ", "noise, colour", "noise, grey":
+            network, batch = _setting(name, mechanism())
+            loop = partial(FrameLoop, network, last=batch.labels.dim() == 1)
+            models: dict[str, nn.Module] = {
+                OURS: network,
+                "loop": loop(),
+                "loop, channels-last": loop(channels_last=True),
+                "folded, channels-last": Folded(network, last=batch.labels.dim() == 1, channels_last=True),
+            }
+            with lab.evaluating(network):
+                expected = lab.answers(network, batch)
+            for rival, model in models.items():
+                with lab.evaluating(model):
+                    check_agreement(rival, lab.answers(model, batch), expected)
+            if compile_rivals:
+                torch.compiler.reset()
+                for rival, model in (
+                    ("compiled", loop()),
+                    ("compiled, channels-last", loop(channels_last=True)),
+                ):
+                    model.compile(dynamic=False)
+                    models[rival] = model
+            yield race(
+                f"Step: {name}, {kind}", {rival: _step(x, batch) for rival, x in models.items()}, rounds
+            )
+
+
+def batch_making(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+    for name in "novel object", "noise, colour", "noise, grey":
+        make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
+        yield race(
+            f"Batch: {name}", {OURS: make, "a training step": _step(*_setting(name, Additive()))}, rounds
+        )
+
+
+def peak_memory(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+    """The most that a new process holds during three steps, Python and torch included. Linux only."""
+    if not _STATUS.exists():
+        return
+    for kind in MECHANISMS:
+        results = []
+        for contender in OURS, "loop":
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                peak = process.submit(_peak_megabytes, kind, contender).result()
+            results.append(Result(f"Memory: novel object, {kind}", contender, peak, "MB"))
+        yield results
+
+
+_STATUS = Path("/proc/self/status")  # unlike getrusage, it does not count the parent's peak
+
+
+def _peak_megabytes(kind: str, contender: str) -> float:
+    network, batch = _setting("novel object", MECHANISMS[kind]())
+    step = _step(network if contender == OURS else FrameLoop(network, last=False), batch)
+    for _ in range(3):
+        step()
+    return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * 1024 / 1e6

@@ -1,0 +1,106 @@
+"""The same models in plain torch, as a skilled user would write them. They share no code with divnorm's."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.temporal import Additive, Mechanism, Sequential
+
+
+class PlainAdditive(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.alpha, self.beta = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+        g = self.alpha * g + (1 - self.alpha) * r
+        return g, (x.relu() - self.beta * g).relu_()
+
+
+class PlainDivisive(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.k, self.sigma, self.alpha = (nn.Parameter(torch.tensor(value)) for value in (0.3, 0.3, 0.1))
+
+    def forward(self, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+        response = x.relu() * ((self.k - g).clamp_min(1e-20).sqrt() * (1 / self.sigma))
+        return (1 - self.alpha) * g + self.alpha * r, response
+
+
+def plain_cell(mechanism: nn.Module) -> nn.Module:
+    """The rival of a built-in mechanism at its initial values."""
+    return PlainAdditive() if isinstance(mechanism, Additive) else PlainDivisive()
+
+
+def over_time(
+    cell: Callable[..., tuple[Tensor, Tensor]], x: Tensor, g: Tensor, r: Tensor
+) -> tuple[Tensor, ...]:
+    responses = []
+    for frame in x.unbind(1):
+        g, r = cell(frame, g, r)
+        responses.append(r)
+    return torch.stack(responses, 1), g, r
+
+
+def layer_loop(cell: Callable[..., tuple[Tensor, Tensor]]) -> Callable[[Tensor], Tensor]:
+    def run(x: Tensor) -> Tensor:
+        rest = x.new_zeros(())
+        return over_time(cell, x, rest, rest)[0]
+
+    return run
+
+
+def compiled_in_chunks(cell: nn.Module, frames: int = 20) -> Callable[[Tensor], Tensor]:
+    """A long loop unrolls into more than torch.compile can take, so this compiles `frames` of it."""
+    chunk_loop = torch.compile(over_time, dynamic=False)
+
+    def run(x: Tensor) -> Tensor:
+        g, r, responses = torch.zeros_like(x[:, 0]), torch.zeros_like(x[:, 0]), []
+        for chunk in x.split(frames, 1):
+            response, g, r = chunk_loop(cell, chunk, g, r)
+            responses.append(response)
+        return torch.cat(responses, 1)
+
+    return run
+
+
+class FrameLoop(nn.Module):
+    """A copy of a network that runs frame by frame. With `last`, the layers after adaptation run only once."""
+
+    def __init__(self, network: Sequential, *, last: bool, channels_last: bool = False) -> None:
+        super().__init__()
+        convolution, mechanism, *rest = copy.deepcopy(network)
+        assert isinstance(mechanism, Mechanism)
+        if channels_last:  # whoever tunes the layout also rectifies after the pool, on a quarter of the units
+            for i in range(len(rest) - 1):
+                if isinstance(rest[i], nn.ReLU) and isinstance(rest[i + 1], nn.MaxPool2d):
+                    rest[i : i + 2] = rest[i + 1], rest[i]
+        self.convolution, self.cell, self.rest = convolution, plain_cell(mechanism), nn.Sequential(*rest)
+        self.last, self.layout = last, torch.channels_last if channels_last else torch.contiguous_format
+        self.to(memory_format=self.layout)  # type: ignore[call-overload]
+
+    def forward(self, frames: Tensor) -> Tensor:
+        g = r = frames.new_zeros(())
+        outputs = []
+        for frame in frames.unbind(1):
+            g, r = self.cell(self.convolution(frame.contiguous(memory_format=self.layout)), g, r)
+            if not self.last:
+                outputs.append(self.rest(r))
+        return self.rest(r)[:, None] if self.last else torch.stack(outputs, 1)
+
+
+class Folded(FrameLoop):
+    """Time folded into the batch everywhere but in the loop of the mechanism."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        batch, time = frames.shape[:2]
+        drive = self.convolution(frames.transpose(0, 1).flatten(0, 1).contiguous(memory_format=self.layout))
+        g = r = frames.new_zeros(())
+        pooled = []
+        for t, frame in enumerate(drive.split(batch)):
+            g, r = self.cell(frame, g, r)
+            if not self.last or t == time - 1:
+                pooled.append(self.rest[0](r))
+        return self.rest[1:](torch.cat(pooled)).unflatten(0, (-1, batch)).transpose(0, 1)

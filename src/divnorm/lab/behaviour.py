@@ -1,0 +1,67 @@
+"""How well a model does a task."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.stimuli import Batch, Task, batches
+from divnorm.temporal import Sequential
+
+
+class Accuracy(NamedTuple):
+    """A proportion of correct answers, with Wilson's 95% interval over the sequences."""
+
+    accuracy: float
+    low: float
+    high: float
+    sequences: int
+
+    @staticmethod
+    def of(correct: float, sequences: int) -> "Accuracy":
+        z, share = NormalDist().inv_cdf(0.975), correct / sequences
+        centre = (correct + z**2 / 2) / (sequences + z**2)
+        margin = z * math.sqrt(correct * (1 - share) + z**2 / 4) / (sequences + z**2)
+        return Accuracy(
+            share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share), sequences
+        )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout off and no gradients, for the length of the block."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def answers(model: nn.Module, batch: Batch) -> Tensor:
+    """The model's logits at the frames that have labels."""
+    like = next(model.parameters(), batch.frames)
+    frames = batch.frames.to(like.device, like.dtype)
+    if batch.labels.dim() > 1:
+        return model(frames)
+    return model(frames, last=True) if type(model).forward is Sequential.forward else model(frames)[:, -1]
+
+
+def accuracy(model: nn.Module, task: Task, seed: int = 0) -> Accuracy:
+    """Accuracy over one sequence for each of the task's images, with dropout off.
+
+    Where every frame has a label, a sequence scores its share of correct frames, and the interval is conservative.
+    """
+    correct = 0.0
+    with evaluating(model):
+        for batch in batches(task, seed=seed):
+            logits = answers(model, batch).cpu()
+            hits = (logits.argmax(-1) == batch.labels) & ~logits.isnan().any(-1)
+            correct += float(hits.double().reshape(len(hits), -1).mean(1).sum())
+    return Accuracy.of(correct, len(task.images))

@@ -1,0 +1,32 @@
+"""One look for every figure. Nothing here touches pyplot or the user's own settings."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+GREY, BLUE, ORANGE, GREEN, PINK = "#666666", "#0072B2", "#D55E00", "#009E73", "#CC79A7"
+
+
+def style() -> AbstractContextManager[Any]:
+    """Draw and save figures within this block."""
+    settings = {
+        "font.size": 9.5,
+        "axes.titlesize": 10.5,
+        "axes.titlelocation": "left",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+        "lines.markersize": 4,
+        "pdf.fonttype": 42,
+    }
+    return matplotlib.style.context(["default", settings])
+
+
+def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as a report, and its axes in reading order."""
+    figure = Figure(figsize=(10, height), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)

@@ -1,0 +1,1 @@
+"""Training that resumes, folders that hold one run, and the report."""

@@ -1,0 +1,44 @@
+"""Finds where a number stopped being finite."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.lab import answers
+from divnorm.stimuli import Batch
+
+
+def broken_weights(model: nn.Module) -> str | None:
+    """Which weights are not finite, or None if all are."""
+    broken = [name for name, weights in model.named_parameters() if not weights.isfinite().all()]
+    if not broken:
+        return None
+    return (
+        f"the weights {', '.join(broken[:3])} are not finite. A gradient overflowed: lower the learning rate"
+    )
+
+
+def cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
+    if not batch.frames.isfinite().all():
+        return "the task made frames that are not finite. Check the images and the task's settings"
+    if weights := broken_weights(model):
+        return weights
+
+    culprits = []
+
+    def watch(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and not output.isfinite().all():
+            culprits.append(f"layer {name}, {module}, is the first whose output is not finite")
+
+    hooks = [
+        module.register_forward_hook(partial(watch, name)) for name, module in model.named_modules() if name
+    ]
+    try:
+        with torch.no_grad():
+            answers(model, batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return f"{culprits[0] if culprits else 'the output overflowed'}. Check its parameters, or lower the learning rate"

@@ -1,0 +1,71 @@
+"""The noise-suppression task (Lange 2023, section 2.2, after Vinken et al. 2020)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from divnorm.stimuli.images import LabelledImages
+from divnorm.stimuli.task import Batch
+
+
+@dataclass(frozen=True)
+class NoiseTask:
+    """Three frames: noise (the adapter), a blank, and an image in the same noise, which is to be classified.
+
+    All three lie on the image's mean luminance and are clamped to [0, 1]. Each pixel and channel has its own noise.
+    """
+
+    images: LabelledImages
+    contrasts: tuple[float, ...] = (0.2, 1.0)
+    """Each sequence draws one. It scales the image about its mean (eq. 2.1), never the noise."""
+    variance: float | None = None
+    """That of Gaussian noise. None is the thesis's training noise, uniform from -0.5 to 0.5."""
+    offset: float = 0.0
+    """The mean of the noise."""
+    shift: int = 0
+    """Pixels by which the last frame's noise is rolled along both axes."""
+    fresh: bool = False
+    """Whether the last frame's noise is drawn anew."""
+
+    def __post_init__(self) -> None:
+        if (
+            not np.ndim(self.contrasts) == 1
+            or not len(self.contrasts)
+            or not all(0 <= c <= 1 for c in self.contrasts)
+        ):
+            raise ValueError(f"contrasts must be a tuple of numbers from 0 to 1, not {self.contrasts}.")
+        if self.variance is not None and not 0 <= self.variance < math.inf:
+            raise ValueError(f"variance must be finite and not negative, not {self.variance}.")
+
+    def batch(self, which: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        images = self.images.luminance(which)
+        contrast = np.float32(self.contrasts)[rng.integers(len(self.contrasts), size=(len(which), 1, 1, 1))]
+        mean = torch.from_numpy(images).mean((1, 2, 3), keepdim=True).numpy()
+        noise = self._noise(images.shape, rng)
+
+        frames = np.empty((len(images), 3, *images.shape[1:]), np.float32)
+        np.add(noise, mean, out=frames[:, 0])
+        frames[:, 1] = mean
+        if self.fresh:
+            noise = self._noise(images.shape, rng)
+        if self.shift:
+            noise = np.roll(noise, self.shift, axis=(2, 3))
+        images *= contrast
+        images += (1 - contrast) * mean
+        np.add(images, noise, out=frames[:, 2])
+        return Batch(
+            torch.from_numpy(frames).clamp_(0, 1), torch.from_numpy(self.images.labels[which]).long()
+        )
+
+    def _noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:
+        if self.variance is not None:
+            return rng.standard_normal(shape, np.float32) * math.sqrt(self.variance) + np.float32(self.offset)
+        # Sixteen bits are far finer than the images' eight, and four of them come from one draw.
+        size = math.prod(shape)
+        bits = rng.bit_generator.random_raw(-(-size // 4)).view(np.uint16)[:size].reshape(shape)
+        noise = np.multiply(bits, np.float32(1 / 0xFFFF))
+        noise += self.offset - 0.5
+        return noise

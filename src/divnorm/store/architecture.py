@@ -1,0 +1,59 @@
+"""A network's structure as plain data, from a fixed list of layers."""
+
+import inspect
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from divnorm.temporal import Additive, Divisive, Mechanism, Sequential, layers
+
+_KINDS: dict[str, type[nn.Module]] = {
+    **{f"dn.{kind.__name__}": kind for kind in (Additive, Divisive, Sequential)},
+    **{
+        f"nn.{kind.__name__}": kind
+        for kind in (*layers.DETERMINISTIC, *layers.DROPOUTS, *layers.BATCH_NORMS, nn.Sequential)
+    },
+    **{f"nn.{kind.__name__}": kind for kind in (nn.Softmax, nn.LogSoftmax)},
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+class Unlisted(Exception):
+    """The model has a part that cannot be rebuilt from a description."""
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """Data from which `build` makes the same structure, or an `Unlisted` error."""
+    tensors = [id(tensor) for tensor in model.state_dict(keep_vars=True).values()]
+    if len(set(tensors)) < len(tensors):
+        raise Unlisted("layers that share weights")
+    return _describe(model)
+
+
+def _describe(module: nn.Module) -> dict[str, Any]:
+    if type(module) not in _NAMES or "forward" in vars(module):
+        raise Unlisted(f"a {type(module).__name__}")
+    description: dict[str, Any] = {"type": _NAMES[type(module)], "training": module.training}
+    if isinstance(module, nn.Sequential):
+        children = [[name, _describe(child)] for name, child in module._modules.items() if child is not None]
+        return {**description, "layers": children}
+    if isinstance(module, Mechanism):
+        return {**description, "arguments": {**module.settings(), "learn": module.learned}}
+    signature = inspect.signature(type(module)).parameters.values()
+    names = [p.name for p in signature if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    arguments = {name: getattr(module, name) for name in names if name not in ("device", "dtype")}
+    if "bias" in arguments:
+        arguments["bias"] = arguments["bias"] is not None
+    return {**description, "arguments": arguments}
+
+
+def build(description: dict[str, Any]) -> nn.Module:
+    kind: Any = _KINDS[description["type"]]
+    if issubclass(kind, nn.Sequential):
+        module = kind(OrderedDict((name, build(child)) for name, child in description["layers"]))
+    else:
+        arguments = description["arguments"].items()
+        module = kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in arguments})
+    module.training = description["training"]
+    return module

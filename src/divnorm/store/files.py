@@ -1,0 +1,79 @@
+"""Atomic writes, and the versioned safetensors container of models and checkpoints."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from divnorm.errors import ModelFileError
+
+FORMAT = 1
+PARTIAL = ".divnorm-partial"
+"""The suffix of a file that is still being written, or whose writer was killed."""
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Whatever happens, `path` keeps its old content or gets all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """A checksum of the names and bytes of some tensors."""
+    checksum = hashlib.sha256()
+    for name in sorted(tensors):
+        checksum.update(name.encode())
+        checksum.update(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()[:16]
+
+
+def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], details: dict[str, Any]) -> None:
+    copies = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+        for name, tensor in tensors.items()
+    }
+    header = {"format": FORMAT, "kind": kind, "checksum": digest(copies), **details}
+    write_atomically(path, safetensors.torch.save(copies, {"divnorm": json.dumps(header)}))
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise ModelFileError(f"There is no file at {path}. A run keeps its models in models/*.safetensors.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get("divnorm", "null"))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ModelFileError(
+            f"{path} is cut short or is not a safetensors file ({error}). "
+            "divnorm does not read pickles, such as those of torch.save."
+        ) from error
+    if not isinstance(header, dict):
+        raise ModelFileError(f"{path} was not written by divnorm. Read it with safetensors.torch.load_file.")
+    if header.get("format") != FORMAT:
+        raise ModelFileError(
+            f"{path} has format {header.get('format')}, and this divnorm reads format {FORMAT}. Upgrade divnorm."
+        )
+    if header.get("kind") != kind:
+        raise ModelFileError(f"{path} holds a {header.get('kind')}, not a {kind}.")
+    if header.get("checksum") != digest(tensors):
+        raise ModelFileError(f"{path} is damaged: its numbers do not match their checksum.")
+    return tensors, header

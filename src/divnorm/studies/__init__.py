@@ -1,0 +1,81 @@
+"""The studies that `divnorm run` offers. Listing them imports nothing heavy."""
+
+from dataclasses import dataclass, fields
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from divnorm.errors import RunError
+
+if TYPE_CHECKING:
+    from divnorm.runs.report import Findings
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user may ask of a study. `divnorm run --help` explains each."""
+
+    quick: bool = False
+    seed: int = 0
+    data: str | PathLike[str] | None = None
+    dataset: str | None = None
+    epochs: int | None = None
+    variants: bool = False
+
+
+class Study(Protocol):
+    """Each study's module has a function `prepare(options)` that reads the data and returns one of these."""
+
+    @property
+    def configuration(self) -> dict[str, Any]:
+        """All that decides the results."""
+        ...
+
+    def run(self, folder: Path) -> list["Findings"]: ...
+
+
+class Listing(NamedTuple):
+    summary: str
+    options: tuple[str, ...] = ()
+    """Those that it takes besides `quick` and `seed`."""
+
+
+STUDIES = {
+    "tour": Listing("The other studies in a few minutes, offline, on built-in digits"),
+    "dynamics": Listing("One divisive unit under steps of input (Lange 2023, Figures 1.1 and 1.2)"),
+    "noise-suppression": Listing(
+        "Networks that learn to cancel recurring noise (Lange 2023, Figure 3.1 and section 3.2)",
+        ("data", "dataset", "epochs", "variants"),
+    ),
+}
+
+
+def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Findings"]:
+    """Run or resume a study in the folder `out`, with any of the `Options`, and write its report there."""
+    if name not in STUDIES:
+        raise RunError(f"There is no study called {name!r}. Choose from {', '.join(STUDIES)}.")
+    chosen = Options(**options)
+    for option in fields(Options):
+        if getattr(chosen, option.name) != option.default and option.name not in (
+            "quick",
+            "seed",
+            *STUDIES[name].options,
+        ):
+            takers = " and ".join(other for other, study in STUDIES.items() if option.name in study.options)
+            raise RunError(f"The study {name} has no use for --{option.name}, which is for {takers}.")
+    if not 0 <= chosen.seed < 1 << 32:
+        raise RunError(f"--seed must be from 0 to {(1 << 32) - 1}, not {chosen.seed}.")
+    if chosen.epochs is not None and chosen.epochs < 1:
+        raise RunError(f"--epochs must be at least 1, not {chosen.epochs}.")
+
+    from divnorm.lab.plots import style
+    from divnorm.runs.folder import run_folder
+    from divnorm.runs.report import write_report
+
+    study: Study = import_module(f"divnorm.studies.{name.replace('-', '_')}").prepare(chosen)
+    folder = Path(out).expanduser()
+    with run_folder(folder, {"study": name, **study.configuration}), style():
+        findings = study.run(folder)
+        write_report(folder, findings[0].title if len(findings) == 1 else f"The divnorm {name}", findings)
+    return findings

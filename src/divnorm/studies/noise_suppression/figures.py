@@ -1,0 +1,191 @@
+"""The panels of the thesis's Figure 3.1, and the course of training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import nn
+
+from divnorm.lab import plots
+from divnorm.runs.report import Plate
+from divnorm.stimuli import Dataset, NoiseTask, batches
+from divnorm.studies.noise_suppression.measurements import HIGH, LOW, Networks, feature_maps
+from divnorm.studies.noise_suppression.models import MODELS, PUBLISHED
+
+_CHANCE = 10
+
+
+def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[Plate]:
+    return [
+        Plate(
+            "noise-task",
+            "The task and the network (Figure 3.1a, b)",
+            "a: One test image at both training contrasts. The adapter and the test frame share their noise. "
+            "b: Only the adaptation layer carries anything from frame to frame. The class is read at the last.",
+            _task(networks["additive"], data, seed),
+        ),
+        Plate(
+            "noise-accuracy",
+            "Accuracy (Figure 3.1c–h)",
+            "Bars and bands are 95% intervals, and the dotted line is chance. d: Training used the shaded "
+            "contrasts. e–h: Both training contrasts, mixed; dashed lines are accuracy in the training noise, "
+            "whose variance is 0.083. g: The test frame's noise is rolled along both axes. h: It is drawn anew.",
+            _accuracy(tables["accuracy"]),
+        ),
+        Plate(
+            "noise-feature-maps",
+            "First-layer feature maps (Figure 3.1i)",
+            "All feature maps at the test frame of one low-contrast sequence, after adaptation. The test frame "
+            "is the same left and right; only the adapter differs. Each model has one colour scale.",
+            _feature_maps(networks, data, seed),
+        ),
+        Plate(
+            "noise-training",
+            "What the mechanisms learned (section 3.2)",
+            "After a silent blank, the additive layer subtracts its response to the adapter with the weight "
+            "α(1−α)β. At 1, the noise cancels. Dashed lines are the values that the thesis gives for CIFAR-10.",
+            _training(tables["training"]),
+        ),
+    ]
+
+
+def _task(network: nn.Sequential, data: Dataset, seed: int) -> Figure:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=(3, 2))
+    left.suptitle(
+        f"a  A sequence (class: {data.classes[data.test.labels[0]]})", x=0.01, ha="left", size="large"
+    )
+    for row, contrast in zip(left.subplots(2, 3), (HIGH, LOW), strict=True):
+        frames = next(batches(NoiseTask(data.test, (contrast,)), 1, seed)).frames[0]
+        for axes, frame, title in zip(
+            row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), strict=True
+        ):
+            axes.imshow(frame.movedim(0, -1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set_title(title, loc="center")
+            axes.axis("off")
+
+    right.suptitle("b  The network", x=0.1, ha="left", size="large")
+    first, *others = (
+        f"Convolution {layer.kernel_size[0]}×{layer.kernel_size[1]}, {layer.out_channels} maps"
+        for layer in network
+        if isinstance(layer, nn.Conv2d)
+    )
+    stages = [
+        first,
+        "ReLU, adaptation",
+        *(f"Max-pool\n{name}, ReLU" for name in others),
+        "Dropout\nLinear 1024, linear 10",
+    ]
+    axes = right.subplots()
+    axes.set(xlim=(-1, 1), ylim=(len(stages) - 0.5, -0.5))
+    axes.axis("off")
+    arrow = {"arrowstyle": "->", "color": plots.GREY, "shrinkA": 0, "shrinkB": 0}
+    for place, stage in enumerate(stages):
+        box = {
+            "boxstyle": "round,pad=0.4",
+            "facecolor": "#CFE6F5" if place == 1 else "0.95",
+            "edgecolor": plots.GREY,
+        }
+        axes.text(0, place, stage, ha="center", va="center", bbox=box)
+        if place:
+            axes.annotate("", (0, place - 0.33), (0, place - 0.67), arrowprops=arrow)
+    loop = {**arrow, "color": plots.BLUE, "connectionstyle": "arc3,rad=-1.8"}
+    axes.annotate("", (0.39, 1.15), (0.39, 0.85), arrowprops=loop)
+    axes.text(0.56, 1, "next frame", va="center", color=plots.BLUE)
+    return figure
+
+
+def _accuracy(table: pd.DataFrame) -> Figure:
+    table = table.assign(**{column: 100 * table[column] for column in ("accuracy", "low", "high")})
+    figure, (c, d, e, f, g, h) = plots.panels(2, 3, height=6.2, sharey=True)
+
+    trained = table[(table.test == "contrast") & table.level.isin([LOW, HIGH])]
+    _bars(c, trained, [f"Low ({LOW:g})", f"High ({HIGH:g})"])
+    c.set(title="c  Trained contrasts", xlabel="Contrast", ylabel="Accuracy (%)", ylim=(0, 100))
+    _lines(d, table, "contrast", title="d  Unseen contrasts", xlabel="Contrast")
+    for contrast in LOW, HIGH:
+        d.axvspan(contrast - 0.04, contrast + 0.04, color="0.92", linewidth=0, zorder=0)
+    _lines(e, table, "variance", title="e  Gaussian noise", xlabel="Variance", xscale="log")
+    e.set_xticks([0.01, 0.04, 0.16, 0.64], labels=["0.01", "0.04", "0.16", "0.64"])
+    e.minorticks_off()
+    _lines(f, table, "mean", title="f  Offset Gaussian noise", xlabel="Mean", ylabel="Accuracy (%)")
+    _lines(g, table, "shift", title="g  Shifted noise", xlabel="Shift (px)", xticks=[0, 1, 2, 4, 6, 16])
+    for row in table[table.test == "training"].itertuples():
+        for axes in e, f, g:
+            axes.axhline(row.accuracy, color=MODELS[row.model].colour, linestyle="--", linewidth=0.8)
+    _bars(h, table[table.test.isin(["training", "fresh"])], ["Repeated", "Fresh"])
+    h.set(title="h  Fresh noise", xlabel="Noise in the test frame")
+
+    for axes in figure.axes:
+        axes.axhline(_CHANCE, color="black", linestyle=":", linewidth=0.8)
+    figure.legend(*c.get_legend_handles_labels(), loc="outside upper center", ncols=len(MODELS))
+    return figure
+
+
+def _bars(axes: Axes, table: pd.DataFrame, groups: list[str]) -> None:
+    models = table.groupby("model", sort=False)
+    width, places = 0.8 / len(models), np.arange(len(groups))
+    for number, (name, rows) in enumerate(models):
+        axes.bar(
+            places + (number + 0.5) * width - 0.4,
+            rows.accuracy,
+            width,
+            yerr=[rows.accuracy - rows.low, rows.high - rows.accuracy],
+            color=MODELS[name].colour,
+            label=MODELS[name].label,
+        )
+    axes.set_xticks(places, groups)
+
+
+def _lines(axes: Axes, table: pd.DataFrame, test: str, **settings: Any) -> None:
+    for name, rows in table[table.test == test].groupby("model", sort=False):
+        axes.plot(rows.level, rows.accuracy, "o-", color=MODELS[name].colour)
+        axes.fill_between(rows.level, rows.low, rows.high, color=MODELS[name].colour, alpha=0.25, linewidth=0)
+    axes.set(**settings)
+
+
+def _feature_maps(networks: Networks, data: Dataset, seed: int) -> Figure:
+    repeated, fresh = (next(batches(NoiseTask(data.test, (LOW,)), 1, seed + i)).frames for i in (0, 1))
+    fresh[:, 2] = repeated[:, 2]
+    names = [name for name in networks if name != "none"]
+    figure, grid = plots.panels(len(names), 2, height=2.6 * len(names))
+    for name, pair in zip(names, zip(grid[::2], grid[1::2], strict=True), strict=True):
+        maps = [feature_maps(networks[name], frames)[0, -1].numpy() for frames in (repeated, fresh)]
+        top = float(np.quantile(maps, 0.999)) or 1.0
+        for axes, own, noise in zip(pair, maps, ("repeated", "fresh"), strict=True):
+            framed = np.pad(own, ((0, 0), (1, 1), (1, 1)), constant_values=np.nan)
+            mosaic = np.block([list(row) for row in framed.reshape(4, -1, *framed.shape[1:])])
+            image = axes.imshow(mosaic, cmap="magma", vmin=0, vmax=top, interpolation="nearest")
+            axes.set_title(f"{MODELS[name].label}: {noise} noise")
+            axes.axis("off")
+        figure.colorbar(image, ax=list(pair), shrink=0.8, extend="max", label="Response")
+    return figure
+
+
+def _training(table: pd.DataFrame) -> Figure:
+    titles = {
+        "loss": "Training loss",
+        "alpha": "α",
+        "beta": "β",
+        "weight": "Subtraction weight α(1−α)β",
+        "k": "K",
+        "sigma": "σ",
+    }
+    figure, grid = plots.panels(2, 3, height=5, sharex=True)
+    for axes, (quantity, title) in zip(grid, titles.items(), strict=True):
+        for name, rows in table[table.quantity == quantity].groupby("model", sort=False):
+            axes.plot(
+                rows.epoch, rows.value, color=MODELS[name].colour, label=MODELS[name].label, linewidth=1.2
+            )
+        if quantity in PUBLISHED:
+            axes.axhline(PUBLISHED[quantity], color=MODELS["additive"].colour, linestyle="--", linewidth=0.8)
+        axes.update_datalim([(0, 0)])
+        axes.autoscale_view()
+        axes.set_title(title)
+    for axes in grid[3:]:
+        axes.set_xlabel("Epoch")
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(MODELS))
+    return figure
