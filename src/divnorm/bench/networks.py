@@ -15,7 +15,7 @@ from divnorm import lab
 from divnorm.bench.rivals import Folded, FrameLoop
 from divnorm.bench.timing import OURS, Result, check_agreement, race
 from divnorm.runs.training import adam, training_step
-from divnorm.stimuli import Batch, LabelledImages, NoiseTask, NovelObjectTask, Task, batches
+from divnorm.stimuli import Batch, LabelledImages, NoiseTask, NovelObjectTask, Task, batches, load_dataset
 from divnorm.temporal import Additive, Divisive, Mechanism, Sequential
 from divnorm.temporal.networks import noise_network, novel_object_network
 
@@ -24,12 +24,14 @@ MECHANISMS = {"additive": Additive, "divisive": Divisive}
 
 
 def _task(name: str) -> Task:
-    """Images of random bytes serve, since dense arithmetic takes the same time on any."""
-    rng = np.random.default_rng(0)
-    shape = (3, 32, 32) if name == "noise, colour" else (1, 28, 28)
-    images = LabelledImages(
-        rng.integers(256, size=(BATCH, *shape), dtype=np.uint8), rng.integers(10, size=BATCH)
-    )
+    """The built-in digits. For the colour network, three of them are the channels of a 32x32 image."""
+    digits = load_dataset("digits").train
+    images = digits[:BATCH]
+    if name == "noise, colour":
+        pixels = np.pad(
+            digits.pixels[: 3 * BATCH].reshape(BATCH, 3, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)]
+        )
+        images = LabelledImages(pixels, images.labels)
     return NoiseTask(images) if name.startswith("noise") else NovelObjectTask(images)
 
 

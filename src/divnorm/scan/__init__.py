@@ -6,7 +6,6 @@ from divnorm.scan.fused import fused
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.pool import NO_POOL, Window
 from divnorm.scan.pooled_convolution import pooled_convolution
-from divnorm.scan.thin_convolution import thin_convolution
 from divnorm.scan.trace import NotFusable, Program, trace
 
 __all__ = [
@@ -23,6 +22,5 @@ __all__ = [
     "outside_compiler",
     "pooled_convolution",
     "reference_loop",
-    "thin_convolution",
     "trace",
 ]

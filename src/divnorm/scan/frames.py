@@ -27,9 +27,11 @@ class Frames(NamedTuple):
         flat = self.rows.detach().contiguous().view(-1).view(torch.uint8).numpy()
         word = np.gcd(flat.size // len(self.rows), 8)
         bits = flat.view(f"u{word}").reshape(self.batch, self.time, -1)
+        probes = bits[..., :: 1 + bits.shape[-1] // 32]  # they spare most comparisons when all frames differ
+        if (probes[:, 1:] != probes[:, :-1]).any(-1).all():
+            return self
         is_new = np.ones((self.batch, self.time), dtype=bool)
-        for sample in range(self.batch) if bits[0].nbytes > 1 << 16 else [slice(None)]:  # stay in the cache
-            is_new[sample, 1:] = (bits[sample, 1:] != bits[sample, :-1]).any(-1)
+        is_new[:, 1:] = (bits[:, 1:] != bits[:, :-1]).any(-1)
         if is_new.all():
             return self
         runs = torch.from_numpy(is_new.cumsum(dtype=np.int64).reshape(is_new.shape) - 1)

@@ -1,8 +1,9 @@
 """Lays out the work and the memory for the kernels of a scan, and launches them."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from divnorm import simd
 from divnorm.scan import kernels
 from divnorm.scan.pool import NO_POOL, Window
+from divnorm.scan.thin_convolution import ThinConvolution
+from divnorm.scan.tiles import Variant
 from divnorm.scan.trace import Program
 
 _TILE_VECTORS = 128  # of one frame: its state fits the first-level cache
@@ -18,72 +21,119 @@ _FEWEST_VECTORS = 16  # shorter runs of memory defeat the prefetcher
 _TAPE_BYTES = 384 << 10  # the states of a tile at every frame fit the second-level cache
 
 
+class Plan(NamedTuple):
+    """All that defines a scan, apart from the tensors that can have gradients."""
+
+    program: Program
+    convolution: ThinConvolution | None
+    frame: tuple[int, ...]
+    """The shape of the drive: [height, width, channels] with a convolution or a pool, and otherwise any."""
+    window: Window
+    rows: Tensor
+    """[batch, time]: the row of the source that each frame shows."""
+    skipped: int
+    """How many of the first frames get no response."""
+    keep_state: bool
+
+
 class Sweep:
-    """A scan over frames of one shape: [height, width, channels] if pooled, and otherwise any."""
+    """One pass of a scan. `parameters` is [count, ...], to broadcast against a frame."""
 
     def __init__(
-        self, program: Program, window: Window, frame: tuple[int, ...], parameters: Tensor, skipped: int
+        self, plan: Plan, source: Tensor, filters: Tensor | None, parameters: Tensor, initial: Tensor | None
     ) -> None:
-        """`parameters` is [count, ...], to broadcast against a frame. The first `skipped` get no response."""
-        self.frame, self.dtype, self.parameter_shape = frame, parameters.dtype, parameters.shape
-        self.lanes, self.states = simd.lanes_of(self.dtype), len(program.rest)
-        height, width, channels = (1, 1, math.prod(frame)) if window == NO_POOL else frame
-        self.output = (
-            frame if window == NO_POOL else (height // window.height, width // window.width, channels)
-        )
-        self.covers_frame = window.covers(height, width)
+        self.plan, self.source, self.filters, self.parameters = plan, source, filters, parameters
+        self.dtype, self.lanes = source.dtype, simd.lanes_of(source.dtype)
+        (batch, time), window, units = plan.rows.shape, plan.window, math.prod(plan.frame)
+        is_image = window != NO_POOL or plan.convolution is not None
+        height, width, channels = self.image = plan.frame if is_image else (1, 1, units)
+        self.output = (height // window.height, width // window.width, channels) if is_image else plan.frame
+        self.response_shape = (batch * (time - plan.skipped), *self.output)
+        self.state_shape = (batch, len(plan.program.rest), *plan.frame)
+
         uniform = math.prod(parameters.shape[1:]) == 1
-        self.variant = kernels.Variant(program, window, uniform, ragged=channels % self.lanes > 0)
+        self.variant = Variant(plan.program, plan.convolution, window, uniform, channels % self.lanes > 0)
         self.slots = _slots(height, width, channels, window, self.lanes)
+        self.shares = simd.shares_for(batch * len(self.slots), batch * time * units)
         self.arguments: dict[str, Any] = {
+            "source": simd.dense(source),
             "parameters": (parameters if uniform else parameters.expand(-1, *self.output)).contiguous(),
-            "slots": self.slots,
-            "slot_count": len(self.slots),
-            "units": math.prod(frame),
-            "outputs": math.prod(self.output),
-            "width": width,
-            "channels": channels,
-            "skipped": skipped,
+            "initial": None if initial is None else simd.dense(initial),
+            **{"rows": plan.rows, "batch": batch, "time": time, "skipped": plan.skipped},
+            **{"slots": self.slots, "slot_count": len(self.slots), "outputs": math.prod(self.output)},
+            **{"units": units, "width": width, "channels": channels},
         }
 
-    def forward(self, rows: Tensor, **tensors: Tensor | None) -> None:
-        """Fill `response` and `final` from `drive` and `initial`."""
-        self._launch(kernels.forward, rows, self._shares(rows), pages=1, **tensors)
+    def forward(self) -> tuple[Tensor, Tensor | None]:
+        """The response and the final state."""
+        response = simd.empty(self.response_shape, self.dtype)
+        final = simd.empty(self.state_shape, self.dtype) if self.plan.keep_state else None
+        self._launch(kernels.forward, pages=1, response=response, final=final)
+        return response, final
 
-    def backward(self, rows: Tensor, **tensors: Tensor | None) -> Tensor:
-        """Fill `drive_grad` and `initial_grad`, and return the parameters' gradient in float64."""
-        shares, count = self._shares(rows), self.parameter_shape[0]
-        table = (self.lanes,) if self.variant.uniform else self.output
-        sums = torch.zeros(shares, count, *table, dtype=torch.float64, device="cpu")
-        self._launch(kernels.backward, rows, shares, pages=rows.shape[1] + 1, parameter_grad=sums, **tensors)
-        if self.variant.uniform:
-            return sums.sum((0, 2)).view(self.parameter_shape)
-        return sums.sum_to_size(self.parameter_shape)
-
-    def _shares(self, rows: Tensor) -> int:
-        return simd.shares_for(len(rows) * len(self.slots), rows.numel() * self.arguments["units"])
-
-    def _launch(self, kernel: Any, rows: Tensor, shares: int, pages: int, **tensors: Tensor | None) -> None:
-        (batch, time), area = rows.shape, math.prod(self.variant.window)
-        fitting = _TAPE_BYTES // (pages * self.states * self.lanes * self.dtype.itemsize)
-        largest = math.ceil(min(max(fitting, _FEWEST_VECTORS), _TILE_VECTORS) / area)
-        tiles = max(math.ceil(len(self.slots) / largest), shares if batch % shares else 1)
-        tile_size = math.ceil(len(self.slots) / tiles)
-        scratch_size = tile_size * self.lanes * (pages * area * self.states + self.parameter_shape[0])
-        simd.launch(
-            kernel,
-            self.variant,
-            self.dtype,
-            shares,
-            rows=rows,
-            batch=batch,
-            time=time,
-            tile_size=tile_size,
-            scratch=simd.empty((shares, scratch_size), self.dtype),
-            scratch_size=scratch_size,
-            **self.arguments,
-            **tensors,
+    def backward(
+        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """The gradients of source, filters, parameters and initial state. Sums over units are in float64."""
+        source_grad = simd.empty(self.source.shape, self.dtype) if needed[0] else None
+        if source_grad is not None and not self.plan.window.covers(*self.image[:2]):
+            source_grad.zero_()
+        filter_sums = self._sums(self.filters.shape) if self.filters is not None and needed[1] else None
+        sums = self._sums((len(self.parameters), *((self.lanes,) if self.variant.uniform else self.output)))
+        initial_grad = simd.empty(self.state_shape, self.dtype) if needed[3] else None
+        self._launch(
+            kernels.backward,
+            pages=self.plan.rows.shape[1] + 1,
+            response_grad=self.source.new_zeros(self.response_shape)
+            if response_grad is None
+            else simd.dense(response_grad),
+            final_grad=None if final_grad is None else simd.dense(final_grad),
+            source_grad=source_grad,
+            filters_grad=filter_sums,
+            parameter_grad=sums,
+            initial_grad=initial_grad,
         )
+        shape = self.parameters.shape
+        parameter_grad = sums.sum((0, 2)).view(shape) if self.variant.uniform else sums.sum_to_size(shape)
+        filters_grad = None if filter_sums is None else filter_sums.sum(0).to(self.dtype)
+        return [source_grad, filters_grad, parameter_grad.to(self.dtype), initial_grad]
+
+    def _sums(self, shape: Sequence[int]) -> Tensor:
+        """Zeros for each share to add to."""
+        return self.source.new_zeros(self.shares, *shape, dtype=torch.float64)
+
+    def _launch(self, kernel: Any, pages: int, **arguments: Tensor | int | None) -> None:
+        page = math.prod(self.plan.window) * len(self.plan.program.rest) * self.lanes  # numbers for one slot
+        tile_size = self._tile_size(pages)
+        scratch_size = tile_size * (pages * page + len(self.parameters) * self.lanes)
+        if (convolution := self.plan.convolution) and self.filters is not None:
+            strip_size = self.plan.rows.shape[1] * self.plan.window.height * math.prod(self.image[1:])
+            arguments |= {
+                "filters": simd.dense(self.filters),
+                "taps": _taps(convolution),
+                "stride": convolution.stride[1],
+                "strips": simd.empty((self.shares, 2, strip_size), self.dtype),
+            }
+        arguments |= {
+            "scratch": simd.empty((self.shares, scratch_size), self.dtype),
+            "scratch_size": scratch_size,
+            "tile_size": tile_size,
+        }
+        simd.launch(kernel, self.variant, self.dtype, self.shares, **self.arguments, **arguments)
+
+    def _tile_size(self, pages: int) -> int:
+        """In slots. With a convolution, a tile is one line of the output."""
+        if self.plan.convolution is not None:
+            return len(self.slots) // self.output[0]
+        fitting = _TAPE_BYTES // (pages * len(self.plan.program.rest) * self.lanes * self.dtype.itemsize)
+        largest = math.ceil(min(max(fitting, _FEWEST_VECTORS), _TILE_VECTORS) / math.prod(self.plan.window))
+        fewest_tiles = self.shares if len(self.plan.rows) % self.shares else 1
+        return math.ceil(len(self.slots) / max(math.ceil(len(self.slots) / largest), fewest_tiles))
+
+
+@lru_cache(maxsize=64)
+def _taps(convolution: ThinConvolution) -> Tensor:
+    return torch.tensor(convolution.taps, device="cpu")
 
 
 @lru_cache(maxsize=64)

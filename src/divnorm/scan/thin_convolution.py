@@ -1,93 +1,130 @@
-"""A convolution of images with few channels, whose weight gradient torch computes at a third of full speed."""
+"""A convolution with few weights, which a scan computes as it goes, so that its drive is never stored.
+
+Images are [rows, inputs, height, width]. `filters` is [weights + 1, channels], with the biases last. The drive
+and its gradient are a few lines of each row, as [rows, lines, width, channels].
+"""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm import simd
-from divnorm.scan.frames import channels_last
-from divnorm.simd import Builder
+from divnorm.simd import REGISTERS, Builder, Pointer, Value
+
+_ACCUMULATORS = REGISTERS - 4
 
 
-def thin_convolution(images: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: Any) -> Tensor:
-    """`conv2d` without padding, with the channels last, in float32 or float64."""
-    return _ThinConvolution.apply(channels_last(images), channels_last(weight), bias, stride)
+class Strip(NamedTuple):
+    """The part of the drive that a tile needs."""
+
+    images: Pointer
+    """The first image of the sample."""
+    rows: Value
+    top: Value
+    lines: int
+    columns: int
+    """How many of each line are used. A pool may leave some out."""
 
 
-class _ThinConvolution(torch.autograd.Function):
+class ThinConvolution(NamedTuple):
+    """Its geometry. There is no padding."""
+
+    image: tuple[int, ...]
+    weight: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @property
+    def output(self) -> tuple[int, int, int]:
+        """Height, width and channels."""
+        height, width = ((self.image[1 + i] - self.weight[2 + i]) // self.stride[i] + 1 for i in (0, 1))
+        return height, width, self.weight[0]
+
+    @property
+    def taps(self) -> list[int]:
+        """Where each weight meets the image, from the corner of its patch."""
+        (_, height, width), (_, inputs, down, across) = self.image, self.weight
+        return [
+            (c * height + y) * width + x for c in range(inputs) for y in range(down) for x in range(across)
+        ]
+
     @staticmethod
-    def forward(ctx: Any, images: Tensor, weight: Tensor, bias: Tensor | None, stride: Any) -> Tensor:
-        ctx.stride = stride
-        ctx.save_for_backward(images, weight)
-        return functional.conv2d(images, weight, bias, stride)
+    def filters(weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.cat(
+            [weight.flatten(1).T, weight.new_zeros(1, len(weight)) if bias is None else bias[None]]
+        )
 
-    @staticmethod
-    def backward(ctx: Any, maps_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (images, weight), (images_needed, _, bias_needed, _) = ctx.saved_tensors, ctx.needs_input_grad
-        images_grad = None
-        if images_needed:
-            images_grad = torch.nn.grad.conv2d_input(images.shape, weight, maps_grad, ctx.stride)
-        if torch.is_grad_enabled():
-            weight_grad = torch.nn.grad.conv2d_weight(images, weight.shape, maps_grad, ctx.stride)
-            bias_grad = maps_grad.sum((0, 2, 3))
-        else:
-            weight_grad, bias_grad = _filter_gradients(images, weight.shape, maps_grad, ctx.stride)
-        return images_grad, weight_grad, bias_grad if bias_needed else None, None
+    def plain(self, images: Tensor, filters: Tensor) -> Tensor:
+        return functional.conv2d(
+            images, filters[:-1].T.reshape(self.weight), filters[-1], self.stride
+        ).movedim(1, -1)
 
+    def forward(self, k: Builder, a: Any, strip: Strip, drive: Pointer) -> None:
+        """Each register sums one position of several filters."""
+        channels, weights = self.output[2], len(self.taps)
+        for channel, masks in self._channel_groups(k):
+            span = _even_part(strip.columns, _ACCUMULATORS // len(masks))
+            for pixels, place in self._lines(k, strip):
+                for start in k.range(0, strip.columns, span):
+                    x = start.at_most(strip.columns - span)  # the last block may overlap the one before
+                    biases = _load(a.filters + weights * channels + channel, masks)
+                    sums = [[k.variable(bias) for bias in biases] for _ in range(span)]
+                    for tap in k.range(0, weights):
+                        filters = _load(a.filters + tap * channels + channel, masks)
+                        under = pixels + (x * self.stride[1] + a.taps[tap])
+                        for i, totals in enumerate(sums):
+                            pixel = k.broadcast(under[i * self.stride[1]])
+                            for total, weight in zip(totals, filters, strict=True):
+                                total.add_product(pixel, weight)
+                    for i, totals in enumerate(sums):
+                        target = drive + (place + (x + i) * channels + channel)
+                        for v, (total, mask) in enumerate(zip(totals, masks, strict=True)):
+                            (target + v * k.lanes).store(total.value, mask)
 
-class _Geometry(NamedTuple):
-    taps: tuple[int, ...]  # where each weight meets the image, from the corner of a patch
-    step_down: int
-    step_across: int
-    ragged: bool
-
-
-def _filter_gradients(
-    images: Tensor, shape: torch.Size, maps_grad: Tensor, stride: Any
-) -> tuple[Tensor, Tensor]:
-    (channels, inputs, height, width), dtype = shape, images.dtype
-    line = images.shape[3] * inputs
-    taps = tuple(y * line + x for y in range(height) for x in range(width * inputs))
-    geometry = _Geometry(taps, stride[0] * line, stride[1] * inputs, channels % simd.lanes_of(dtype) > 0)
-    shares = simd.shares_for(len(images), maps_grad.numel())
-    sums = images.new_zeros(shares, len(taps) + 1, channels, dtype=torch.float64)
-    simd.launch(
-        _correlate,
-        geometry,
-        dtype,
-        shares,
-        input=simd.dense(images.movedim(1, -1)),
-        maps_grad=simd.dense(maps_grad.movedim(1, -1)),
-        sums=sums,
-        images=len(images),
-        image_size=images[0].numel(),
-        channels=channels,
-        down=maps_grad.shape[2],
-        across=maps_grad.shape[3],
-    )
-    total = sums.sum(0).to(dtype)
-    return total[:-1].view(height, width, inputs, channels).permute(3, 2, 0, 1), total[-1]
-
-
-def _correlate(k: Builder, g: _Geometry, a: Any) -> None:
-    """Each register sums, for one weight of several filters, the gradient times the pixel under that weight."""
-    taps = [*g.taps, None]  # the last is the bias
-    group = math.ceil(len(taps) / math.ceil(len(taps) / (simd.REGISTERS - 4)))
-    for image in k.my_part(a.images):
-        for channel in k.range(0, a.channels, k.lanes):
-            mask = k.first_lanes(a.channels - channel) if g.ragged else None
+    def backward(self, k: Builder, a: Any, strip: Strip, drive_grad: Pointer) -> None:
+        """Each register sums, for one weight of several filters, the gradient times the pixel under it."""
+        channels, taps = self.output[2], [*self.taps, None]
+        for channel, masks in self._channel_groups(k):
+            group = _even_part(len(taps), _ACCUMULATORS // len(masks))
             for first in range(0, len(taps), group):
-                totals = [(tap, k.variable(k.zero)) for tap in taps[first : first + group]]
-                for y in k.range(0, a.down):
-                    for x in k.range(0, a.across):
-                        patch = a.input + image * a.image_size + y * g.step_down + x * g.step_across
-                        place = ((image * a.down + y) * a.across + x) * a.channels + channel
-                        gradient = (a.maps_grad + place).load(mask)
-                        for tap, total in totals:
+                sums = {tap: [k.variable(k.zero) for _ in masks] for tap in taps[first : first + group]}
+                for pixels, place in self._lines(k, strip):
+                    for x in k.range(0, strip.columns):
+                        gradients = _load(drive_grad + (place + x * channels + channel), masks)
+                        patch = (
+                            pixels + x * a.stride
+                        )  # a stride that the compiler knew would tempt it to spill
+                        for tap, totals in sums.items():
                             pixel = k.zero.like(1) if tap is None else k.broadcast(patch[tap])
-                            total.value = gradient.intrinsic("fmuladd", pixel, total.value)
-                for row, (_, total) in enumerate(totals, start=first):
-                    (a.sums + (k.share * len(taps) + row) * a.channels + channel).add(total.value, mask)
+                            for total, gradient in zip(totals, gradients, strict=True):
+                                total.add_product(pixel, gradient)
+                for row, totals in enumerate(sums.values(), start=first):
+                    target = a.filters_grad + ((k.share * len(taps) + row) * channels + channel)
+                    for v, (total, mask) in enumerate(zip(totals, masks, strict=True)):
+                        (target + v * k.lanes).add(total.value, mask)
+
+    def _channel_groups(self, k: Builder) -> Iterator[tuple[Value, list[Value | None]]]:
+        """Up to two vectors of channels at a time, which share each pixel that is loaded."""
+        channels = self.output[2]
+        size = k.lanes * (2 if channels > k.lanes else 1)
+        for first in k.range(0, channels, size):
+            remaining = [channels - first - offset for offset in range(0, size, k.lanes)]
+            yield first, [k.first_lanes(count) if channels % size else None for count in remaining]
+
+    def _lines(self, k: Builder, strip: Strip) -> Iterator[tuple[Pointer, Value]]:
+        """For each line of a strip, where its patches begin, and where it lies in the drive."""
+        for line in k.range(0, strip.rows * strip.lines):
+            row, y = line // strip.lines, strip.top + line % strip.lines
+            pixels = strip.images + (row * math.prod(self.image) + y * (self.stride[0] * self.image[2]))
+            yield pixels, line * (self.output[1] * self.output[2])
+
+
+def _load(first: Pointer, masks: list[Value | None]) -> list[Value]:
+    return [(first + v * first.k.lanes).load(mask) for v, mask in enumerate(masks)]
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))

@@ -147,9 +147,7 @@ def _gather(k: Builder, g: Geometry, band: _Band, channel: Value, image: Pointer
         for place, gradient in band.winners(channel):
             patch = image + (offset + place)
             for total, tap in zip(sums, taps, strict=True):
-                total.value = gradient.intrinsic(
-                    "fmuladd", (patch + tap.in_patch).load(tap.mask), total.value
-                )
+                total.add_product(gradient, (patch + tap.in_patch).load(tap.mask))
         for total, tap in zip(sums, taps, strict=True):
             (target + offset + tap.in_filter).add(total.value, tap.mask)
 

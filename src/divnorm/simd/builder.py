@@ -94,6 +94,9 @@ class Variable:
     def value(self, new: Value) -> None:
         self.code.store(new.ir, self.address)
 
+    def add_product(self, x: Value, y: Value) -> None:
+        self.value = x.intrinsic("fmuladd", y, self.value)
+
 
 @dataclass
 class Pointer:

@@ -1,7 +1,6 @@
 """Runs of layers that have a kernel in common."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,11 +36,9 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
         return None
 
     is_thin = first.weight[0].numel() <= _THIN_FILTER and min(maps) > 0
-    if is_thin and len(layers) > 1 and _can_adapt(layers[1], frames.rows):
-        weights = [first.weight] if first.bias is None else [first.weight, first.bias]
-        source = partial(scan.thin_convolution, stride=first.stride), weights
+    if is_thin and not frames.rows.requires_grad and len(layers) > 1 and _can_adapt(layers[1], frames.rows):
         images = frames._replace(rows=_padded(frames.rows, first))
-        done = _adapt(layers[1:], images, maps, carries[1], last=needed == 2, source=source)
+        done = _adapt(layers[1:], images, maps, carries[1], last=needed == 2, before=first)
         return Fused(done.frames, done.layers + 1)
     return _convolve_and_pool(layers, frames, maps)
 

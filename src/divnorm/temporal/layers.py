@@ -1,5 +1,6 @@
 """What may safely be assumed of a torch layer. A subclass or an unknown layer gets the benefit of no doubt."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -7,9 +8,6 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from divnorm.scan import Window
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
 DETERMINISTIC = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten),
@@ -23,12 +21,27 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` expects this very layer to be called."""
-    return "forward" in layer.__dict__ or any(getattr(layer, hooks) for hooks in _HOOKS)
+    return bool(
+        "forward" in layer.__dict__
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def parts(layer: nn.Module) -> Iterable[nn.Module]:
+    """`layer.modules()`, without its cost for the many layers that hold no others."""
+    return layer.modules() if layer._modules else (layer,)
 
 
 def is_watched(layer: nn.Module) -> bool:
     """Whether somebody expects the layer, or a part of it, to be called with every frame."""
-    return any(map(has_hooks, layer.modules())) or any(getattr(torch_module, name) for name in _GLOBAL_HOOKS)
+    return any(has_hooks(part) for part in parts(layer))
 
 
 def uses_batch_statistics(layer: nn.Module) -> bool:
@@ -37,13 +50,13 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
         (part.training or part.running_mean is None)
         if isinstance(part, _BatchNorm)
         else isinstance(part, _NormBase) and part.training and part.track_running_stats
-        for part in layer.modules()
+        for part in parts(layer)
     )
 
 
 def is_known(layer: nn.Module) -> bool:
     """Whether the layer is one of torch's own that take any memory layout, and nobody is watching it."""
-    return type(layer) in DETERMINISTIC + DROPOUTS + BATCH_NORMS and not is_watched(layer)
+    return type(layer) in DETERMINISTIC + DROPOUTS + BATCH_NORMS and not has_hooks(layer)
 
 
 def is_repeatable(layer: nn.Module) -> bool:
@@ -53,7 +66,7 @@ def is_repeatable(layer: nn.Module) -> bool:
 
 
 def is_plain(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
-    return layer is not None and type(layer) is kind and not is_watched(layer)
+    return layer is not None and type(layer) is kind and not has_hooks(layer)
 
 
 def pool_window(layer: Any) -> Window | None:

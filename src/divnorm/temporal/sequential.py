@@ -70,9 +70,11 @@ class Sequential(nn.Sequential, Temporal):
 
 def _flattened(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for layer in layers:
-        if type(layer) is nn.Sequential and not kinds.has_hooks(layer):
+        if isinstance(layer, nn.Sequential) and kinds.is_plain(layer, nn.Sequential):
             yield from _flattened(layer)
-        elif isinstance(layer, Temporal) or not any(isinstance(part, Temporal) for part in layer.modules()):
+        elif isinstance(layer, Temporal) or not any(
+            isinstance(part, Temporal) for part in kinds.parts(layer)
+        ):
             yield layer
         else:
             raise TypeError(
