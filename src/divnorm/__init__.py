@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that the command can start without torch.
 _HOMES = {
-    **dict.fromkeys(
-        ("Additive", "Divisive", "Fraction", "Mechanism", "Positive", "Sequential", "detach"), "temporal"
-    ),
+    **dict.fromkeys(("Additive", "Divisive", "Fraction", "Mechanism", "Positive", "Sequential", "detach"), "temporal"),
     "load": "store.models",
     "save": "store.models",
     "reference_loop": "scan",

@@ -21,9 +21,7 @@ CASES = {
 }
 
 
-def run_benchmarks(
-    cases: Sequence[str] = (), *, quick: bool = False, out: Path | None = None
-) -> pd.DataFrame:
+def run_benchmarks(cases: Sequence[str] = (), *, quick: bool = False, out: Path | None = None) -> pd.DataFrame:
     """Print each comparison as it finishes, and return them all. A ratio is a contender's figure over ours."""
     if unknown := [case for case in cases if case not in CASES]:
         raise RunError(f"There is no benchmark called {unknown[0]!r}. Choose from {', '.join(CASES)}.")
@@ -31,9 +29,7 @@ def run_benchmarks(
         out = out / "bench.csv"
     cases = cases or list(CASES)
     capability = torch.backends.cpu.get_cpu_capability()
-    print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}"
-    )
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}")
     compile_rivals = not quick and bool({"network", "layer"} & set(cases)) and _can_compile()
 
     rows = []

@@ -41,9 +41,7 @@ def layer_alone(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
             if compile_rivals:
                 torch.compiler.reset()
                 whole = torch.compile(rivals.layer_loop(cell), dynamic=False)
-                others["compiled"] = (
-                    whole if shape[1] <= _LONGEST_UNROLLED else rivals.compiled_in_chunks(cell)
-                )
+                others["compiled"] = whole if shape[1] <= _LONGEST_UNROLLED else rivals.compiled_in_chunks(cell)
                 others["loop of compiled steps"] = rivals.layer_loop(torch.compile(cell, dynamic=False))
             contenders = {OURS: _both_ways(layer, layer.parameters(), drive, gradient)}
             for name, rival in others.items():
@@ -60,9 +58,7 @@ def user_mechanism(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
 
 def _tensors(shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    return (0.1 * torch.randn(shape, generator=generator)).requires_grad_(), torch.randn(
-        shape, generator=generator
-    )
+    return (0.1 * torch.randn(shape, generator=generator)).requires_grad_(), torch.randn(shape, generator=generator)
 
 
 def _both_ways(

@@ -28,9 +28,7 @@ def _task(name: str) -> Task:
     digits = load_dataset("digits").train
     images = digits[:BATCH]
     if name == "noise, colour":
-        pixels = np.pad(
-            digits.pixels[: 3 * BATCH].reshape(BATCH, 3, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)]
-        )
+        pixels = np.pad(digits.pixels[: 3 * BATCH].reshape(BATCH, 3, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)])
         images = LabelledImages(pixels, images.labels)
     return NoiseTask(images) if name.startswith("noise") else NovelObjectTask(images)
 
@@ -74,17 +72,13 @@ def training_steps(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
                 ):
                     model.compile(dynamic=False)
                     models[rival] = model
-            yield race(
-                f"Step: {name}, {kind}", {rival: _step(x, batch) for rival, x in models.items()}, rounds
-            )
+            yield race(f"Step: {name}, {kind}", {rival: _step(x, batch) for rival, x in models.items()}, rounds)
 
 
 def batch_making(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
     for name in "novel object", "noise, colour", "noise, grey":
         make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
-        yield race(
-            f"Batch: {name}", {OURS: make, "a training step": _step(*_setting(name, Additive()))}, rounds
-        )
+        yield race(f"Batch: {name}", {OURS: make, "a training step": _step(*_setting(name, Additive()))}, rounds)
 
 
 def peak_memory(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:

@@ -34,9 +34,7 @@ def plain_cell(mechanism: nn.Module) -> nn.Module:
     return PlainAdditive() if isinstance(mechanism, Additive) else PlainDivisive()
 
 
-def over_time(
-    cell: Callable[..., tuple[Tensor, Tensor]], x: Tensor, g: Tensor, r: Tensor
-) -> tuple[Tensor, ...]:
+def over_time(cell: Callable[..., tuple[Tensor, Tensor]], x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, ...]:
     responses = []
     for frame in x.unbind(1):
         g, r = cell(frame, g, r)

@@ -36,9 +36,7 @@ def race(case: str, contenders: Mapping[str, Callable[[], object]], rounds: int)
 
 def check_agreement(name: str, theirs: Tensor, ours: Tensor) -> None:
     """A race means nothing unless all compute the same."""
-    error = float(
-        torch.linalg.vector_norm((theirs - ours).detach()) / torch.linalg.vector_norm(ours.detach())
-    )
+    error = float(torch.linalg.vector_norm((theirs - ours).detach()) / torch.linalg.vector_norm(ours.detach()))
     if not error < 1e-3:
         raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
 

@@ -26,9 +26,7 @@ class Accuracy(NamedTuple):
         z, share = NormalDist().inv_cdf(0.975), correct / sequences
         centre = (correct + z**2 / 2) / (sequences + z**2)
         margin = z * math.sqrt(correct * (1 - share) + z**2 / 4) / (sequences + z**2)
-        return Accuracy(
-            share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share), sequences
-        )
+        return Accuracy(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share), sequences)
 
 
 @contextmanager

@@ -26,9 +26,7 @@ class Checkpoint:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         for number, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"{number}/{name}": tensor for name, tensor in state.items()}
-        files.write_tensors(
-            self.path, "checkpoint", tensors, {"training": self.configuration, "history": history}
-        )
+        files.write_tensors(self.path, "checkpoint", tensors, {"training": self.configuration, "history": history})
 
     def restore(self) -> History:
         """Load the model and the optimizer if there is a checkpoint, and return the history up to it."""

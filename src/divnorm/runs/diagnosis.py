@@ -15,9 +15,7 @@ def broken_weights(model: nn.Module) -> str | None:
     broken = [name for name, weights in model.named_parameters() if not weights.isfinite().all()]
     if not broken:
         return None
-    return (
-        f"the weights {', '.join(broken[:3])} are not finite. A gradient overflowed: lower the learning rate"
-    )
+    return f"the weights {', '.join(broken[:3])} are not finite. A gradient overflowed: lower the learning rate"
 
 
 def cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
@@ -32,9 +30,7 @@ def cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
         if isinstance(output, Tensor) and not output.isfinite().all():
             culprits.append(f"layer {name}, {module}, is the first whose output is not finite")
 
-    hooks = [
-        module.register_forward_hook(partial(watch, name)) for name, module in model.named_modules() if name
-    ]
+    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in model.named_modules() if name]
     try:
         with torch.no_grad():
             answers(model, batch)

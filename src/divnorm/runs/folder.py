@@ -23,14 +23,10 @@ def run_folder(folder: Path, configuration: Mapping[str, Any]) -> Iterator[None]
         raise RunError(f"{folder} is a file. Give --out a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     if any(not entry.name.startswith(".") for entry in folder.iterdir()) and not manifest.exists():
-        raise RunError(
-            f"{folder} holds files that are not from a divnorm run. Give --out a new or empty folder."
-        )
+        raise RunError(f"{folder} holds files that are not from a divnorm run. Give --out a new or empty folder.")
     with exclusively(folder / _LOCK, folder):
         if not manifest.exists():
-            write_atomically(
-                manifest, json.dumps({"format": FORMAT, "configuration": configuration}, indent=2)
-            )
+            write_atomically(manifest, json.dumps({"format": FORMAT, "configuration": configuration}, indent=2))
         if changes := differences(_stored_configuration(manifest), configuration):
             raise RunError(f"{folder} holds a different run ({changes}). Give --out another folder.")
         for leftover in folder.rglob(f"*{PARTIAL}"):
@@ -66,6 +62,4 @@ def _stored_configuration(manifest: Path) -> dict[str, Any]:
             return dict(content["configuration"])
     except (ValueError, LookupError, TypeError) as error:
         raise RunError(f"{manifest} is damaged, or is not divnorm's. Give --out another folder.") from error
-    raise RunError(
-        f"{manifest} has format {content['format']}, and this divnorm reads {FORMAT}. Upgrade divnorm."
-    )
+    raise RunError(f"{manifest} has format {content['format']}, and this divnorm reads {FORMAT}. Upgrade divnorm.")

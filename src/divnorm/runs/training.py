@@ -65,8 +65,13 @@ def train(
             path = Path(checkpoint).expanduser()
             stack.enter_context(exclusively(path.with_name(f".{path.name}.lock"), path))
             configuration = {
-                **{"epochs": epochs, "epoch size": epoch_size, "batch size": batch_size, "seed": seed},
-                **{"learning rate": learning_rate, "task": repr(task), **_identity(model)},
+                "epochs": epochs,
+                "epoch size": epoch_size,
+                "batch size": batch_size,
+                "seed": seed,
+                "learning rate": learning_rate,
+                "task": repr(task),
+                **_identity(model),
             }
             saved = Checkpoint(path, model, optimizer, configuration)
             history = saved.restore()
@@ -84,14 +89,10 @@ def train(
 
         model.train()
         scores, last_saved = [], time.monotonic()
-        for step, batch in enumerate(
-            _schedule(task, epoch_size, batch_size, seed, done, steps), start=done + 1
-        ):
+        for step, batch in enumerate(_schedule(task, epoch_size, batch_size, seed, done, steps), start=done + 1):
             scores.append(training_step(model, optimizer, batch))
             if not math.isfinite(scores[-1][0]):
-                raise stop(
-                    f"the loss is {scores[-1][0]}, because {diagnosis.cause_of_bad_loss(model, batch)}", step
-                )
+                raise stop(f"the loss is {scores[-1][0]}, because {diagnosis.cause_of_bad_loss(model, batch)}", step)
             bar.advance(line)
             if step % STEPS_PER_ROW and step < steps:
                 continue
@@ -131,9 +132,7 @@ def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Bat
     return loss.item(), int((logits.argmax(1) == labels).sum()) / len(labels)
 
 
-def _schedule(
-    task: Task, epoch_size: int, batch_size: int, seed: int, done: int, steps: int
-) -> Iterator[Batch]:
+def _schedule(task: Task, epoch_size: int, batch_size: int, seed: int, done: int, steps: int) -> Iterator[Batch]:
     """The batches after step `done`. Each, with its dropout, depends on the seed and its step alone."""
     per_epoch, images = math.ceil(epoch_size / batch_size), len(task.images)
     for step in range(done, steps):

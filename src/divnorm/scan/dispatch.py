@@ -27,7 +27,7 @@ def kernels_apply(*tensors: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not _reference.get()
-        and not torch.jit.is_tracing()
+        and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
         and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() for x in tensors)

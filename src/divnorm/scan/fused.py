@@ -71,16 +71,12 @@ class _Job:
     step: Step
     plan: Plan
 
-    def plain(
-        self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None
-    ) -> list[Tensor]:
+    def plain(self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None) -> list[Tensor]:
         """The same function as `_Scan`, in operations that autograd can differentiate any number of times."""
         plan = self.plan
         drive = (source if plan.convolution is None else plan.convolution.plain(source, filters))[plan.rows]
         rest = [torch.full_like(drive[:, 0], value) for value in plan.program.rest]
-        response, final = loop(
-            self.step, drive, rest if initial is None else initial.unbind(1), [*parameters]
-        )
+        response, final = loop(self.step, drive, rest if initial is None else initial.unbind(1), [*parameters])
         response = response[:, plan.skipped :].flatten(0, 1)
         if plan.window != NO_POOL:
             response = functional.max_pool2d(response.movedim(-1, 1), plan.window).movedim(1, -1)
@@ -102,6 +98,4 @@ class _Scan(torch.autograd.Function):
             return (None,) * (1 + len(inputs))
         if torch.is_grad_enabled():
             return None, *plain_gradients(ctx.job.plain, inputs, gradients)
-        return None, *Sweep(ctx.job.plan, *inputs).backward(
-            gradients[0], gradients[1], ctx.needs_input_grad[1:]
-        )
+        return None, *Sweep(ctx.job.plan, *inputs).backward(gradients[0], gradients[1], ctx.needs_input_grad[1:])

@@ -53,9 +53,7 @@ def backward(k: Builder, variant: Variant, a: Any) -> None:
             variant.convolution.backward(k, a, tile.strip, tile.drive_grad)
 
 
-def _advance(
-    tile: Tile, t: Value, from_page: Value | int, to_page: Value | int
-) -> Iterator[tuple[Slot, list[Value]]]:
+def _advance(tile: Tile, t: Value, from_page: Value | int, to_page: Value | int) -> Iterator[tuple[Slot, list[Value]]]:
     """A loop that takes each slot through frame t, and gives the responses in its window."""
     row, next_row = tile.row(t), tile.row(t + 1)
     for slot in tile.slots():

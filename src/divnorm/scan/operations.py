@@ -35,6 +35,7 @@ def _softplus(x: Value, beta: Value | float = 1, threshold: Value | float = 20) 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "clone": lambda x: x,
+    **dict.fromkeys(("copy", "fill"), lambda _, x: x),
     # Arithmetic
     "add": lambda x, y, alpha=1: x + alpha * y,
     "sub": lambda x, y, alpha=1: x - alpha * y,

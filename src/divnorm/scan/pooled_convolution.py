@@ -70,15 +70,15 @@ class _PooledConvolution(torch.autograd.Function):
         stride, window, dtype = ctx.stride, ctx.window, images.dtype
         if torch.is_grad_enabled():
 
-            def plain(*inputs: Any) -> list[Tensor]:
-                maps = functional.conv2d(*inputs, stride=stride).relu()
+            def plain(x: Tensor, w: Tensor, b: Tensor | None) -> list[Tensor]:
+                maps = functional.conv2d(x, w, b, stride).relu()
                 return [functional.max_pool2d(maps, window).movedim(1, -1)]
 
             return *plain_gradients(plain, (images, weight, bias), [pooled_grad]), None, None, None
 
         images, weight = simd.dense(images.movedim(1, -1)), simd.dense(weight.movedim(1, -1))
         (count, height, width, inputs), (_, down, across, channels) = images.shape, won.shape
-        geometry = winners.Geometry(window, tuple(weight.shape[1:3]), stride, inputs, width)
+        geometry = winners.Geometry(window, (weight.shape[1], weight.shape[2]), stride, inputs, width)
         shares = simd.shares_for(count, won.numel() * weight[0].numel())
         spare_lines = _BAND_BYTES // (geometry.line * dtype.itemsize) - (geometry.kernel[0] - 1)
         band = min(max(spare_lines // (window.height * stride[0]), -(-24 // across)), down)

@@ -59,9 +59,16 @@ class Sweep:
             "source": simd.dense(source),
             "parameters": (parameters if uniform else parameters.expand(-1, *self.output)).contiguous(),
             "initial": None if initial is None else simd.dense(initial),
-            **{"rows": plan.rows, "batch": batch, "time": time, "skipped": plan.skipped},
-            **{"slots": self.slots, "slot_count": len(self.slots), "outputs": math.prod(self.output)},
-            **{"units": units, "width": width, "channels": channels},
+            "rows": plan.rows,
+            "batch": batch,
+            "time": time,
+            "skipped": plan.skipped,
+            "slots": self.slots,
+            "slot_count": len(self.slots),
+            "outputs": math.prod(self.output),
+            "units": units,
+            "width": width,
+            "channels": channels,
         }
 
     def forward(self) -> tuple[Tensor, Tensor | None]:

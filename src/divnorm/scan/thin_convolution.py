@@ -46,20 +46,14 @@ class ThinConvolution(NamedTuple):
     def taps(self) -> list[int]:
         """Where each weight meets the image, from the corner of its patch."""
         (_, height, width), (_, inputs, down, across) = self.image, self.weight
-        return [
-            (c * height + y) * width + x for c in range(inputs) for y in range(down) for x in range(across)
-        ]
+        return [(c * height + y) * width + x for c in range(inputs) for y in range(down) for x in range(across)]
 
     @staticmethod
     def filters(weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.cat(
-            [weight.flatten(1).T, weight.new_zeros(1, len(weight)) if bias is None else bias[None]]
-        )
+        return torch.cat([weight.flatten(1).T, weight.new_zeros(1, len(weight)) if bias is None else bias[None]])
 
     def plain(self, images: Tensor, filters: Tensor) -> Tensor:
-        return functional.conv2d(
-            images, filters[:-1].T.reshape(self.weight), filters[-1], self.stride
-        ).movedim(1, -1)
+        return functional.conv2d(images, filters[:-1].T.reshape(self.weight), filters[-1], self.stride).movedim(1, -1)
 
     def forward(self, k: Builder, a: Any, strip: Strip, drive: Pointer) -> None:
         """Each register sums one position of several filters."""
@@ -93,9 +87,7 @@ class ThinConvolution(NamedTuple):
                 for pixels, place in self._lines(k, strip):
                     for x in k.range(0, strip.columns):
                         gradients = _load(drive_grad + (place + x * channels + channel), masks)
-                        patch = (
-                            pixels + x * a.stride
-                        )  # a stride that the compiler knew would tempt it to spill
+                        patch = pixels + x * a.stride  # a stride that the compiler knew would tempt it to spill
                         for tap, totals in sums.items():
                             pixel = k.zero.like(1) if tap is None else k.broadcast(patch[tap])
                             for total, gradient in zip(totals, gradients, strict=True):

@@ -50,7 +50,8 @@ class Tile:
         self.scalars = [k.broadcast(a.parameters[i]) for i in range(self.parameter_count)]
 
         # Unit u of row r is at drive + r * row_size + u - origin.
-        self.drive, self.drive_grad = a.source, getattr(a, "source_grad", None)
+        self.drive: Pointer = a.source
+        self.drive_grad: Any = getattr(a, "source_grad", None)
         self.row_size, self.origin = a.units, k.index(0)
         if (convolution := variant.convolution) is not None:
             (lines, across), (_, width, channels), first_row = variant.window, convolution.output, self.row(0)
@@ -94,9 +95,7 @@ class Slot:
     def __init__(self, tile: Tile, number: Value) -> None:
         self.tile, self.number, self.k, self.a = tile, number, tile.k, tile.a
         entry = self.a.slots + 3 * (tile.first + number)
-        self.units = [
-            entry[0] + offset for offset in tile.variant.window.offsets(self.a.width, self.a.channels)
-        ]
+        self.units = [entry[0] + offset for offset in tile.variant.window.offsets(self.a.width, self.a.channels)]
         self.first_output = entry[1]
         self.mask = self.k.first_lanes(entry[2]) if tile.variant.ragged else None
 

@@ -94,6 +94,7 @@ _CONSTANTS: dict[str, Callable[..., float]] = {
     "zeros": lambda shape: 0.0,
     "zeros_like": lambda x: 0.0,
     "ones_like": lambda x: 1.0,
+    "empty_like": lambda x: 0.0,
     "full_like": lambda x, value: float(value),
 }
 
@@ -149,7 +150,5 @@ class _Recorder(TorchDispatchMode):
             name, kwargs = "clone", {}
         operands = tuple(map(self.operand, args))
         options = tuple((key, self.operand(value)) for key, value in kwargs.items())
-        self.operations.append(
-            Operation(self.name(result), name, operands, options, result.dtype == torch.bool)
-        )
+        self.operations.append(Operation(self.name(result), name, operands, options, result.dtype == torch.bool))
         return result

@@ -126,9 +126,7 @@ def _blocks(k: Builder, g: Geometry) -> Iterator[tuple[Value | int, list[_Tap]]]
 
         def taps(length: int, top: int = top) -> list[_Tap]:
             return [
-                _Tap(
-                    y * g.run + x, y * g.line + x, k.first_lanes(length - x) if length - x < k.lanes else None
-                )
+                _Tap(y * g.run + x, y * g.line + x, k.first_lanes(length - x) if length - x < k.lanes else None)
                 for y in range(top, min(top + lines, g.kernel[0]))
                 for x in range(0, length, k.lanes)
             ]

@@ -73,9 +73,7 @@ class Builder:
         saved, changed = (cgutils.alloca_once(self.code, _I32) for _ in range(2))
         call(self.code, "llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
         flush_to_zero, denormals_are_zero = 1 << 15, 1 << 6
-        self.code.store(
-            self.code.or_(self.code.load(saved), _I32(flush_to_zero | denormals_are_zero)), changed
-        )
+        self.code.store(self.code.or_(self.code.load(saved), _I32(flush_to_zero | denormals_are_zero)), changed)
         call(self.code, "llvm.x86.sse.ldmxcsr", ir.VoidType(), changed)
         yield
         call(self.code, "llvm.x86.sse.ldmxcsr", ir.VoidType(), saved)

@@ -72,11 +72,7 @@ def log(x: Value) -> Value:
     """With x = m 2^n and m near 1, log x = n ln 2 + 2 artanh((m - 1) / (m + 1))."""
     form = _format(x)
     bits = (x * math.sqrt(0.5)).convert("bitcast", ir.IntType(form.bits))
-    n = (
-        ((bits >> form.mantissa) - (form.bias - 1))
-        .convert("trunc", ir.IntType(32))
-        .convert("sitofp", x.element)
-    )
+    n = ((bits >> form.mantissa) - (form.bias - 1)).convert("trunc", ir.IntType(32)).convert("sitofp", x.element)
     m = _scaled(x, -n)
     s = (m - 1) / (m + 1)
     series = 2 * s * _polynomial(s * s, [1 / (2 * i + 1) for i in range(form.terms - 2)])

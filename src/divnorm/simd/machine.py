@@ -8,9 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-VECTOR_BYTES, REGISTERS = {"AVX512": (64, 32), "AVX2": (32, 16)}.get(
-    torch.backends.cpu.get_cpu_capability(), (16, 16)
-)
+VECTOR_BYTES, REGISTERS = {"AVX512": (64, 32), "AVX2": (32, 16)}.get(torch.backends.cpu.get_cpu_capability(), (16, 16))
 
 _HUGE_PAGE = 2 << 20
 

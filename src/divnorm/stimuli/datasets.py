@@ -123,9 +123,7 @@ def _download(name: str, source: Source) -> list[Path]:
             for file, checksum in source.checksums.items()
         ]
     except ValueError as error:
-        raise ValueError(
-            f"The download of {source.title} did not match its checksum, and was deleted"
-        ) from error
+        raise ValueError(f"The download of {source.title} did not match its checksum, and was deleted") from error
     except OSError as error:
         raise OSError(f"{source.title} could not be downloaded to {home} ({error})") from error
 
@@ -138,11 +136,7 @@ def _locate(source: Source, folder: Path) -> list[Path]:
         keys = [_spelling(name) for name in layout]
         whole = [place for place, files in listing.items() if all(key in files for key in keys)]
         # MNIST's files have the same names as Fashion-MNIST's, and often lie next door.
-        named = [
-            place
-            for place in whole
-            if _spelling(source.title)[:5] in _spelling(str(place.relative_to(folder)))
-        ]
+        named = [place for place in whole if _spelling(source.title)[:5] in _spelling(str(place.relative_to(folder)))]
         choices = (
             [folder]
             if folder in whole
@@ -154,9 +148,7 @@ def _locate(source: Source, folder: Path) -> list[Path]:
             return [listing[choices[0]][key] for key in keys]
 
     wanted = source.layouts[0]
-    missing = min(
-        ([name for name in wanted if _spelling(name) not in files] for files in listing.values()), key=len
-    )
+    missing = min(([name for name in wanted if _spelling(name) not in files] for files in listing.values()), key=len)
     raise ValueError(f"{folder} lacks {', '.join(missing) or source.title}")
 
 

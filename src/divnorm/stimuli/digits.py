@@ -30,9 +30,7 @@ def digits() -> Dataset:
     """10,000 training and 2,000 test images of 28x28 pixels, the same on every call."""
     glyphs = torch.tensor(np.array([[_glyph(font, digit) for digit in range(10)] for font in _FONTS]))
     rng = np.random.default_rng(0)
-    return Dataset(
-        "digits", tuple("0123456789"), _jittered(glyphs, 10_000, rng), _jittered(glyphs, 2_000, rng)
-    )
+    return Dataset("digits", tuple("0123456789"), _jittered(glyphs, 10_000, rng), _jittered(glyphs, 2_000, rng))
 
 
 def _glyph(font: str, digit: int) -> Image.Image:
@@ -47,12 +45,8 @@ def _jittered(glyphs: torch.Tensor, count: int, rng: np.random.Generator) -> Lab
     labels = rng.permutation(count) % 10
     chosen = glyphs[rng.integers(len(glyphs), size=count), labels][:, None].float()
     angle, shear = rng.uniform(-0.3, 0.3, count), rng.uniform(-0.15, 0.15, count)
-    rotation = np.array([[np.cos(angle), shear - np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(
-        2, 0, 1
-    )
-    warp = np.concatenate(
-        [rotation * rng.uniform(0.85, 1.2, (count, 2, 1)), rng.uniform(-0.2, 0.2, (count, 2, 1))], 2
-    )
+    rotation = np.array([[np.cos(angle), shear - np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
+    warp = np.concatenate([rotation * rng.uniform(0.85, 1.2, (count, 2, 1)), rng.uniform(-0.2, 0.2, (count, 2, 1))], 2)
     grid = functional.affine_grid(torch.tensor(warp).float(), [count, 1, _SIZE, _SIZE], align_corners=False)
     pixels = functional.grid_sample(chosen, grid, align_corners=False).round().byte().numpy()
     pixels.flags.writeable = labels.flags.writeable = False  # every caller gets these same arrays

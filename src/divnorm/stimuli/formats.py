@@ -40,9 +40,7 @@ def read_cifar(batches: Mapping[str, bytes]) -> tuple[LabelledImages, LabelledIm
         records = np.frombuffer(batches[name], np.uint8).reshape(-1, _CIFAR_RECORD)
         parts.append(_labelled(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0], name))
     *train, test = parts
-    return LabelledImages(
-        np.concatenate([x.pixels for x in train]), np.concatenate([x.labels for x in train])
-    ), test
+    return LabelledImages(np.concatenate([x.pixels for x in train]), np.concatenate([x.labels for x in train])), test
 
 
 def content(path: Path) -> bytes:

@@ -37,9 +37,7 @@ class LabelledImages:
 
     @cached_property
     def checksum(self) -> str:
-        return digest(
-            {"pixels": torch.from_numpy(self.pixels.copy()), "labels": torch.tensor(self.labels).long()}
-        )
+        return digest({"pixels": torch.from_numpy(self.pixels.copy()), "labels": torch.tensor(self.labels).long()})
 
     def luminance(self, which: NDArray[np.int64]) -> NDArray[np.float32]:
         """Some of the images, from 0 to 1."""

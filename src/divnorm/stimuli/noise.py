@@ -31,18 +31,14 @@ class NoiseTask:
     """Whether the last frame's noise is drawn anew."""
 
     def __post_init__(self) -> None:
-        if (
-            not np.ndim(self.contrasts) == 1
-            or not len(self.contrasts)
-            or not all(0 <= c <= 1 for c in self.contrasts)
-        ):
+        if not np.ndim(self.contrasts) == 1 or not len(self.contrasts) or not all(0 <= c <= 1 for c in self.contrasts):
             raise ValueError(f"contrasts must be a tuple of numbers from 0 to 1, not {self.contrasts}.")
         if self.variance is not None and not 0 <= self.variance < math.inf:
             raise ValueError(f"variance must be finite and not negative, not {self.variance}.")
 
     def batch(self, which: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         images = self.images.luminance(which)
-        contrast = np.float32(self.contrasts)[rng.integers(len(self.contrasts), size=(len(which), 1, 1, 1))]
+        contrast = np.array(self.contrasts, np.float32)[rng.integers(len(self.contrasts), size=(len(which), 1, 1, 1))]
         mean = torch.from_numpy(images).mean((1, 2, 3), keepdim=True).numpy()
         noise = self._noise(images.shape, rng)
 
@@ -56,9 +52,7 @@ class NoiseTask:
         images *= contrast
         images += (1 - contrast) * mean
         np.add(images, noise, out=frames[:, 2])
-        return Batch(
-            torch.from_numpy(frames).clamp_(0, 1), torch.from_numpy(self.images.labels[which]).long()
-        )
+        return Batch(torch.from_numpy(frames).clamp_(0, 1), torch.from_numpy(self.images.labels[which]).long())
 
     def _noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:
         if self.variance is not None:

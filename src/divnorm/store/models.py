@@ -23,9 +23,7 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     }
     try:
         details["architecture"] = _as_json(architecture.describe(model))
-        _rebuild(
-            model.state_dict(), details
-        )  # layers can be changed in ways that their attributes do not show
+        _rebuild(model.state_dict(), details)  # layers can be changed in ways that their attributes do not show
     except architecture.Unlisted as part:
         details.update(architecture=None, unlisted=str(part))
     except (TypeError, ValueError, RuntimeError):
@@ -38,9 +36,7 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
     tensors, details = files.read_tensors(Path(path).expanduser(), "model")
     if into is not None:
         if problems := _differences(into, tensors, details):
-            raise ModelFileError(
-                f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}."
-            )
+            raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
         into.load_state_dict(tensors)
         return into
     if details.get("architecture") is None:

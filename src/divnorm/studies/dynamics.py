@@ -25,9 +25,7 @@ class Dynamics:
         return {}
 
     def run(self, folder: Path) -> list[Findings]:
-        sweeps = {
-            name: {value: time_course(**{name: value}) for value in values} for name, values in SWEEPS.items()
-        }
+        sweeps = {name: {value: time_course(**{name: value}) for value in values} for name, values in SWEEPS.items()}
         table = pd.concat(course for sweep in sweeps.values() for course in sweep.values()).drop_duplicates()
         findings = Findings(
             title="Dynamics of divisive adaptation",
@@ -123,23 +121,17 @@ def _response_plate(course: pd.DataFrame) -> Plate:
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")
     _stimulus_axes(axes)
-    caption = (
-        "The input is on in the shaded spans. G has not decayed when it returns, so the second peak is lower."
-    )
+    caption = "The input is on in the shaded spans. G has not decayed when it returns, so the second peak is lower."
     return Plate("dynamics", "Response and feedback (Figure 1.1)", caption, figure)
 
 
 def _sweep_plate(sweeps: dict[str, dict[float, pd.DataFrame]]) -> Plate:
     figure, both = plots.panels(1, 2, height=3.3)
     for axes, (name, sweep) in zip(both, sweeps.items(), strict=True):
-        for (value, course), colour in zip(
-            sweep.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True
-        ):
+        for (value, course), colour in zip(sweep.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True):
             axes.plot(course.step, course.response, color=colour, label=f"{_SYMBOLS[name]} = {value:g}")
             axes.plot(course.step, course.feedback, "--", color=colour, linewidth=1)
         axes.set_title(f"Varying {_SYMBOLS[name]}")
         _stimulus_axes(axes)
-    caption = (
-        "Solid lines are R and dashed lines G. K scales the whole response; σ also sets how fast it adapts."
-    )
+    caption = "Solid lines are R and dashed lines G. K scales the whole response; σ also sets how fast it adapts."
     return Plate("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)

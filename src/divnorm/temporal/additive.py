@@ -37,9 +37,7 @@ class Additive(Mechanism):
         channel_dim: int | None = None,
         learn: bool | Collection[str] = True,
     ) -> None:
-        super().__init__(
-            alpha=Fraction(alpha), beta=beta, channels=channels, channel_dim=channel_dim, learn=learn
-        )
+        super().__init__(alpha=Fraction(alpha), beta=beta, channels=channels, channel_dim=channel_dim, learn=learn)
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         feedback = p.alpha * state.feedback + (1 - p.alpha) * state.response

@@ -61,9 +61,7 @@ def _can_adapt(layer: nn.Module, drive: Tensor) -> bool:
     )
 
 
-def _adapt(
-    layers: Sequence[nn.Module], frames: Frames, frame: tuple[int, ...], carry: Carry, **options: Any
-) -> Fused:
+def _adapt(layers: Sequence[nn.Module], frames: Frames, frame: tuple[int, ...], carry: Carry, **options: Any) -> Fused:
     """A mechanism, with the max-pool after it if there is one."""
     mechanism: Any = layers[0]
     window = _fitting_window(layers[1], frame) if len(layers) > 1 else None

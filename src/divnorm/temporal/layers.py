@@ -92,7 +92,6 @@ def map_shape(layer: Any, frame: tuple[int, ...]) -> tuple[int, int, int] | None
     ):
         return None
     height, width = (
-        (frame[1 + i] + 2 * layer.padding[i] - layer.weight.shape[2 + i]) // layer.stride[i] + 1
-        for i in (0, 1)
+        (frame[1 + i] + 2 * layer.padding[i] - layer.weight.shape[2 + i]) // layer.stride[i] + 1 for i in (0, 1)
     )
     return len(layer.weight), height, width

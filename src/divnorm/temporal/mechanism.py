@@ -1,7 +1,6 @@
 """The base of every adaptation mechanism: it turns one step into a layer."""
 
-from collections.abc import Collection, Sequence
-from types import SimpleNamespace
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -40,9 +39,7 @@ class Mechanism(RangedParameters, Temporal):
         **parameters: Real | Numbers,
     ) -> None:
         if not getattr(getattr(self, "State", None), "_fields", None):
-            raise TypeError(
-                f"{type(self).__name__} needs a NamedTuple called State, with at least one field."
-            )
+            raise TypeError(f"{type(self).__name__} needs a NamedTuple called State, with at least one field.")
         super().__init__(parameters, channels, learn)
         self.channel_dim = channel_dim
 
@@ -73,9 +70,7 @@ class Mechanism(RangedParameters, Temporal):
 
     def extra_repr(self) -> str:
         values = [
-            f"{name}={float(x.detach().mean()):.3g}"
-            for name, x in self.natural_values().items()
-            if not x.is_meta
+            f"{name}={float(x.detach().mean()):.3g}" for name, x in self.natural_values().items() if not x.is_meta
         ]
         return ", ".join(values + [f"{name}={x}" for name, x in self.settings().items() if x is not None])
 
@@ -88,8 +83,8 @@ class Mechanism(RangedParameters, Temporal):
         dtype, shape = _working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, dtype)
         state = state or [drive.new_full(shape, value, dtype=dtype) for value in self._rest()]
-        response, state = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
-        carry.state = self.State(*state)
+        response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
+        carry.state = self.State(*final)
         return response.to(drive.dtype)
 
     def fuses(self, drive: Tensor) -> bool:
@@ -117,8 +112,7 @@ class Mechanism(RangedParameters, Temporal):
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        p = SimpleNamespace(**dict(zip(self.ranges, parameters, strict=True)))
-        result = self.step(drive.relu(), self.State(*state), p)
+        result = self.step(drive.relu(), self.State(*state), _Named(self.ranges, parameters))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], self.State)):
             raise TypeError(f"{type(self).__name__}.step must return (response, self.State(...)).")
         return result
@@ -177,6 +171,14 @@ class Mechanism(RangedParameters, Temporal):
             )
 
 
+class _Named:
+    """Values as attributes. Unlike a SimpleNamespace, torch.compile can trace it."""
+
+    def __init__(self, names: Iterable[str], values: Iterable[Tensor]) -> None:
+        for name, value in zip(names, values, strict=True):
+            setattr(self, name, value)
+
+
 def _working_type(drive: Tensor) -> torch.dtype:
     """A state in half precision would stop decaying, so it is kept in float32 at least."""
     return torch.promote_types(drive.dtype, torch.float32)
@@ -190,6 +192,6 @@ def _frozen(value: Any) -> Any:
         return tuple(map(_frozen, value))
     if isinstance(value, Tensor):
         return Tensor  # a step that uses it is not fused, whatever it holds
-    if value is None or isinstance(value, float | int | str | type) or callable(value) and value.__hash__:
+    if value is None or isinstance(value, float | int | str | type) or (callable(value) and value.__hash__):
         return value
     return repr(value), _frozen(getattr(value, "__dict__", None))

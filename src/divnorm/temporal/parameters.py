@@ -32,9 +32,7 @@ class RangedParameters(nn.Module):
                 raise ValueError(f"A parameter cannot be called {name!r}, which every mechanism already has.")
             declared = given if isinstance(given, Real) else Real(given)
             self.ranges[name] = type(declared)
-            raw = torch.empty(() if channels is None else (channels,)).copy_(
-                self._checked(name, declared.value)
-            )
+            raw = torch.empty(() if channels is None else (channels,)).copy_(self._checked(name, declared.value))
             if name in learned:
                 self.register_parameter(f"raw_{name}", nn.Parameter(raw))
             else:

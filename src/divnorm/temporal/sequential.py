@@ -48,9 +48,7 @@ class Sequential(nn.Sequential, Temporal):
             frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
             done += count
 
-        states = (
-            own.state for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)
-        )
+        states = (own.state for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal))
         carry.state = self.State(tuple(states))
         return (frames.last_frame().rows if last else frames.sequence()).contiguous()
 
@@ -58,9 +56,7 @@ class Sequential(nn.Sequential, Temporal):
         """One for each layer, holding its part of the network's state."""
         carries = [Carry(wanted=carry.wanted) for _ in layers]
         if carry.state is not None:
-            temporal = [
-                own for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)
-            ]
+            temporal = [own for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)]
             if not isinstance(carry.state, self.State) or len(carry.state.layers) != len(temporal):
                 raise TypeError("The state must be one that this network's stream returned, or None.")
             for own, state in zip(temporal, carry.state.layers, strict=True):
@@ -72,9 +68,7 @@ def _flattened(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for layer in layers:
         if isinstance(layer, nn.Sequential) and kinds.is_plain(layer, nn.Sequential):
             yield from _flattened(layer)
-        elif isinstance(layer, Temporal) or not any(
-            isinstance(part, Temporal) for part in kinds.parts(layer)
-        ):
+        elif isinstance(layer, Temporal) or not any(isinstance(part, Temporal) for part in kinds.parts(layer)):
             yield layer
         else:
             raise TypeError(

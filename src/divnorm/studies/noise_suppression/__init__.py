@@ -87,9 +87,7 @@ class NoiseSuppression:
         thesis = f"{THESIS_EPOCHS} × {EPOCH_SIZE:,} sequences"
         return {
             "Data": f"{_title(self.data)}: {len(self.data.train):,} training and {len(self.data.test):,} test images",
-            "Budget": f"{budget}, as in the thesis"
-            if budget == thesis
-            else f"{budget} (the thesis: {thesis})",
+            "Budget": f"{budget}, as in the thesis" if budget == thesis else f"{budget} (the thesis: {thesis})",
             "Training": f"Adam at 0.001, batches of 64, contrast 0.2 or 1, seed {self.seed}",
             "Intervals": "Wilson's 95% over test images, with dropout off. They do not cover other training seeds.",
             "Published": "The thesis's values, which are for CIFAR-10",

@@ -44,19 +44,13 @@ def claims(tables: Mapping[str, pd.DataFrame], dataset: str) -> list[Claim]:
 
 def _baseline(own: _Results) -> Iterator[Claim]:
     high, low = own.percent("contrast", HIGH), own.percent("contrast", LOW)
-    yield Claim(
-        "high-contrast", "about 50% correct at high contrast.", "Accuracy, %", high, 45, 55, published=50
-    )
-    yield Claim(
-        "low-contrast", "under 30% correct at low contrast.", "Accuracy, %", low, high=30, published=30
-    )
+    yield Claim("high-contrast", "about 50% correct at high contrast.", "Accuracy, %", high, 45, 55, published=50)
+    yield Claim("low-contrast", "under 30% correct at low contrast.", "Accuracy, %", low, high=30, published=30)
 
 
 def _adaptation(own: _Results, baseline: _Results) -> Iterator[Claim]:
     gain = {c: own.percent("contrast", c) - baseline.percent("contrast", c) for c in (LOW, HIGH)}
-    yield Claim(
-        "low-contrast-gain", "beats no adaptation at low contrast.", "Gain, points", gain[LOW], low=10
-    )
+    yield Claim("low-contrast-gain", "beats no adaptation at low contrast.", "Gain, points", gain[LOW], low=10)
     yield Claim(
         "gain-by-contrast",
         "gains more at low contrast than at high.",
@@ -68,8 +62,7 @@ def _adaptation(own: _Results, baseline: _Results) -> Iterator[Claim]:
         "unseen-contrasts",
         "generalizes to unseen contrasts.",
         "Worst unseen minus worst trained contrast, points",
-        min(own.percent("contrast", c) for c in UNSEEN)
-        - min(own.percent("contrast", c) for c in (LOW, HIGH)),
+        min(own.percent("contrast", c) for c in UNSEEN) - min(own.percent("contrast", c) for c in (LOW, HIGH)),
         low=-2,
     )
     yield Claim(
@@ -86,9 +79,7 @@ def _adaptation(own: _Results, baseline: _Results) -> Iterator[Claim]:
         max(own.cost("mean", -0.2), own.cost("mean", 0.2)),
         high=5,
     )
-    yield Claim(
-        "shift", "relies on the noise staying in place.", "Loss at 1 px, points", own.cost("shift", 1), low=5
-    )
+    yield Claim("shift", "relies on the noise staying in place.", "Loss at 1 px, points", own.cost("shift", 1), low=5)
 
 
 def _additive(own: _Results, on_cifar: bool) -> Iterator[Claim]:
@@ -126,12 +117,8 @@ def _additive(own: _Results, on_cifar: bool) -> Iterator[Claim]:
     )
     if on_cifar:
         shift = own.cost("shift", 1)
-        yield Claim(
-            "shift-size", "a 1 px shift costs about 10 points.", "Loss, points", shift, 5, 15, published=10
-        )
-        yield Claim(
-            "alpha", "α ends near the published value.", "α", learned.alpha, 0.33, 0.53, PUBLISHED["alpha"]
-        )
+        yield Claim("shift-size", "a 1 px shift costs about 10 points.", "Loss, points", shift, 5, 15, published=10)
+        yield Claim("alpha", "α ends near the published value.", "α", learned.alpha, 0.33, 0.53, PUBLISHED["alpha"])
         yield Claim("beta", "β ends near the published value.", "β", learned.beta, 3.3, 5, PUBLISHED["beta"])
 
 
@@ -146,6 +133,4 @@ def _divisive(own: _Results, additive: _Results) -> Iterator[Claim]:
     for name, symbol in ("k", "K"), ("sigma", "σ"), ("alpha", "α"):
         initial, learned = own.parameters.loc[name, ["initial", "learned"]]
         quantity = f"{symbol}, against half its initial value"
-        yield Claim(
-            f"{name}-vanishes", f"{symbol} ends near zero.", quantity, learned, high=round(initial / 2, 4)
-        )
+        yield Claim(f"{name}-vanishes", f"{symbol} ends near zero.", quantity, learned, high=round(initial / 2, 4))

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from torch import nn
 
 from divnorm.lab import plots
 from divnorm.runs.report import Plate
+from divnorm.runs.training import STEPS_PER_ROW
 from divnorm.stimuli import Dataset, NoiseTask, batches
 from divnorm.studies.noise_suppression.measurements import HIGH, LOW, Networks, feature_maps
 from divnorm.studies.noise_suppression.models import MODELS, PUBLISHED
@@ -39,7 +41,7 @@ def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset
             "noise-feature-maps",
             "First-layer feature maps (Figure 3.1i)",
             "All feature maps at the test frame of one low-contrast sequence, after adaptation. The test frame "
-            "is the same left and right; only the adapter differs. Each model has one colour scale.",
+            "is the same left and right; only the adapter differs. Each model has one square-root colour scale.",
             _feature_maps(networks, data, seed),
         ),
         Plate(
@@ -54,15 +56,11 @@ def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset
 
 def _task(network: nn.Sequential, data: Dataset, seed: int) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=(3, 2))
-    left.suptitle(
-        f"a  A sequence (class: {data.classes[data.test.labels[0]]})", x=0.01, ha="left", size="large"
-    )
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(3, 2)).flat
+    left.suptitle(f"a  A sequence (class: {data.classes[data.test.labels[0]]})", x=0.01, ha="left", size="large")
     for row, contrast in zip(left.subplots(2, 3), (HIGH, LOW), strict=True):
         frames = next(batches(NoiseTask(data.test, (contrast,)), 1, seed)).frames[0]
-        for axes, frame, title in zip(
-            row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), strict=True
-        ):
+        for axes, frame, title in zip(row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), strict=True):
             axes.imshow(frame.movedim(0, -1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
             axes.set_title(title, loc="center")
             axes.axis("off")
@@ -158,7 +156,7 @@ def _feature_maps(networks: Networks, data: Dataset, seed: int) -> Figure:
         for axes, own, noise in zip(pair, maps, ("repeated", "fresh"), strict=True):
             framed = np.pad(own, ((0, 0), (1, 1), (1, 1)), constant_values=np.nan)
             mosaic = np.block([list(row) for row in framed.reshape(4, -1, *framed.shape[1:])])
-            image = axes.imshow(mosaic, cmap="magma", vmin=0, vmax=top, interpolation="nearest")
+            image = axes.imshow(mosaic, cmap="magma", norm=PowerNorm(0.5, 0, top), interpolation="nearest")
             axes.set_title(f"{MODELS[name].label}: {noise} noise")
             axes.axis("off")
         figure.colorbar(image, ax=list(pair), shrink=0.8, extend="max", label="Response")
@@ -174,12 +172,11 @@ def _training(table: pd.DataFrame) -> Figure:
         "k": "K",
         "sigma": "σ",
     }
+    table = table[(table.quantity != "loss") | (table.step % STEPS_PER_ROW == 0)]  # a short last row is noisy
     figure, grid = plots.panels(2, 3, height=5, sharex=True)
     for axes, (quantity, title) in zip(grid, titles.items(), strict=True):
         for name, rows in table[table.quantity == quantity].groupby("model", sort=False):
-            axes.plot(
-                rows.epoch, rows.value, color=MODELS[name].colour, label=MODELS[name].label, linewidth=1.2
-            )
+            axes.plot(rows.epoch, rows.value, color=MODELS[name].colour, label=MODELS[name].label, linewidth=1.2)
         if quantity in PUBLISHED:
             axes.axhline(PUBLISHED[quantity], color=MODELS["additive"].colour, linestyle="--", linewidth=0.8)
         axes.update_datalim([(0, 0)])

@@ -25,9 +25,7 @@ CONDITIONS: dict[tuple[str, float | None], dict[str, Any]] = {
     **{("contrast", c): {"contrasts": (c,)} for c in (LOW, *UNSEEN, HIGH)},
     **{("fresh-contrast", c): {"contrasts": (c,), "fresh": True} for c in (LOW, HIGH)},
     **{("variance", v): {"variance": v} for v in (0.01, 0.02, 0.04, MATCHED_VARIANCE, 0.16, 0.32, 0.64)},
-    **{
-        ("mean", m): {"variance": MATCHED_VARIANCE, "offset": m} for m in (-0.4, -0.2, -0.1, 0, 0.1, 0.2, 0.4)
-    },
+    **{("mean", m): {"variance": MATCHED_VARIANCE, "offset": m} for m in (-0.4, -0.2, -0.1, 0, 0.1, 0.2, 0.4)},
     **{("shift", pixels): {"shift": pixels} for pixels in (0, 1, 2, 4, 6, 16)},
 }
 
@@ -52,9 +50,7 @@ def additive_weight(alpha: Any, beta: Any) -> Any:
 
 def parameters(networks: Networks) -> pd.DataFrame:
     def values(mechanism: Mechanism | None) -> dict[str, float]:
-        found = (
-            {} if mechanism is None else {name: x.item() for name, x in mechanism.natural_values().items()}
-        )
+        found = {} if mechanism is None else {name: x.item() for name, x in mechanism.natural_values().items()}
         return {**found, "weight": additive_weight(**found)} if isinstance(mechanism, Additive) else found
 
     rows = [

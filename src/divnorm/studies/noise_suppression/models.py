@@ -20,9 +20,7 @@ MODELS = {
     "divisive": Model("Divisive", plots.ORANGE, Divisive),
     # The forms in the author's experiments, which differ from the printed equations.
     "divisive-delay-1": Model("Divisive, delay 1", plots.PINK, partial(Divisive, delay=1)),
-    "divisive-no-root": Model(
-        "Divisive, delay 1, no root", plots.GREEN, partial(Divisive, delay=1, root=False)
-    ),
+    "divisive-no-root": Model("Divisive, delay 1, no root", plots.GREEN, partial(Divisive, delay=1, root=False)),
 }
 THESIS_MODELS = ("none", "additive", "divisive")
 

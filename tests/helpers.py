@@ -1,0 +1,62 @@
+"""References that share no code with the package's fast path."""
+
+import copy
+import subprocess
+import sys
+
+import torch
+
+import divnorm as dn
+
+
+def frame_by_frame(network, frames):
+    """The published approach: the whole network in a Python loop, one frame at a time."""
+    states, outputs = {}, []
+    with dn.reference_loop():
+        for x in frames.unbind(1):
+            for position, layer in enumerate(network):
+                if isinstance(layer, dn.Mechanism):
+                    x, states[position] = layer.stream(x[:, None], states.get(position))
+                    x = x[:, 0]
+                else:
+                    x = layer(x)
+            outputs.append(x)
+    return torch.stack(outputs, 1)
+
+
+def with_gradients(output, *sources):
+    """An output and its gradients, under weights that are the same on every call."""
+    weights = torch.randn(output.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    wanted = [x for x in sources if x.requires_grad]
+    return [output, *torch.autograd.grad(output, wanted, weights.to(output.dtype), materialize_grads=True)]
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    """Each tensor is within `tolerance` of the largest number in its counterpart."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        scale = max(float(theirs.detach().nan_to_num().abs().max()), 1e-3) if theirs.numel() else 1
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def assert_layer_matches_loop(layer, drive, tolerance=1e-9):
+    fast = with_gradients(layer(drive), drive, *layer.parameters())
+    with dn.reference_loop():
+        assert_same(fast, with_gradients(layer(drive), drive, *layer.parameters()), tolerance)
+
+
+def assert_network_matches_loop(network, frames, *, last=False, tolerance=1e-9):
+    twin = copy.deepcopy(network)
+    expected = frame_by_frame(twin, frames)
+    assert_same(
+        with_gradients(network(frames, last=last), frames, *network.parameters()),
+        with_gradients(expected[:, -1] if last else expected, frames, *twin.parameters()),
+        tolerance,
+    )
+    assert_same([x.double() for x in network.buffers()], [x.double() for x in twin.buffers()], tolerance)
+
+
+def python(code, **options):
+    """Run some code in a new process, and return what it prints."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

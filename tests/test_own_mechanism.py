@@ -1,0 +1,114 @@
+"""A user's step gets the same kernels, or the loop with a reason."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import assert_layer_matches_loop
+from torch.nn import functional as F
+
+import divnorm as dn
+
+
+class Custom(dn.Mechanism):
+    class State(NamedTuple):
+        past: torch.Tensor
+
+    def __init__(self, function, **options):
+        super().__init__(a=dn.Positive(0.7), **options)
+        self.function = function
+
+    def step(self, drive, state, p):
+        response = self.function(drive, state.past, p.a)
+        return response, self.State(0.5 * state.past + 0.25 * drive)
+
+
+FUSED = {
+    "arithmetic": lambda x, g, a: torch.sub(-x, g, alpha=2) / (1 + a * g) + 2 / a - (3 - g),
+    "ternary": lambda x, g, a: torch.lerp(x, g, a) + x.addcmul(g, a, value=2) + x.addcdiv(g, a),
+    "powers": lambda x, g, a: x**2 + (g + 1) ** -1.5 + (x - g) ** 3 + (x + 0.1) ** 1.3 + (g + a).rsqrt(),
+    "learned power": lambda x, g, a: x ** (a + 1) / (a + g ** (a + 1)) + 2**g,
+    "exponentials": lambda x, g, a: (-g / a).exp() * x.log1p() + (x + a).log() + (g - x).expm1(),
+    "squashing": lambda x, g, a: (x - g).tanh() + (a * g - x).sigmoid() + F.softplus(9 * (x - g), 2),
+    "ties": lambda x, g, a: torch.maximum(x, g) + torch.minimum(x, a) + (x - g).abs() + F.leaky_relu(x - g),
+    "clamps": lambda x, g, a: (x - g).clamp(0, 1) + x.clamp(max=a) + g.clamp_min(0.1) + x.clamp(g, a),
+    "conditions": lambda x, g, a: torch.where((x > g) & ~(g >= a) | (x == 0), x * a, 0.5) + (x != g).to(x.dtype) * g,
+    "in place": lambda x, g, a: (x - g).clone().mul_(3).add_(g.detach() * a).relu_(),
+    "constants": lambda x, g, a: x * torch.tensor(0.5) + torch.ones_like(g) * a + torch.full_like(x, 2),
+}
+NOT_FUSED = {
+    "mean": lambda x, g, a: x / (a + g.mean(-1, keepdim=True)),
+    "shape": lambda x, g, a: a * x / x.shape[-1],
+    "values": lambda x, g, a: a * x if x.tolist() == [1, 1] else a * g,
+    "not among its arguments": lambda x, g, a, bias=torch.tensor(0.3): a * x + bias,  # noqa: B008
+    "sin": lambda x, g, a: a * x.sin(),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
+def test_elementwise_steps_are_fused(name, dtype, tolerance, launches):
+    layer = Custom(FUSED[name], channels=7).to(dtype)
+    assert layer.why_not_fused() is None
+    drive = torch.randn(3, 6, 7, dtype=dtype)
+    assert_layer_matches_loop(layer, drive.requires_grad_(), tolerance)
+    assert launches
+    with torch.no_grad():
+        drive[0, 1, 2] = torch.nan
+        with dn.reference_loop():
+            expected = layer(drive)
+        assert torch.equal(layer(drive).isnan(), expected.isnan())
+
+
+@pytest.mark.parametrize("reason", NOT_FUSED)
+def test_other_steps_run_on_the_loop(reason, launches):
+    layer = Custom(NOT_FUSED[reason])
+    assert reason in layer.why_not_fused()
+    assert_layer_matches_loop(layer, torch.randn(3, 6, 7, requires_grad=True))
+    assert not launches
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_elementary_functions_are_accurate_over_their_whole_range(name, dtype, sign):
+    info = torch.finfo(dtype)
+    sizes = torch.cat([torch.logspace(-36, 37, 4000, dtype=dtype), torch.linspace(0, 760, 4000, dtype=dtype)])
+    sizes = torch.cat([sizes, torch.tensor([1, torch.inf, torch.nan, info.max], dtype=dtype)])
+    ours = Custom(lambda x, g, a: getattr(torch, name)(sign * x))(sizes[None, None])[0, 0]
+    expected = getattr(torch, name)(sign * sizes.double()).to(dtype)
+    torch.testing.assert_close(ours, expected, rtol=4 * info.eps, atol=4 * info.tiny, equal_nan=True)
+
+
+def test_a_changed_attribute_takes_effect():
+    layer, drive = dn.Divisive(), torch.rand(2, 5, 3)
+    layer(drive)
+    layer.delay = 1
+    assert torch.equal(layer(drive), dn.Divisive(delay=1)(drive))
+
+
+def test_a_default_is_the_state_at_rest_and_parameters_are_optional():
+    class Halving(dn.Mechanism):
+        class State(NamedTuple):
+            gain: torch.Tensor = 1.0
+
+        def step(self, drive, state, p):
+            return drive * state.gain, self.State(state.gain / 2)
+
+    drive = torch.ones(1, 3, requires_grad=True)
+    assert Halving()(drive).tolist() == [[1, 0.5, 0.25]]
+    assert_layer_matches_loop(Halving(), drive)
+
+
+def test_mistakes_in_a_subclass_are_named():
+    class Stateless(dn.Mechanism):
+        pass
+
+    class Forgetful(dn.Additive):
+        def step(self, drive, state, p):
+            return drive
+
+    with pytest.raises(TypeError, match="NamedTuple called State"):
+        Stateless()
+    with pytest.raises(TypeError, match=r"must return \(response"):
+        Forgetful()(torch.rand(2, 3))

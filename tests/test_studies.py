@@ -1,0 +1,126 @@
+"""Studies from the command to the report."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import divnorm as dn
+from divnorm import lab
+from divnorm.cli import main
+from divnorm.runs.claims import Claim
+from divnorm.runs.report import Findings, write_report
+from divnorm.stimuli import NoiseTask, load_dataset
+from divnorm.studies import Options, noise_suppression
+
+# The real command, on a budget that a test can afford.
+SMALL_RUN = """
+import sys
+from functools import partial
+from divnorm.cli import main
+from divnorm.runs import training
+from divnorm.studies import noise_suppression as study
+training.SECONDS_PER_CHECKPOINT, training.STEPS_PER_ROW = 0, 10
+study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=6400), 200
+sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", sys.argv[1]]))
+"""
+
+
+def start(folder):
+    return subprocess.Popen([sys.executable, "-c", SMALL_RUN, folder], stdout=subprocess.DEVNULL)
+
+
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert start(folder).wait(600) == 0
+    return folder
+
+
+def test_a_run_writes_its_report_figures_tables_and_claims(run):
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert page.count('src="data:image/png') == page.count("src=") == len(list(run.glob("figures/*.png"))) == 4
+    assert "2 × 6,400 sequences (the thesis: 20 × 60,000" in page
+    scores = pd.read_csv(run / "tables" / "accuracy.csv")
+    assert set(scores.query("test == 'shift'").level) == {0, 1, 2, 4, 6, 16}
+    assert ((scores.low <= scores.accuracy) & (scores.accuracy <= scores.high)).all()
+
+    claims = {claim["id"]: claim for claim in json.loads((run / "claims.json").read_bytes())}
+    assert all(list(x) == ["id", "claim", "published", "measured", "criterion", "holds"] for x in claims.values())
+    low = scores.query("test == 'contrast' and level == 0.2").set_index("model").accuracy
+    assert claims["additive/low-contrast-gain"]["measured"] == pytest.approx(100 * (low["additive"] - low["none"]))
+
+
+def test_the_saved_model_has_learned_and_gives_the_reported_accuracy(run):
+    task = NoiseTask(load_dataset("digits").test[:200])
+    measured = lab.accuracy(dn.load(run / "models" / "additive.safetensors"), task)
+    reported = pd.read_csv(run / "tables" / "accuracy.csv").query("model == 'additive' and test == 'training'")
+    assert measured.accuracy == reported.accuracy.item() > 0.3
+
+
+def test_a_killed_run_resumes_to_the_same_files(run, tmp_path):
+    for awaited in "checkpoints/none.safetensors", "checkpoints/divisive.safetensors":
+        with start(tmp_path) as process:
+            while not (tmp_path / awaited).exists() and process.poll() is None:
+                time.sleep(0.02)
+            time.sleep(0.4)
+            process.kill()
+    assert not (tmp_path / "report.html").exists()
+    assert start(tmp_path).wait(600) == 0
+    assert contents(tmp_path) == contents(run)
+
+
+def test_another_configuration_is_refused(run, capsys):
+    before = contents(run)
+    assert main(["run", "noise-suppression", "--dataset", "digits", "--seed", "3", "--out", str(run)]) == 1
+    assert "seed was 0 and is now 3" in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_the_defaults_are_those_of_the_thesis():
+    study = noise_suppression.prepare(Options(dataset="digits"))
+    assert (study.epochs, study.epoch_size, study.models) == (20, 60_000, ("none", "additive", "divisive"))
+
+
+def test_dynamics(tmp_path):
+    assert main(["run", "dynamics", "--out", str(tmp_path)]) == 0
+    course = pd.read_csv(tmp_path / "tables" / "dynamics.csv").query("k == 5 and sigma == 0.5").response.tolist()
+    assert len(course) == 200
+    assert (course[19], course[20], course[99]) == pytest.approx((0, 5 / 0.5**2, 5 / (1 + 0.5**2)), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["noise"], "Choose from"),
+        (["dynamics", "--epochs", "3"], "no use for --epochs"),
+        (["noise-suppression", "--epochs", "0"], "at least 1"),
+        (["noise-suppression", "--seed", "-1"], "--seed must be"),
+        (["noise-suppression", "--dataset", "imagenet"], "Choose from"),
+        (["noise-suppression", "--data", "no such folder"], "To get Fashion-MNIST"),
+    ],
+)
+def test_a_mistake_is_explained_and_leaves_no_folder(arguments, message, tmp_path, capsys):
+    assert main(["run", *arguments, "--out", str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_claim_holds_only_by_its_measurement():
+    claim = Claim("id", "Claim.", "Weight", 1.0, 0.8, 1.2)
+    assert [replace(claim, measured=x).holds for x in (0.79, 0.8, 1.2, 1.21, float("nan"))] == [0, 1, 1, 0, 0]
+    assert replace(claim, measured=float("nan")).record()["measured"] is None
+
+
+def test_text_in_a_report_stays_text(tmp_path):
+    text = "<script>alert(1)</script>"
+    write_report(tmp_path, text, [Findings(text, text, {text: text}, tables={"t": pd.DataFrame({text: [text]})})])
+    assert "<script>" not in (tmp_path / "report.html").read_text(encoding="utf-8")

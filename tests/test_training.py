@@ -1,0 +1,151 @@
+"""Training is repeatable, resumes exactly, and stops well."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import divnorm as dn
+from divnorm.errors import RunError
+from divnorm.runs import training
+from divnorm.runs.folder import run_folder
+from divnorm.stimuli import NoiseTask, load_dataset
+from divnorm.store.files import PARTIAL, digest, read_tensors
+
+
+def network(mechanism=dn.Additive, seed=0):
+    torch.manual_seed(seed)
+    layers = (
+        nn.Conv2d(1, 4, 5, 2),
+        mechanism(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(),
+        nn.Linear(144, 10),
+    )
+    return dn.Sequential(*layers)
+
+
+@dataclass(repr=False)
+class Sabotaged:
+    """The noise task, with something done to one of its batches."""
+
+    at: int = -1
+    harm: object = None
+
+    def __post_init__(self):
+        self.images, self.steps, self.seen = load_dataset("digits").train[:90], count(1), []
+
+    def __repr__(self):
+        return "noise task"
+
+    def batch(self, which, rng):
+        batch = NoiseTask(self.images).batch(which, rng)
+        self.seen += which.tolist()
+        if next(self.steps) == self.at:
+            self.harm(batch.frames)
+        return batch
+
+
+def train(model, task, **options):
+    return dn.train(model, task, **{"epochs": 4, "batch_size": 16, "progress": None, **options})
+
+
+@pytest.fixture(autouse=True)
+def _frequent_checkpoints(monkeypatch):
+    monkeypatch.setattr(training, "STEPS_PER_ROW", 4)
+    monkeypatch.setattr(training, "SECONDS_PER_CHECKPOINT", 0)
+
+
+def test_each_epoch_shows_every_image_once_and_torchs_generator_is_left_alone():
+    model, task = network(), Sabotaged()
+    generator = torch.get_rng_state()
+    history = train(model, task, epochs=2)
+    assert sorted(task.seen[:90]) == sorted(task.seen[90:]) == list(range(90))
+    assert task.seen[:90] != task.seen[90:]
+    assert history.iloc[-1][["step", "epoch", "1.beta"]].tolist() == [12, 2, model[1].beta.item()]
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("step", [1, 5, 7, 13, 24])
+def test_an_interrupted_run_resumes_to_the_same_bits(step, tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    whole, resumed, task, path = network(), network(), Sabotaged(), tmp_path / "new" / "checkpoint"
+    history = train(whole, Sabotaged())
+    with pytest.raises(KeyboardInterrupt):
+        train(network(), Sabotaged(step, interrupt), checkpoint=path)
+    pd.testing.assert_frame_equal(train(resumed, task, checkpoint=path), history, check_exact=True)
+    assert digest(resumed.state_dict()) == digest(whole.state_dict())
+    assert next(task.steps) - 1 == 24 - (step - 1) // 4 * 4
+
+
+def test_the_seed_matters():
+    assert not train(network(), Sabotaged()).equals(train(network(), Sabotaged(), seed=1))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "change"),
+    [
+        (lambda: network(dn.Divisive), {"seed": 1}, "seed"),
+        (lambda: network(dn.Divisive), {"learning_rate": 0.1}, "learning rate"),
+        (lambda: network(dn.Divisive, seed=1), {}, "initial weights"),
+        (lambda: network(lambda: dn.Divisive(delay=1)), {}, "layers"),
+    ],
+)
+def test_a_checkpoint_of_other_training_is_neither_used_nor_overwritten(model, options, change, tmp_path):
+    train(network(dn.Divisive), Sabotaged(), checkpoint=(path := tmp_path / "checkpoint"))
+    before = path.read_bytes()
+    with pytest.raises(RunError, match=f"{change} was"):
+        train(model(), Sabotaged(), checkpoint=path, **options)
+    assert path.read_bytes() == before
+
+
+def test_a_loss_that_is_not_finite_stops_with_its_cause_and_keeps_the_checkpoint(tmp_path):
+    with pytest.raises(RunError, match=r"step 10 .* frames that are not finite.* last good checkpoint"):
+        train(
+            network(),
+            Sabotaged(10, lambda frames: frames.fill_(torch.nan)),
+            checkpoint=tmp_path / "checkpoint",
+        )
+    tensors, details = read_tensors(tmp_path / "checkpoint", "checkpoint")
+    assert details["history"][-1]["step"] == 8
+    assert all(x.isfinite().all() for x in tensors.values())
+
+
+def test_a_diverging_layer_or_gradient_is_named():
+    with pytest.raises(RunError, match=r"layer 1, Additive\(alpha=0.5, beta=-1e\+30\)"):
+        train(network(lambda: dn.Additive(beta=-1e30)), Sabotaged())
+    model = network()
+    model[0].bias.register_hook(lambda gradient: gradient / 0)
+    with pytest.raises(RunError, match=r"weights 0\.bias are not finite"):
+        train(model, Sabotaged())
+
+
+def test_a_damaged_checkpoint_is_not_used(tmp_path):
+    train(network(), Sabotaged(), checkpoint=(path := tmp_path / "checkpoint"))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(RunError, match="delete that file"):
+        train(network(), Sabotaged(), checkpoint=path)
+
+
+def test_a_folder_has_one_configuration_and_one_writer(tmp_path):
+    with run_folder(tmp_path, {"seed": 0}):
+        (tmp_path / f".left{PARTIAL}").touch()
+        with pytest.raises(RunError, match="Another run"), run_folder(tmp_path, {"seed": 0}):
+            pass
+    with pytest.raises(RunError, match="seed was 0 and is now 1"), run_folder(tmp_path, {"seed": 1}):
+        pass
+    with run_folder(tmp_path, {"seed": 0}):
+        assert not list(tmp_path.glob(f"*{PARTIAL}"))
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(RunError, match="not from a divnorm run"), run_folder(tmp_path, {}):
+        pass
+    assert [file.name for file in tmp_path.iterdir()] == ["report.html"]
