@@ -18,6 +18,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_links_exist_and_every_page_is_in_the_readme():
-    links = {page: re.findall(r"\]\((?!http)([^)#]+)", text) for page, text in PAGES.items()}
+    prose = {page: re.sub(r"```.*?```|`.*?`", "", text, flags=re.DOTALL) for page, text in PAGES.items()}
+    links = {page: re.findall(r"\]\((?!http)([^)#]+)", text) for page, text in prose.items()}
     assert [link for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
     assert {ROOT / link for link in links[ROOT / "README.md"]} >= set(ROOT.glob("docs/*.md"))

@@ -147,3 +147,11 @@ def test_other_mistakes_are_named():
         layer.stream(torch.rand(1, 5, 3), layer.stream(torch.rand(2, 5, 3))[1])
     with pytest.raises(TypeError, match=r"Additive\.State"):
         layer.stream(torch.rand(1, 5, 3), torch.zeros(1, 3))
+
+
+def test_one_samples_state_can_be_reset(kind):
+    layer, drive = kind(), torch.rand(2, 3, 4)
+    state = layer.stream(drive)[1]
+    for field in state:
+        field[0] = 0
+    assert torch.equal(layer.stream(drive, state)[0][0], layer(drive)[0])

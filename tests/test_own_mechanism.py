@@ -112,3 +112,51 @@ def test_mistakes_in_a_subclass_are_named():
         Stateless()
     with pytest.raises(TypeError, match=r"must return \(response"):
         Forgetful()(torch.rand(2, 3))
+
+
+def test_a_step_follows_whatever_it_reads_and_ignores_the_rest(launches):
+    settings, drive = {"gain": 1.0, "detached": False}, torch.ones(1, 1)
+    layer = Custom(lambda x, g, a: settings["gain"] * x * (a.detach() if settings["detached"] else a) + 0 * a)
+    layer.unrelated = [layer.__dict__]
+    for gain, detached in (1.0, False), (2.0, False), (2.0, True):
+        settings.update(gain=gain, detached=detached)
+        assert layer(drive).item() == pytest.approx(0.7 * gain)
+        assert torch.autograd.grad(layer(drive), layer.raw_a)[0] == (0 if detached else gain)
+    assert len(launches) == 9
+
+
+def test_a_surrogate_gradient_is_fused_and_followed():
+    class Spike(torch.autograd.Function):
+        slope = 1.0
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / (1 + Spike.slope * ctx.saved_tensors[0].abs()) ** 2
+
+    layer = Custom(lambda x, g, a: Spike.apply(x - g - a)).double()
+    for Spike.slope in 1.0, 5.0:
+        assert layer.why_not_fused() is None
+        assert_layer_matches_loop(layer, torch.randn(2, 4, 5, dtype=torch.float64))
+
+
+def test_a_state_that_pools_over_units_streams():
+    class Pooled(dn.Additive):
+        def step(self, drive, state, p):
+            return drive - p.beta * state.feedback, self.State(drive.mean(1, keepdim=True), drive)
+
+    layer, drive = Pooled(), torch.rand(2, 4, 3)
+    assert torch.equal(layer.stream(drive[:, 2:], layer.stream(drive[:, :2])[1])[0], layer(drive)[:, 2:])
+
+
+def test_a_parameter_read_from_self_is_refused():
+    class Misaligned(dn.Additive):
+        def step(self, drive, state, p):
+            return drive * self.beta, state
+
+    with pytest.raises(TypeError, match=r"Use p\.beta"):
+        Misaligned(channels=3)(torch.rand(2, 4, 3, 3, 3))

@@ -235,3 +235,24 @@ def test_mistakes_are_named():
         dn.Sequential(nn.Flatten(0))(torch.rand(1, 2, 5))
     with pytest.raises(TypeError, match="stream returned"):
         small_network().stream(video(2, 12, 12), (None,))
+
+
+@pytest.mark.parametrize("time", [1, 3])
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_of_a_single_sequence_has_the_right_gradients(time, training):
+    network = dn.Sequential(nn.Conv2d(2, 4, 3), dn.Additive(), nn.BatchNorm2d(4)).double().train(training)
+    network[1].register_forward_hook(lambda module, inputs, output: output.view(len(output), -1).view_as(output))
+    assert_network_matches_loop(network, video(2, 8, 8)[:1, :time])
+    network[1]._forward_hooks.clear()
+    assert_network_matches_loop(network, video(2, 8, 8)[:1, :time])
+
+
+def test_sums_and_repeats_of_networks_are_networks():
+    ours, plain = dn.Sequential(dn.Additive()), nn.Sequential(nn.Softmax(1))
+    assert {type(x) for x in (ours + plain, plain + ours, ours * 2, 2 * ours, ours[:1])} == {dn.Sequential}
+
+
+def test_a_vectorized_jacobian_matches_the_loop():
+    network, frames = small_network(), video(2, 12, 12)[:1, :2]
+    expected = torch.autograd.functional.jacobian(lambda x: frame_by_frame(network, x), frames)
+    assert_same([torch.autograd.functional.jacobian(network, frames, vectorize=True)], [expected])

@@ -130,3 +130,9 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
 def test_format_1_still_opens():
     network = dn.load(Path(__file__).parent / "stored" / "model-format-1.safetensors")
     assert network(torch.ones(1, 3, 1)).flatten().tolist() == [2, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from torch's compiler
+def test_a_compiled_model_is_saved_as_itself(path):
+    dn.save(torch.compile(dn.Additive(beta=2), backend="eager"), path)
+    assert dn.load(path).beta == dn.load(path, into=torch.compile(dn.Additive(), backend="eager")).beta == 2

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -149,3 +150,15 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     with pytest.raises(RunError, match="not from a divnorm run"), run_folder(tmp_path, {}):
         pass
     assert [file.name for file in tmp_path.iterdir()] == ["report.html"]
+
+
+def test_a_checkpoint_knows_the_attributes_of_a_users_mechanism_and_takes_numpy_numbers(tmp_path):
+    class Own(dn.Additive):
+        def __init__(self, power):
+            super().__init__()
+            self.power = power
+
+    options = {"checkpoint": tmp_path / "checkpoint", "seed": np.int64(1), "learning_rate": np.float32(0.01)}
+    train(network(lambda: Own(1)), Sabotaged(), **options)
+    with pytest.raises(RunError, match="'power': 1"):
+        train(network(lambda: Own(5)), Sabotaged(), **options)

@@ -30,7 +30,8 @@ def cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
         if isinstance(output, Tensor) and not output.isfinite().all():
             culprits.append(f"layer {name}, {module}, is the first whose output is not finite")
 
-    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in model.named_modules() if name]
+    leaves = [(name, module) for name, module in model.named_modules() if not list(module.children())]
+    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in leaves]
     try:
         with torch.no_grad():
             answers(model, batch)

@@ -1,6 +1,7 @@
 """Seeded training that can be killed at any moment and resumed to the same result."""
 
 import math
+import operator
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -55,6 +56,8 @@ def train(
     epoch_size = len(task.images) if epoch_size is None else epoch_size
     if min(epochs, epoch_size, batch_size) < 1 or seed < 0:
         raise ValueError("epochs, epoch_size and batch_size must be at least 1, and seed at least 0.")
+    epochs, epoch_size, batch_size, seed = map(operator.index, (epochs, epoch_size, batch_size, seed))
+    learning_rate = float(learning_rate)
     per_epoch = math.ceil(epoch_size / batch_size)
     steps, optimizer = epochs * per_epoch, adam(model, learning_rate)
 

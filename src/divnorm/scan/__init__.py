@@ -6,7 +6,8 @@ from divnorm.scan.fused import fused
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.pool import NO_POOL, Window
 from divnorm.scan.pooled_convolution import pooled_convolution
-from divnorm.scan.trace import NotFusable, Program, trace
+from divnorm.scan.programs import program_for
+from divnorm.scan.trace import NotFusable, Program
 
 __all__ = [
     "NO_POOL",
@@ -21,6 +22,6 @@ __all__ = [
     "loop",
     "outside_compiler",
     "pooled_convolution",
+    "program_for",
     "reference_loop",
-    "trace",
 ]

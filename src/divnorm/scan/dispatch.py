@@ -44,16 +44,20 @@ def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *argume
     return function(sequence, *arguments)
 
 
+def needs_plain_backward(*gradients: Tensor | None) -> bool:
+    """Whether a backward pass must itself be differentiable, or is vectorized over many gradients."""
+    return torch.is_grad_enabled() or any(g is not None and not torch._C._has_storage(g) for g in gradients)
+
+
 def plain_gradients(
-    plain: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor | None],
-    gradients: Sequence[Tensor | None],
+    plain: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """The backward pass of `plain(*inputs)` by autograd, for when it must be differentiable itself."""
-    # Aliases keep each gradient partial, even if one input was computed from another.
-    inputs = [x if x is None else x.view_as(x) for x in inputs]
-    live = [(y, g) for y, g in zip(plain(*inputs), gradients, strict=False) if g is not None]
+    """The backward pass of `plain(*inputs)`, by autograd."""
+    with torch.enable_grad():
+        # Aliases keep each gradient partial, even if one input was computed from another.
+        inputs = [x if x is None else x.view_as(x) for x in inputs]
+        live = [(y, g) for y, g in zip(plain(*inputs), gradients, strict=False) if g is not None]
     wanted = [x for x in inputs if x is not None and x.requires_grad]
     outputs, seeds = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True))
     return [next(found) if x is not None and x.requires_grad else None for x in inputs]

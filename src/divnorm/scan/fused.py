@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from divnorm.scan.dispatch import plain_gradients
+from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
 from divnorm.scan.frames import Frames, is_channels_last
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.pool import NO_POOL, Window
@@ -63,7 +63,7 @@ def fused(
     initial = None if state is None else torch.stack([inward(x) for x in state], 1)
     response, final = _Scan.apply(_Job(step, plan), source, filters, inward(stacked), initial)
     result = Frames(outward(response), frames.batch, frames.time - plan.skipped)
-    return result, [outward(x) for x in final.unbind(1)] if keep_state else None
+    return result, [outward(final[:, i]) for i in range(len(program.rest))] if keep_state else None
 
 
 @dataclass
@@ -96,6 +96,6 @@ class _Scan(torch.autograd.Function):
         inputs = ctx.saved_tensors
         if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(inputs))
-        if torch.is_grad_enabled():
+        if needs_plain_backward(*gradients):
             return None, *plain_gradients(ctx.job.plain, inputs, gradients)
         return None, *Sweep(ctx.job.plan, *inputs).backward(gradients[0], gradients[1], ctx.needs_input_grad[1:])

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from divnorm import simd
 from divnorm.scan import winners
-from divnorm.scan.dispatch import plain_gradients
+from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
 from divnorm.scan.frames import channels_last
 from divnorm.scan.pool import Window
 
@@ -68,7 +68,7 @@ class _PooledConvolution(torch.autograd.Function):
     def backward(ctx: Any, pooled_grad: Tensor) -> tuple[Tensor | None, ...]:
         images, weight, bias, won = ctx.saved_tensors
         stride, window, dtype = ctx.stride, ctx.window, images.dtype
-        if torch.is_grad_enabled():
+        if needs_plain_backward(pooled_grad):
 
             def plain(x: Tensor, w: Tensor, b: Tensor | None) -> list[Tensor]:
                 maps = functional.conv2d(x, w, b, stride).relu()

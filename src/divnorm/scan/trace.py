@@ -1,6 +1,6 @@
 """Record a step, and torch's own derivative of it, as a list of elementwise operations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,20 +47,19 @@ class NotFusable(Exception):
     """The step does something that the kernels cannot."""
 
 
-def trace(step: Step, rest: Sequence[float], parameters: int, dtype: torch.dtype) -> Program:
-    """Trace `step`, or raise `NotFusable` with the reason."""
+def trace(step: Step, states: int, parameters: int, dtype: torch.dtype) -> tuple[Pass, Pass]:
+    """The forward and backward pass of `step`, or `NotFusable` with the reason."""
     # A new thread is free of the caller's no_grad, autocast, checkpointing and default device.
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(_trace, step, tuple(rest), parameters, dtype).result()
+            return thread.submit(_trace, step, states, parameters, dtype).result()
         except NotFusable:
             raise
         except Exception as error:  # if the fault is the step's own, the loop will raise it with real data
             raise NotFusable(f"it cannot run on single units ({error})") from error
 
 
-def _trace(step: Step, rest: tuple[float, ...], parameters: int, dtype: torch.dtype) -> Program:
-    states = len(rest)
+def _trace(step: Step, states: int, parameters: int, dtype: torch.dtype) -> tuple[Pass, Pass]:
     inputs = [torch.ones(2, dtype=dtype, requires_grad=True) for _ in range(1 + states + parameters)]
     seeds = [torch.ones(2, dtype=dtype) for _ in range(1 + states)]
     recorder = _Recorder()
@@ -75,7 +74,7 @@ def _trace(step: Step, rest: tuple[float, ...], parameters: int, dtype: torch.dt
     with recorder:
         gradients = torch.autograd.grad([y for y, _ in live], inputs, [g for _, g in live], allow_unused=True)
     results = tuple(0.0 if gradient is None else recorder.operand(gradient) for gradient in gradients)
-    return Program(forward, Pass(seed_names, recorder.take(), results), rest)
+    return forward, Pass(seed_names, recorder.take(), results)
 
 
 class _OnlyTensors(TorchFunctionMode):

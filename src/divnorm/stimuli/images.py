@@ -18,6 +18,8 @@ class LabelledImages:
     labels: NDArray[np.integer[Any]]
 
     def __post_init__(self) -> None:
+        for name in "pixels", "labels":  # tensors and lists will do
+            object.__setattr__(self, name, np.asarray(getattr(self, name)))
         if self.pixels.dtype != np.uint8 or self.pixels.ndim != 4 or not len(self.pixels):
             raise ValueError(
                 "Pixels must be a uint8 array of shape [images, channels, height, width] with at least one image, "
@@ -37,7 +39,9 @@ class LabelledImages:
 
     @cached_property
     def checksum(self) -> str:
-        return digest({"pixels": torch.from_numpy(self.pixels.copy()), "labels": torch.tensor(self.labels).long()})
+        return digest(
+            {"pixels": torch.from_numpy(self.pixels.copy()), "labels": torch.from_numpy(self.labels.astype(np.int64))}
+        )
 
     def luminance(self, which: NDArray[np.int64]) -> NDArray[np.float32]:
         """Some of the images, from 0 to 1."""

@@ -46,6 +46,8 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], details: dict[str, Any]) -> None:
+    if others := [name for name, tensor in tensors.items() if not isinstance(tensor, Tensor)]:
+        raise TypeError(f"Only tensors can be saved, and {others[0]} is not one. Keep it in a buffer.")
     copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
         for name, tensor in tensors.items()

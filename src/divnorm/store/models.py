@@ -1,6 +1,7 @@
 """`dn.save` and `dn.load`."""
 
 import json
+from numbers import Number
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     """Write a model as safetensors, atomically, with its structure if `load` can rebuild that."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Call dn.save(model, path) with a torch module, not a {type(model).__name__}.")
+    model = _uncompiled(model)
     details: dict[str, Any] = {
         "mechanisms": mechanism_settings(model),
         "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
@@ -35,9 +37,9 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
     """Rebuild a saved model on the CPU, or fill `into` with its weights and return that."""
     tensors, details = files.read_tensors(Path(path).expanduser(), "model")
     if into is not None:
-        if problems := _differences(into, tensors, details):
+        if problems := _differences(_uncompiled(into), tensors, details):
             raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
-        into.load_state_dict(tensors)
+        _uncompiled(into).load_state_dict(tensors)
         return into
     if details.get("architecture") is None:
         raise ModelFileError(
@@ -56,11 +58,23 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
 def mechanism_settings(model: nn.Module) -> dict[str, Any]:
     """What decides each mechanism's equations, beyond the numbers in a `state_dict`."""
     found = {
-        name: {"type": type(module).__name__, **module.settings()}
+        name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
         if isinstance(module, Mechanism)
     }
     return _as_json(found)
+
+
+def _plain_attributes(mechanism: Mechanism) -> dict[str, Any]:
+    """A user's step may depend on any of these. A built-in one depends on its `settings` alone."""
+    if type(mechanism).__module__.startswith("divnorm."):
+        return {}
+    public = {name: x for name, x in vars(mechanism).items() if not name.startswith("_") and name != "training"}
+    return {name: x for name, x in public.items() if isinstance(x, Number | str | tuple)}
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
 
 
 def _as_json(value: Any) -> Any:

@@ -43,10 +43,6 @@ class Divisive(Mechanism):
         channel_dim: int | None = None,
         learn: bool | Collection[str] = True,
     ) -> None:
-        if not 0 < exponent < math.inf:
-            raise ValueError(f"exponent must be positive and finite, not {exponent}.")
-        if delay not in (1, 2):
-            raise ValueError(f"delay must be 1 or 2 frames, not {delay}.")
         super().__init__(
             k=Positive(k),
             sigma=Positive(sigma),
@@ -55,7 +51,14 @@ class Divisive(Mechanism):
             channel_dim=channel_dim,
             learn=learn,
         )
-        self.exponent, self.delay, self.root = float(exponent), int(delay), bool(root)
+        self.exponent, self.delay, self.root = float(exponent), delay, bool(root)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "exponent" and not 0 < value < math.inf:
+            raise ValueError(f"exponent must be positive and finite, not {value}.")
+        if name == "delay" and value not in (1, 2):
+            raise ValueError(f"delay must be 1 or 2 frames, not {value}.")
+        super().__setattr__(name, value)
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         headroom = (p.k - state.feedback).relu()

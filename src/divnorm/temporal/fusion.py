@@ -29,16 +29,16 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
     """
     first: Any = layers[0]
     frame = tuple(frames.rows.shape[1:])
-    if _can_adapt(first, frames.rows):
-        return _adapt(layers, frames, frame, carries[0], last=needed == 1)
+    if program := _program(first, frames.rows):
+        return _adapt(program, layers, frames, frame, carries[0], last=needed == 1)
     maps = kinds.map_shape(first, frame)
     if maps is None or not _in_full_precision(first, frames.rows):
         return None
 
     is_thin = first.weight[0].numel() <= _THIN_FILTER and min(maps) > 0
-    if is_thin and not frames.rows.requires_grad and len(layers) > 1 and _can_adapt(layers[1], frames.rows):
+    if is_thin and not frames.rows.requires_grad and len(layers) > 1 and (program := _program(layers[1], frames.rows)):
         images = frames._replace(rows=_padded(frames.rows, first))
-        done = _adapt(layers[1:], images, maps, carries[1], last=needed == 2, before=first)
+        done = _adapt(program, layers[1:], images, maps, carries[1], last=needed == 2, before=first)
         return Fused(done.frames, done.layers + 1)
     return _convolve_and_pool(layers, frames, maps)
 
@@ -46,29 +46,34 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
 def _in_full_precision(convolution: Any, images: Tensor) -> bool:
     return (
         scan.kernels_apply(images, convolution.weight)
-        and images.dtype == convolution.weight.dtype
+        and all(x is None or x.dtype == images.dtype for x in (convolution.weight, convolution.bias))
         and images.dtype in (torch.float32, torch.float64)
         and not torch.is_autocast_enabled("cpu")
     )
 
 
-def _can_adapt(layer: nn.Module, drive: Tensor) -> bool:
-    return (
-        isinstance(layer, Mechanism)
-        and type(layer).forward is Mechanism.forward
-        and not kinds.is_watched(layer)
-        and layer.fuses(drive)
-    )
+def _program(layer: nn.Module, drive: Tensor) -> scan.Program | None:
+    """That of a mechanism which can run without being called."""
+    if isinstance(layer, Mechanism) and type(layer).forward is Mechanism.forward and not kinds.is_watched(layer):
+        return layer.program(drive)
+    return None
 
 
-def _adapt(layers: Sequence[nn.Module], frames: Frames, frame: tuple[int, ...], carry: Carry, **options: Any) -> Fused:
+def _adapt(
+    program: scan.Program,
+    layers: Sequence[nn.Module],
+    frames: Frames,
+    frame: tuple[int, ...],
+    carry: Carry,
+    **options: Any,
+) -> Fused:
     """A mechanism, with the max-pool after it if there is one."""
     mechanism: Any = layers[0]
     window = _fitting_window(layers[1], frame) if len(layers) > 1 else None
     varies_in_window = mechanism.channels is not None and mechanism.channel_dim not in (None, 2, -3)
     if window is None or varies_in_window or (carry.wanted and not window.covers(*frame[1:])):
         window = NO_POOL
-    return Fused(mechanism.run_fused(frames, frame, carry, window=window, **options), 1 + (window != NO_POOL))
+    return Fused(mechanism.run_fused(program, frames, frame, carry, window=window, **options), 1 + (window != NO_POOL))
 
 
 def _convolve_and_pool(layers: Sequence[nn.Module], frames: Frames, maps: tuple[int, ...]) -> Fused | None:

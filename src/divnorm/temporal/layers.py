@@ -74,7 +74,7 @@ def pool_window(layer: Any) -> Window | None:
     if not is_plain(layer, nn.MaxPool2d) or layer.ceil_mode or layer.return_indices:
         return None
     size, stride, padding, dilation = (
-        tuple(x) if isinstance(x, tuple | list) else (x, x)
+        (x[0], x[-1]) if isinstance(x, tuple | list) else (x, x)
         for x in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     )
     tiles = size == stride and padding == (0, 0) and dilation == (1, 1)
@@ -85,11 +85,8 @@ def map_shape(layer: Any, frame: tuple[int, ...]) -> tuple[int, int, int] | None
     """The output shape of an ordinary 2-D convolution, or None for any other layer or an unfit frame."""
     if not is_plain(layer, nn.Conv2d) or len(frame) != 3 or frame[0] != layer.weight.shape[1]:
         return None
-    if isinstance(layer.padding, str) or (layer.padding_mode, layer.dilation, layer.groups) != (
-        "zeros",
-        (1, 1),
-        1,
-    ):
+    has_pairs = all(isinstance(x, tuple) and len(x) == 2 for x in (layer.padding, layer.stride))
+    if not has_pairs or (layer.padding_mode, layer.dilation, layer.groups) != ("zeros", (1, 1), 1):
         return None
     height, width = (
         (frame[1 + i] + 2 * layer.padding[i] - layer.weight.shape[2 + i]) // layer.stride[i] + 1 for i in (0, 1)

@@ -1,19 +1,20 @@
 """The base of every adaptation mechanism: it turns one step into a layer."""
 
+import dis
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from divnorm import scan
 from divnorm.scan import Frames
 from divnorm.temporal.base import Carry, Temporal, check_sequence
 from divnorm.temporal.parameters import RangedParameters
 from divnorm.temporal.ranges import Numbers, Real
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-_programs: dict[Any, scan.Program | str] = {}
 
 
 class Mechanism(RangedParameters, Temporal):
@@ -46,7 +47,7 @@ class Mechanism(RangedParameters, Temporal):
     def step(self, drive: Tensor, state: Any, p: Any) -> tuple[Tensor, Any]:
         """One frame: the response and the next state, from the rectified drive and the parameters `p.name`.
 
-        It must be pure: a function of its arguments and of the layer's plain attributes, and nothing else.
+        It must have no side effects.
         """
         raise NotImplementedError(f"{type(self).__name__} must define step(drive, state, p).")
 
@@ -57,7 +58,7 @@ class Mechanism(RangedParameters, Temporal):
     def why_not_fused(self) -> str | None:
         """Why the step runs on the reference loop on the CPU, or None if it has kernels."""
         program = self._program(torch.float32)
-        return program if isinstance(program, str) else None
+        return str(program) if isinstance(program, scan.NotFusable) else None
 
     def forward(self, drive: Tensor, *, carry: Carry | None = None) -> Tensor:
         if carry is None:
@@ -77,29 +78,28 @@ class Mechanism(RangedParameters, Temporal):
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
-        if self.fuses(drive):
-            return self.run_fused(Frames.of(drive), drive.shape[2:], carry).sequence()
+        if program := self.program(drive):
+            return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry).sequence()
 
         dtype, shape = _working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, dtype)
         state = state or [drive.new_full(shape, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
-        carry.state = self.State(*final)
+        carry.state = self.State(*(x.expand(shape) for x in final))
         return response.to(drive.dtype)
 
-    def fuses(self, drive: Tensor) -> bool:
-        """Whether `run_fused` can take this drive."""
-        return (
-            scan.kernels_apply(drive, *self.parameters(), *self.buffers())
-            and drive.is_floating_point()
-            and not isinstance(self._program(_working_type(drive)), str)
-        )
+    def program(self, drive: Tensor) -> scan.Program | None:
+        """The traced step for `run_fused`, if the kernels can take this drive."""
+        if not (drive.is_floating_point() and scan.kernels_apply(drive, *self.parameters(), *self.buffers())):
+            return None
+        program = self._program(_working_type(drive))
+        return program if isinstance(program, scan.Program) else None
 
-    def run_fused(self, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any) -> Frames:
+    def run_fused(
+        self, program: scan.Program, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any
+    ) -> Frames:
         """Run on the kernels, with the options of `scan.fused`. `frame` is the shape of one frame of drive."""
         dtype = _working_type(frames.rows)
-        program = self._program(dtype)
-        assert not isinstance(program, str)
         state = self._given_state(carry.state, (frames.batch, *frame), dtype)
         widened, parameters = frames._replace(rows=frames.rows.to(dtype)), self._aligned(frame, dtype)
         with torch.autocast("cpu", enabled=False):
@@ -120,19 +120,17 @@ class Mechanism(RangedParameters, Temporal):
     def _rest(self) -> list[float]:
         return [float(self.State._field_defaults.get(name, 0)) for name in self.State._fields]
 
-    def _program(self, dtype: torch.dtype) -> scan.Program | str:
-        """The traced step, or why there is none. It is traced again whenever an attribute has changed."""
-        attributes = [
-            (type(module), {name: x for name, x in vars(module).items() if name not in _MODULE_INTERNALS})
-            for module in self.modules()
-        ]
-        key = type(self).step, dtype, _frozen(attributes)
-        if key not in _programs:
-            try:
-                _programs[key] = scan.trace(self._step, self._rest(), len(self.ranges), dtype)
-            except scan.NotFusable as reason:
-                _programs[key] = str(reason)
-        return _programs[key]
+    def _program(self, dtype: torch.dtype) -> scan.Program | scan.NotFusable:
+        program = scan.program_for(self._step, self._rest(), len(self.ranges), dtype)
+        if isinstance(program, scan.NotFusable):
+            self._check_parameter_use()
+        return program
+
+    def _check_parameter_use(self) -> None:
+        """`self.beta` in a step is not aligned with the channels, and would broadcast along the wrong axis."""
+        code = getattr(self.step, "__code__", None)
+        for name in _attributes_of_self(code) & set(self.ranges) if code else ():
+            raise TypeError(f"{type(self).__name__}.step reads self.{name}. Use p.{name}.")
 
     def _aligned(self, frame: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """The parameters, shaped to broadcast against a frame."""
@@ -179,19 +177,12 @@ class _Named:
             setattr(self, name, value)
 
 
+@cache
+def _attributes_of_self(code: CodeType) -> set[str]:
+    pairs = pairwise(dis.get_instructions(code))
+    return {b.argval for a, b in pairs if b.opname == "LOAD_ATTR" and a.argval == code.co_varnames[0]}
+
+
 def _working_type(drive: Tensor) -> torch.dtype:
     """A state in half precision would stop decaying, so it is kept in float32 at least."""
     return torch.promote_types(drive.dtype, torch.float32)
-
-
-def _frozen(value: Any) -> Any:
-    """A snapshot of a value that can be a key."""
-    if isinstance(value, dict):
-        return tuple((key, _frozen(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    if isinstance(value, Tensor):
-        return Tensor  # a step that uses it is not fused, whatever it holds
-    if value is None or isinstance(value, float | int | str | type) or (callable(value) and value.__hash__):
-        return value
-    return repr(value), _frozen(getattr(value, "__dict__", None))

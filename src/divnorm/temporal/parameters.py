@@ -54,6 +54,8 @@ class RangedParameters(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("ranges", ()):
+            if isinstance(value, nn.Parameter) and value is not getattr(self, f"raw_{name}"):
+                raise TypeError(f"Assigning to {name} copies a value. To share or replace it, assign to raw_{name}.")
             with torch.no_grad():
                 getattr(self, f"raw_{name}").copy_(self._checked(name, value))
         else:

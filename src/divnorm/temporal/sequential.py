@@ -31,6 +31,15 @@ class Sequential(nn.Sequential, Temporal):
             raise ValueError("A sequence of no frames has no last frame.")
         return scan.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
 
+    def __add__(self, other: nn.Sequential) -> "Sequential":  # type: ignore[override]
+        return Sequential(*super().__add__(other))
+
+    def __radd__(self, other: nn.Sequential) -> "Sequential":
+        return Sequential(*other, *self)
+
+    def __mul__(self, other: int) -> "Sequential":  # type: ignore[override]
+        return Sequential(*super().__mul__(other))
+
     def _respond(self, sequence: Tensor, last: bool, carry: Carry) -> Tensor:
         layers = list(_flattened(self))
         carries = self._carries(layers, carry)
@@ -73,7 +82,7 @@ def _flattened(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
         else:
             raise TypeError(
                 f"A {type(layer).__name__} in this network holds a mechanism, which would mistake its "
-                "frames for sequences. Put the mechanism directly in a dn.Sequential; those can be nested."
+                "frames for sequences. Hold mechanisms in a dn.Sequential, which can be nested and can have hooks."
             )
 
 
@@ -91,7 +100,8 @@ def _layers_that_need_every_frame(layers: list[nn.Module]) -> int:
 def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
     """Run one layer through its own `__call__`."""
     if isinstance(layer, Temporal):
-        return Frames.of(layer(frames.sequence(), carry=carry))
+        sequence = frames.sequence()
+        return Frames.of(layer(sequence.contiguous() if kinds.is_watched(layer) else sequence, carry=carry))
     if frames.runs is not None and not kinds.is_repeatable(layer):
         frames = frames.every_frame()
 
@@ -102,13 +112,17 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
             f"{type(layer).__name__} needs [batch, time, channels] and {len(layer.kernel_size)} more axes, "
             f"but got {shape}. To show still images for T frames: x[:, None].expand(-1, T, *x.shape[1:])."
         )
-    if fast and not kinds.is_known(layer):
-        rows = rows.contiguous()  # other people's code may call view()
-    elif fast and isinstance(layer, nn.Conv2d):
+    if fast and kinds.is_plain(layer, nn.Conv2d):
         rows = scan.channels_last(rows)
+    elif fast and (not kinds.is_known(layer) or (frames.batch == 1 and isinstance(layer, kinds.BATCH_NORMS))):
+        # Other people's code may call view(). And one image has ambiguous strides, which mislead the
+        # backward pass of torch's batch norm.
+        rows = rows.contiguous()
 
     if kinds.uses_batch_statistics(layer) and frames.time:
-        output = torch.stack([layer(frame) for frame in frames.sequence().unbind(1)], 1).flatten(0, 1)
+        output = torch.stack(
+            [layer(frame) for frame in rows.unflatten(0, (frames.batch, frames.time)).unbind(1)], 1
+        ).flatten(0, 1)
     else:
         output = layer(rows)
     if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
