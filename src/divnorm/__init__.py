@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from divnorm.runs.image_fits import fit_images as fit_images
     from divnorm.runs.training import train as train
     from divnorm.scan import reference_loop as reference_loop
+    from divnorm.spatial import GSM as GSM
+    from divnorm.spatial import MGSM as MGSM
+    from divnorm.spatial import Filters as Filters
+    from divnorm.spatial import ThirdOrder as ThirdOrder
     from divnorm.store.models import load as load
     from divnorm.store.models import save as save
     from divnorm.temporal import Additive as Additive
@@ -21,6 +26,8 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that the command can start without torch.
 _HOMES = {
     **dict.fromkeys(("Additive", "Divisive", "Fraction", "Mechanism", "Positive", "Sequential", "detach"), "temporal"),
+    **dict.fromkeys(("Filters", "GSM", "MGSM", "ThirdOrder"), "spatial"),
+    "fit_images": "runs.image_fits",
     "load": "store.models",
     "save": "store.models",
     "reference_loop": "scan",

@@ -15,3 +15,11 @@ class ModelFileError(DivnormError):
 
 class RunError(DivnormError):
     """A run cannot start or go on."""
+
+
+class ConvergenceError(DivnormError):
+    """Inference or a fit reached its limit before its tolerance."""
+
+    def __init__(self, message: str, stimuli: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.stimuli = stimuli

@@ -1,4 +1,4 @@
-"""`divnorm bench`: divnorm beside plain torch, in one run, all in float32."""
+"""`divnorm bench`: divnorm beside its rivals, in one run and at equal precision."""
 
 import platform
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from divnorm.bench import layers, networks
+from divnorm.bench import inference, layers, networks
 from divnorm.bench.timing import Result
 from divnorm.errors import RunError
 from divnorm.store.files import write_atomically
@@ -18,6 +18,7 @@ CASES = {
     "user": layers.user_mechanism,
     "batches": networks.batch_making,
     "memory": networks.peak_memory,
+    "inference": inference.posteriors,
 }
 
 
@@ -30,28 +31,18 @@ def run_benchmarks(cases: Sequence[str] = (), *, quick: bool = False, out: Path 
     cases = cases or list(CASES)
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}")
-    compile_rivals = not quick and bool({"network", "layer"} & set(cases)) and _can_compile()
 
     rows = []
     for case in cases:
-        for results in CASES[case](3 if quick else 9, compile_rivals):
+        for results in CASES[case](3 if quick else 9, not quick):
             print(f"\n{results[0].case}")
             for result in results:
                 rows.append((*result, result.value / results[0].value))
                 print(
-                    f"  {result.contender:<26}{result.value:>10.2f} {result.unit}{rows[-1][-1]:>8.2f}x",
+                    f"  {result.contender:<26}{result.value:>12,.2f} {result.unit:<3}{rows[-1][-1]:>10.3g}x",
                     flush=True,
                 )
     table = pd.DataFrame(rows, columns=[*Result._fields, "ratio"])
     if out is not None:
         write_atomically(out, table.to_csv(index=False))
     return table
-
-
-def _can_compile() -> bool:
-    try:
-        torch.compile(torch.sin)(torch.ones(2))
-    except RuntimeError as error:
-        print(f"Leaving out torch.compile, which does not work here: {str(error).splitlines()[0]}")
-        return False
-    return True

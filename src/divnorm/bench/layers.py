@@ -32,13 +32,13 @@ class Depression(Mechanism):
         return response, self.State(spent, response)
 
 
-def layer_alone(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+def layer_alone(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for kind, mechanism in MECHANISMS.items():
         for shape in SHAPES:
             layer, (drive, gradient) = mechanism(), _tensors(shape)
             cell = rivals.plain_cell(layer)
             others = {"loop": rivals.layer_loop(cell)}
-            if compile_rivals:
+            if slow_rivals and rivals.can_compile():
                 torch.compiler.reset()
                 whole = torch.compile(rivals.layer_loop(cell), dynamic=False)
                 others["compiled"] = whole if shape[1] <= _LONGEST_UNROLLED else rivals.compiled_in_chunks(cell)
@@ -50,7 +50,7 @@ def layer_alone(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
             yield race(f"Layer: {list(shape)}, {kind}", contenders, rounds)
 
 
-def user_mechanism(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+def user_mechanism(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     tensors, layers = _tensors(SHAPES[1]), {OURS: Depression(), "built-in": Additive()}
     contenders = {name: _both_ways(layer, layer.parameters(), *tensors) for name, layer in layers.items()}
     yield race(f"User's mechanism: {list(SHAPES[1])}", contenders, 3 * rounds)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from divnorm import lab
-from divnorm.bench.rivals import Folded, FrameLoop
+from divnorm.bench.rivals import Folded, FrameLoop, can_compile
 from divnorm.bench.timing import OURS, Result, check_agreement, race
 from divnorm.runs.training import adam, training_step
 from divnorm.stimuli import Batch, LabelledImages, NoiseTask, NovelObjectTask, Task, batches, load_dataset
@@ -48,7 +48,7 @@ def _step(model: nn.Module, batch: Batch) -> Callable[[], object]:
     return partial(training_step, model, adam(model, 0.0), batch)
 
 
-def training_steps(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+def training_steps(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for kind, mechanism in MECHANISMS.items():
         for name in "novel object", "novel object, all frames differ", "noise, colour", "noise, grey":
             network, batch = _setting(name, mechanism())
@@ -64,7 +64,7 @@ def training_steps(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
             for rival, model in models.items():
                 with lab.evaluating(model):
                     check_agreement(rival, lab.answers(model, batch), expected)
-            if compile_rivals:
+            if slow_rivals and can_compile():
                 torch.compiler.reset()
                 for rival, model in (
                     ("compiled", loop()),
@@ -75,13 +75,13 @@ def training_steps(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
             yield race(f"Step: {name}, {kind}", {rival: _step(x, batch) for rival, x in models.items()}, rounds)
 
 
-def batch_making(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+def batch_making(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for name in "novel object", "noise, colour", "noise, grey":
         make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
         yield race(f"Batch: {name}", {OURS: make, "a training step": _step(*_setting(name, Additive()))}, rounds)
 
 
-def peak_memory(rounds: int, compile_rivals: bool) -> Iterator[list[Result]]:
+def peak_memory(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     """The most that a new process holds during three steps, Python and torch included. Linux only."""
     if not _STATUS.exists():
         return

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -102,3 +103,13 @@ class Folded(FrameLoop):
             if not self.last or t == time - 1:
                 pooled.append(self.rest[0](r))
         return self.rest[1:](torch.cat(pooled)).unflatten(0, (-1, batch)).transpose(0, 1)
+
+
+@cache
+def can_compile() -> bool:
+    try:
+        torch.compile(torch.sin)(torch.ones(2))
+    except RuntimeError as error:
+        print(f"Leaving out torch.compile, which does not work here: {str(error).splitlines()[0]}")
+        return False
+    return True

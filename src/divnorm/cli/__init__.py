@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import App, CycloptsError, Parameter
 
 import divnorm
-from divnorm.errors import DivnormError
+from divnorm.errors import DivnormError, RunError
 from divnorm.studies import STUDIES, run_study
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
@@ -28,6 +28,7 @@ def run(
     dataset: str | None = None,
     epochs: int | None = None,
     variants: Flag = False,
+    recordings: Path | None = None,
 ) -> None:
     """Run a study and write its report. The same command resumes a run that was stopped.
 
@@ -36,15 +37,17 @@ def run(
         out: The run's folder. By default runs/STUDY, or runs/STUDY-quick.
         quick: Train less and test on fewer images, to finish in minutes.
         seed: Decides everything that is random.
-        data: A folder that holds the data set. By default it is installed or downloaded.
+        data: A folder that holds the data set, which is otherwise installed or downloaded. For surround, a folder
+            of photographs to fit in place of the shipped models.
         dataset: cifar10, fashion-mnist or digits. By default cifar10, or with --quick fashion-mnist,
             unless --data holds only the other.
         epochs: Train for this many epochs of 60,000 sequences.
         variants: Also train the two forms of divisive adaptation in the author's experiments.
+        recordings: A CSV file of V1 cells' tuning curves, to draw beside the models' in the study surround.
     """
     out = out or Path("runs", f"{study}-quick" if quick else study)
     options = {"seed": seed, "data": data, "dataset": dataset, "epochs": epochs, "variants": variants}
-    for findings in run_study(study, out, quick=quick, **options):
+    for findings in run_study(study, out, quick=quick, recordings=recordings, **options):
         held = sum(claim.holds for claim in findings.claims)
         print(f"{findings.title}: {held} of {len(findings.claims)} claims hold")
     print(f"Report: {out / 'report.html'}")
@@ -57,14 +60,41 @@ def list_studies() -> None:
         print(f"{name:<19}{study.summary}")
 
 
-@app.command
-def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
-    """Time divnorm beside plain torch on this machine.
+fit = App(name="fit", help="Fit a model to your own data.")
+app.command(fit)
+
+
+@fit.command
+def images(
+    folder: Path, /, *, out: Path | None = None, model: str = "third-order", patches: int = 100_000, seed: int = 0
+) -> None:
+    """Fit a spatial model to pictures, and save it for dn.load.
 
     Args:
-        cases: Any of network, layer, user, batches and memory. By default all.
+        folder: The pictures, at any depth. If it has a folder called train, only that is used.
+        out: A new file for the model. By default MODEL.safetensors.
+        model: third-order, mgsm or gsm. Or a variant of the first: learned-gates, constant-gates, variance-terms,
+            log-normal or paper.
+        patches: How many to draw from the pictures.
+        seed: Decides the patches, their noise and the fit.
+    """
+    out = out or Path(f"{model}.safetensors")
+    if out.exists():
+        raise RunError(f"{out} already exists. Give --out a new file.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    fitted = divnorm.fit_images(folder, model, patches=patches, seed=seed)
+    divnorm.save(fitted, out)
+    print(f"Fitted to {patches:,} patches of {fitted.notes['images']} images: {out}")
+
+
+@app.command
+def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
+    """Time divnorm beside its rivals on this machine.
+
+    Args:
+        cases: Any of network, layer, user, batches, memory and inference. By default all.
         out: A CSV file for the results.
-        quick: Time fewer rounds, and leave out torch.compile, which takes minutes to start.
+        quick: Time fewer rounds, and leave out torch.compile and Pyro, which take minutes.
     """
     from divnorm.bench import run_benchmarks
 

@@ -21,6 +21,7 @@ def style() -> AbstractContextManager[Any]:
         "axes.spines.right": False,
         "legend.frameon": False,
         "lines.markersize": 4,
+        "text.parse_math": False,  # a label from a user's file stays text
         "pdf.fonttype": 42,
     }
     return matplotlib.style.context(["default", settings])

@@ -5,7 +5,7 @@ import io
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
@@ -37,12 +37,17 @@ class Findings:
     claims: list[Claim] = field(default_factory=list)
 
 
+def _inert(cell: Any) -> Any:
+    """A cell that a spreadsheet will not take for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
 def write_report(folder: Path, title: str, studies: list[Findings]) -> None:
     """Write `figures/`, `tables/` and `claims.json`, and last `report.html`, which needs no other file."""
     pictures = {}
     for study in studies:
         for name, table in study.tables.items():
-            write_atomically(folder / "tables" / f"{name}.csv", table.to_csv(index=False))
+            write_atomically(folder / "tables" / f"{name}.csv", table.map(_inert).to_csv(index=False))
         for plate in study.plates:
             png, pdf = io.BytesIO(), io.BytesIO()
             plate.figure.savefig(png, format="png", dpi=130, metadata={"Software": None})

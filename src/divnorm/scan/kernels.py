@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from divnorm.scan.operations import OPERATIONS
 from divnorm.scan.pool import maximum
 from divnorm.scan.tiles import Slot, Tile, Variant, tiles
 from divnorm.scan.trace import Operand, Pass
-from divnorm.simd import Builder, Value, elementary
+from divnorm.simd import Builder, Value
+from divnorm.simd.operations import apply
 
 
 def forward(k: Builder, variant: Variant, a: Any) -> None:
@@ -106,16 +106,9 @@ class _Values(dict[str, Value]):
     def run(self, code: Pass, inputs: Sequence[Value]) -> list[Value]:
         self.update(zip(code.inputs, inputs, strict=True))
         for result, name, operands, options, is_boolean in code.operations:
-            if name == "pow" and isinstance(operands[1], float):
-                value = elementary.constant_power(self._read(operands[0]), operands[1])
-            else:
-                value = OPERATIONS[name](*map(self._read, operands), **{o: self._read(x) for o, x in options})
-            if is_boolean:
-                value = self.zero.replace(value.differs(0), 1)
-            self[result] = value
-        return list(map(self._read, code.outputs))
+            given = {key: self._read(x) for key, x in options}
+            self[result] = apply(self.zero, name, [*map(self._read, operands)], given, is_boolean)
+        return [self.zero.like(self._read(output)) for output in code.outputs]
 
     def _read(self, operand: Operand) -> Any:
-        if isinstance(operand, str):
-            return self[operand]
-        return None if operand is None else self.zero.like(operand)
+        return self[operand] if isinstance(operand, str) else operand

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from divnorm.scan.loop import Step
-from divnorm.scan.operations import OPERATIONS
+from divnorm.simd.operations import OPERATIONS, Interceptor
 
 Operand = str | float | None
 """The name of an earlier value, a constant, or an option that was left out."""
@@ -98,7 +97,7 @@ _CONSTANTS: dict[str, Callable[..., float]] = {
 }
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Interceptor):
     """Values are known by their address, so that aliases and in-place operations need no special care."""
 
     def __init__(self) -> None:
@@ -106,10 +105,6 @@ class _Recorder(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.values: dict[int, Operand] = {}
         self.alive: list[Tensor] = []  # so that no address is used twice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds
 
     def name(self, tensor: Tensor) -> str:
         name = f"v{len(self.alive)}"

@@ -7,6 +7,18 @@ become machine code; ordinary Python loops and conditions are unrolled and resol
 from divnorm.simd.builder import Builder, Pointer
 from divnorm.simd.launch import launch, shares_for
 from divnorm.simd.machine import REGISTERS, dense, empty, lanes_of
+from divnorm.simd.samplewise import samplewise
 from divnorm.simd.value import Value
 
-__all__ = ["REGISTERS", "Builder", "Pointer", "Value", "dense", "empty", "lanes_of", "launch", "shares_for"]
+__all__ = [
+    "REGISTERS",
+    "Builder",
+    "Pointer",
+    "Value",
+    "dense",
+    "empty",
+    "lanes_of",
+    "launch",
+    "samplewise",
+    "shares_for",
+]

@@ -53,7 +53,7 @@ def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature:
         return numba.void(block), write
 
     # Numba files its cache under the function's name, so each variant gets a name of its own.
-    identity = _sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES
+    identity = sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": body})
     entry.__qualname__ = f"{kernel.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
     try:
@@ -70,7 +70,7 @@ def _entry(block: int) -> None:
 
 
 @cache
-def _sources(kernel: Kernel) -> str:
+def sources(kernel: Callable[..., Any]) -> str:
     """A digest of all the code that can shape a kernel, so that an upgrade never meets a stale one."""
     folders = Path(__file__).parent, Path(inspect.getfile(kernel)).parent
     files = [file for folder in folders for file in sorted(folder.glob("*.py"))]

@@ -4,12 +4,14 @@ import inspect
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import nn
 
+from divnorm.spatial import GSM, MGSM, Filters, SpatialModel, ThirdOrder
 from divnorm.temporal import Additive, Divisive, Mechanism, Sequential, layers
 
 _KINDS: dict[str, type[nn.Module]] = {
-    **{f"dn.{kind.__name__}": kind for kind in (Additive, Divisive, Sequential)},
+    **{f"dn.{kind.__name__}": kind for kind in (Additive, Divisive, Sequential, GSM, MGSM, ThirdOrder)},
     **{
         f"nn.{kind.__name__}": kind
         for kind in (*layers.DETERMINISTIC, *layers.DROPOUTS, *layers.BATCH_NORMS, nn.Sequential)
@@ -40,6 +42,9 @@ def _describe(module: nn.Module) -> dict[str, Any]:
         return {**description, "layers": children}
     if isinstance(module, Mechanism):
         return {**description, "arguments": {**module.settings(), "learn": module.learned}}
+    if isinstance(module, SpatialModel):
+        kernels = None if module.filters is None else list(module.filters.kernels.shape)
+        return {**description, "arguments": module.settings(), "kernels": kernels, "notes": module.notes}
     signature = inspect.signature(type(module)).parameters.values()
     names = [p.name for p in signature if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     arguments = {name: getattr(module, name) for name in names if name not in ("device", "dtype")}
@@ -52,6 +57,10 @@ def build(description: dict[str, Any]) -> nn.Module:
     kind: Any = _KINDS[description["type"]]
     if issubclass(kind, nn.Sequential):
         module = kind(OrderedDict((name, build(child)) for name, child in description["layers"]))
+    elif issubclass(kind, SpatialModel):
+        filters = description["kernels"] and Filters(kernels=torch.empty(description["kernels"]))
+        module = kind(**description["arguments"], filters=filters)
+        module.notes = description["notes"]
     else:
         arguments = description["arguments"].items()
         module = kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in arguments})

@@ -57,8 +57,6 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], details:
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    if not path.is_file():
-        raise ModelFileError(f"There is no file at {path}. A run keeps its models in models/*.safetensors.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("divnorm", "null"))

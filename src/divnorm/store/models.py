@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from divnorm.errors import ModelFileError
+from divnorm.spatial import SpatialModel
 from divnorm.store import architecture, files
 from divnorm.temporal import Mechanism
+
+SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
 
 
 def save(model: nn.Module, path: str | PathLike[str]) -> None:
@@ -19,6 +22,8 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Call dn.save(model, path) with a torch module, not a {type(model).__name__}.")
     model = _uncompiled(model)
+    if any(isinstance(part, SpatialModel) and not part.is_fitted for part in model.modules()):
+        raise ValueError("This model is not fitted, so there is nothing to save. Call fit(coefficients) first.")
     details: dict[str, Any] = {
         "mechanisms": mechanism_settings(model),
         "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
@@ -34,8 +39,11 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
 
 
 def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
-    """Rebuild a saved model on the CPU, or fill `into` with its weights and return that."""
-    tensors, details = files.read_tensors(Path(path).expanduser(), "model")
+    """Rebuild a saved or `SHIPPED` model on the CPU, or fill `into` with its weights and return that."""
+    file = SHIPPED[path] if isinstance(path, str) and path in SHIPPED else Path(path).expanduser()
+    if not file.is_file():
+        raise ModelFileError(f"There is no file at {path}, and the shipped models are {', '.join(SHIPPED)}.")
+    tensors, details = files.read_tensors(file, "model")
     if into is not None:
         if problems := _differences(_uncompiled(into), tensors, details):
             raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
@@ -56,16 +64,16 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
 
 
 def mechanism_settings(model: nn.Module) -> dict[str, Any]:
-    """What decides each mechanism's equations, beyond the numbers in a `state_dict`."""
+    """What decides the equations of each mechanism and spatial model, beyond the numbers in a `state_dict`."""
     found = {
         name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
-        if isinstance(module, Mechanism)
+        if isinstance(module, Mechanism | SpatialModel)
     }
     return _as_json(found)
 
 
-def _plain_attributes(mechanism: Mechanism) -> dict[str, Any]:
+def _plain_attributes(mechanism: nn.Module) -> dict[str, Any]:
     """A user's step may depend on any of these. A built-in one depends on its `settings` alone."""
     if type(mechanism).__module__.startswith("divnorm."):
         return {}

@@ -22,6 +22,7 @@ class Options:
     dataset: str | None = None
     epochs: int | None = None
     variants: bool = False
+    recordings: str | PathLike[str] | None = None
 
 
 class Study(Protocol):
@@ -42,11 +43,14 @@ class Listing(NamedTuple):
 
 
 STUDIES = {
-    "tour": Listing("The other studies in a few minutes, offline, on built-in digits"),
+    "tour": Listing("The other studies in a few minutes, offline"),
     "dynamics": Listing("One divisive unit under steps of input (Lange 2023, Figures 1.1 and 1.2)"),
     "noise-suppression": Listing(
         "Networks that learn to cancel recurring noise (Lange 2023, Figure 3.1 and section 3.2)",
         ("data", "dataset", "epochs", "variants"),
+    ),
+    "surround": Listing(
+        "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)", ("data", "recordings")
     ),
 }
 

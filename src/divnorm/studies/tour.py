@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from divnorm.runs.report import Findings
-from divnorm.studies import Options, Study, dynamics, noise_suppression
+from divnorm.studies import Options, Study, dynamics, noise_suppression, surround
 
 
 @dataclass
@@ -22,4 +22,6 @@ class Tour:
 
 def prepare(options: Options) -> Tour:
     small = Options(quick=True, seed=options.seed, dataset="digits", epochs=1 if options.quick else None)
-    return Tour([dynamics.prepare(small), noise_suppression.prepare(small)])
+    return Tour(
+        [dynamics.prepare(small), noise_suppression.prepare(small), surround.Surround(seed=options.seed, brief=True)]
+    )

@@ -1,11 +1,15 @@
-"""The elementwise operations that a fused step may use, by their ATen names, as CPU vector code.
+"""The elementwise operations that can be compiled, by their ATen names, as CPU vector code.
 
 Truth values are the numbers 0 and 1. Each entry treats NaN and ties as torch does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from divnorm.simd import Value, elementary
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from divnorm.simd import elementary
+from divnorm.simd.value import Value
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -88,3 +92,23 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("logical_or", "bitwise_or"), lambda x, y: x.differs(0) | y.differs(0)),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: x.equals(0)),
 }
+
+
+def apply(zero: Value, name: str, operands: Sequence[Any], options: Mapping[str, Any], is_boolean: bool) -> Value:
+    """One operation on values, Python numbers and Nones. `zero` is a vector of the working type."""
+
+    def lifted(operand: Any) -> Any:
+        return None if operand is None else zero.like(operand)
+
+    if name == "pow" and not isinstance(operands[1], Value):
+        return elementary.constant_power(lifted(operands[0]), operands[1])
+    value = OPERATIONS[name](*map(lifted, operands), **{key: lifted(x) for key, x in options.items()})
+    return zero.replace(value.differs(0), 1) if is_boolean else value
+
+
+class Interceptor(TorchDispatchMode):
+    """While active, its `__torch_dispatch__` sees each of torch's operations."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch's compiler, which takes seconds

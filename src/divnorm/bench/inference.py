@@ -1,0 +1,89 @@
+"""The default inference beside NUTS in NumPyro and in Pyro, on the same posteriors.
+
+Each method estimates E[1/v_c | k] several times with independent seeds. Its effective sample size on a stimulus
+is the posterior variance over the variance of those estimates, so no method is judged by its own diagnostics.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import skimage.data
+import torch
+from torch import Tensor
+
+from divnorm.bench.timing import OURS, Result
+from divnorm.lab.grating_protocols import CENTRE, size_displays, surround_displays
+from divnorm.spatial.third_order import nuts
+from divnorm.stimuli.photographs import random_patches
+from divnorm.store.models import load
+
+Method = Callable[[Tensor, int], Any]
+"""(coefficients, seed) -> an estimate for each row."""
+
+_PHOTOGRAPHS = ("astronaut.png", "camera.png", "coffee.png", "chelsea.png")
+
+
+def stimuli(model: Any) -> Tensor:
+    """The noisy coefficients of 48 natural patches and 16 gratings."""
+    natural = random_patches([Path(skimage.data.__file__).parent / name for name in _PHOTOGRAPHS], 48)
+    discs, rings = size_displays(CENTRE, (3, 7, 11, 21), (0.01, 0.1, 1)), surround_displays(CENTRE, (0, 30, 60, 90))
+    gratings = [torch.from_numpy(x.sel(phase=0).values).reshape(-1, 21, 21) for x in (discs, rings)]
+    return model.filters.observe(torch.cat([natural, *gratings]))
+
+
+def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
+    model = load("third-order-bsds500")
+    density, k = model.density(), stimuli(model)
+    inverse = 1 / model.posterior(k, draws=5000).v.values[0, ..., 0]
+
+    def ours(k: Tensor, seed: int) -> Any:
+        return (model.posterior_mean(k, seed=seed)[:, 0] / k[:, 0]).numpy()
+
+    def pyro(k: Tensor, seed: int) -> Any:
+        runs = [nuts.run_chains(density, own[:, None], 200, 1, 100, seed) for own in density.forms(model.split(k)).T]
+        return [float((-run.log_v[0]).exp().mean()) for run in runs]
+
+    ours(k, 0)
+    if find_spec("numpyro") is None:
+        print("\nLeaving out NumPyro, which comes with the extra `bench`.")
+    else:
+        from divnorm.bench.numpyro_rival import sampler
+
+        chains = sampler(density, warmup=200, draws=1000)
+
+        def numpyro(k: Tensor, seed: int) -> Any:
+            return chains(density.forms(model.split(k)), seed).mean(1)
+
+        numpyro(k, 0)
+        yield from _compare("64 posteriors", k, inverse, {OURS: ours, "NumPyro NUTS": numpyro}, 2 * rounds)
+    if slow_rivals:
+        few = [0, 1, len(k) - 1]  # Pyro would take hours over all
+        yield from _compare("3 posteriors", k[few], inverse[:, few], {OURS: ours, "Pyro NUTS": pyro}, 6)
+
+
+def _compare(case: str, k: Tensor, inverse: Any, methods: dict[str, Method], repeats: int) -> Iterator[list[Result]]:
+    """`inverse` holds draws of 1/v_c, for each posterior's mean and variance."""
+    estimates: dict[str, list[Any]] = {name: [] for name in methods}
+    seconds: dict[str, list[float]] = {name: [] for name in methods}
+    for seed in range(1, repeats + 1):
+        for name, method in methods.items():
+            start = time.perf_counter()
+            estimates[name].append(method(k, seed))
+            seconds[name].append(time.perf_counter() - start)
+
+    rates, times, errors = [], [], []
+    for name in methods:
+        variance, elapsed = np.var(estimates[name], 0, ddof=1), float(np.median(seconds[name]))
+        percent = 100 * np.sqrt(variance) / inverse.mean(0)
+        # The harmonic mean over stimuli lets a few poor ones count, and is not biased upwards by few repeats.
+        effective = len(k) / (variance / inverse.var(0)).mean()
+        rates.append(Result(f"Effective samples: {case}", name, effective / elapsed, "/s"))
+        errors.append(Result(f"Worst standard error: {case}", name, percent.max(), "%"))
+        # Error falls as the root of the work. Ours chooses its own, and NUTS is granted the ideal for each stimulus.
+        needed = max(1, percent.max()) ** 2 if name == OURS else np.mean(percent**2)
+        times.append(Result(f"Time to 1% error on all: {case}", name, 1e3 * elapsed * needed, "ms"))
+    yield from (rates, errors, times)

@@ -1,0 +1,73 @@
+"""The third-order posterior under NumPyro's compiled NUTS, written in JAX as a skilled user would.
+
+It has the Schur complement and the coordinates of divnorm's own NUTS. All chains run in one compiled loop.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.hmc import hmc
+
+from divnorm.spatial.third_order.density import Density
+
+
+def posterior_of(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
+    """A function of (forms, position) that gives the potential, up to a constant, and log v."""
+    centres, diagonals, outer_products = (jnp.asarray(table.numpy(), float) for table in density.terms[2:5])
+    coupling, (location, spread, gap, threshold) = (
+        jnp.asarray(density.prior.coupling.numpy(), float),
+        density.prior.gate.tolist(),
+    )
+    gates, sizes, width = density.gates, jnp.asarray(density.sizes, float), density.sizes[0]
+
+    def evaluate(forms: Any, position: Any) -> tuple[Any, Any]:
+        standard, z = position[: gates + 1], position[gates + 1 :]
+        w = jnp.exp(location + spread * z - gap * jax.nn.sigmoid(4 * (threshold - z)))
+        share, stiffness = w / (1 + w.sum()), coupling * w
+        own, centre, surround, cross = forms[1:].reshape(4, gates)
+        energy = jnp.append((1 - share.sum()) * forms[0] + share @ centre, own + share * (surround - own))
+
+        alone, tightness = 0.5 * jnp.log(energy / sizes), 2 * sizes
+        tie = 2 * stiffness * jnp.exp(alone[0] + alone[1:])
+        slope = tie / (tie + tightness[1:])
+        precision = jnp.append(tightness[0] + slope @ tightness[1:], tie + tightness[1:])
+        offset = standard / jnp.sqrt(precision)
+        first = (tightness[0] * alone[0] + (slope * tightness[1:]) @ alone[1:]) / precision[0] + offset[0]
+        log_v = jnp.append(first, alone[1:] + slope * (first - alone[1:]) + offset[1:])
+
+        v, diagonal = jnp.exp(log_v), 1 + share[:, None] * diagonals[..., 0]
+        complement = centres @ share - outer_products @ (share[:, None] ** 2 / diagonal).ravel()
+        root = jnp.linalg.cholesky(jnp.eye(width) + complement.reshape(width, width))
+        potential = (
+            (0.5 * energy / v**2 + (sizes - 1) * log_v + v**2 + 0.5 * jnp.log(precision)).sum()
+            + (share * cross / (v[0] * v[1:]) + stiffness * (v[0] - v[1:]) ** 2 + 0.5 * z**2).sum()
+            - 0.5 * jnp.log(diagonal).sum()
+            - jnp.log(jnp.diag(root)).sum()
+        )
+        return potential, log_v
+
+    return evaluate
+
+
+def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> Callable[[Any, int], Any]:
+    """A function of (forms [forms, stimuli], seed) that gives draws of 1/v_c as [stimuli, draws]."""
+    evaluate = posterior_of(density)
+
+    @jax.jit  # type: ignore[untyped-decorator]
+    def run(forms: Any, keys: Any) -> Any:
+        def chain(inputs: Any) -> Any:
+            own, key = inputs
+            start, step = hmc(lambda position: evaluate(own, position)[0], algo="NUTS")
+            position = jax.random.normal(jax.random.fold_in(key, 1), (2 * density.gates + 1,))
+            state = start(position, warmup, target_accept_prob=accept, rng_key=key)
+            _, positions = jax.lax.scan(lambda now, _: ((then := step(now)), then.z), state, length=warmup + draws)
+            return jax.vmap(lambda position: jnp.exp(-evaluate(own, position)[1][0]))(positions[warmup:])
+
+        return jax.lax.map(chain, (forms.T, keys))
+
+    return lambda forms, seed: np.asarray(
+        run(jnp.asarray(np.asarray(forms), float), jax.random.split(jax.random.PRNGKey(seed), forms.shape[1]))
+    )

@@ -1,0 +1,76 @@
+"""Fits a spatial model to a folder of pictures."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from divnorm.errors import DataError, RunError
+from divnorm.runs.progress import progress_bar
+from divnorm.spatial import GSM, MGSM, Filters, SpatialModel, ThirdOrder
+from divnorm.stimuli.photographs import image_files, random_patches
+
+PATCHES = 100_000  # as in Fei & Pitkow
+FEWEST_PATCHES, MOST_PATCHES = 1_000, 2_000_000
+
+
+class Recipe(NamedTuple):
+    label: str
+    kind: type[SpatialModel]
+    settings: dict[str, Any]
+    objective: str | None = None
+
+
+RECIPES = {
+    "gsm": Recipe("GSM", GSM, {}),
+    "mgsm": Recipe("MGSM", MGSM, {}),
+    "third-order": Recipe("Third-order", ThirdOrder, {}, "likelihood"),
+    "learned-gates": Recipe("Gate prior learned", ThirdOrder, {"gates": "learned"}, "likelihood"),
+    "constant-gates": Recipe("Constant gates", ThirdOrder, {"gates": "constant"}, "likelihood"),
+    "variance-terms": Recipe("With variance terms", ThirdOrder, {"preserve_variance": True}, "likelihood"),
+    "log-normal": Recipe("Log-normal gates", ThirdOrder, {"gates": "log-normal"}, "likelihood"),
+    "paper": Recipe("Log-normal gates, ELBO", ThirdOrder, {"gates": "log-normal"}, "elbo"),
+}
+
+
+def split_folders(folder: str | PathLike[str]) -> dict[str, Path]:
+    """The subfolders called train, val and test, in any letter case, if there is one called train."""
+    root = Path(folder).expanduser()
+    found = {entry.name.lower(): entry for entry in root.glob("*") if entry.is_dir()}
+    return {name: found[name] for name in ("train", "val", "test") if name in found and "train" in found}
+
+
+def fit_images(
+    images: str | PathLike[str] | Sequence[Path],
+    model: str = "third-order",
+    *,
+    patches: int = PATCHES,
+    seed: int = 0,
+    steps: int | None = None,
+) -> Any:
+    """Fit one of the `RECIPES` to noisy patches of some files, or of a folder, or of its `train` folder."""
+    if model not in RECIPES:
+        raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)}.")
+    if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0:
+        raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, and a seed of 0 or more.")
+    files = image_files(split_folders(images).get("train", images)) if isinstance(images, str | PathLike) else images
+    recipe = RECIPES[model]
+    with progress_bar() as bar:
+        line = bar.add_task(f"{recipe.label}, seed {seed}", total=1, note="")
+        pixels, filters = random_patches(files, patches, seed=seed), Filters()
+        if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
+            raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
+        options = {
+            "objective": recipe.objective,
+            "steps": steps,
+            "seed": seed,
+            "progress": lambda done: bar.update(line, completed=done),
+        }
+        fitted = recipe.kind(filters=filters, **recipe.settings)
+        fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
+        bar.update(line, completed=1)
+    fitted.notes |= {
+        "images": len(files),
+        "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}",
+    }
+    return fitted

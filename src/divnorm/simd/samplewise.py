@@ -1,0 +1,83 @@
+"""Runs a torch function of each of many samples as one kernel, with no tensors in between."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm.simd.builder import Builder, Pointer
+from divnorm.simd.compile import sources
+from divnorm.simd.launch import launch, shares_for
+from divnorm.simd.machine import empty, lanes_of
+from divnorm.simd.unrolling import Unroller
+from divnorm.simd.value import Value
+
+Function = Callable[..., Tensor]
+"""`function(settings, *shared, *inputs)`. Its inputs and its result are [features, *samples], and broadcast."""
+
+
+class _Variant(NamedTuple):
+    function: Function
+    settings: Hashable
+    shared: tuple[tuple[int, ...], ...]
+    inputs: tuple[tuple[int, bool], ...]  # the features of each, and whether it varies along the last axis
+    ragged: bool
+
+    def __repr__(self) -> str:
+        return repr((self.function.__qualname__, sources(self.function), *self[1:]))
+
+
+def samplewise(function: Function, settings: Hashable, shared: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """`function(settings, *shared, *inputs)` in float32 and without gradients, for inputs [features, a, b, c].
+
+    The function must depend on nothing but its arguments. Its code grows with the arithmetic for one sample.
+    """
+    samples = [max(x.shape[axis] for x in inputs) for axis in (1, 2, 3)]
+    inputs = [x.detach().float().contiguous() for x in inputs]
+    variant = _Variant(
+        function,
+        settings,
+        tuple(tuple(x.shape) for x in shared),
+        tuple((len(x), x.shape[3] > 1) for x in inputs),
+        samples[2] % lanes_of(torch.float32) > 0,
+    )
+    result = empty((_features(variant), *samples), torch.float32)
+    arguments: dict[str, Tensor | int] = {f"shared{i}": x.detach().float().contiguous() for i, x in enumerate(shared)}
+    for i, x in enumerate(inputs):
+        strides = x.expand(-1, *samples).stride()
+        arguments |= {f"input{i}": x, **{f"stride{i}_{axis}": strides[axis] for axis in range(3)}}
+    lines, shares = samples[0] * samples[1], shares_for(samples[0] * samples[1], 16 * result[0].numel())
+    launch(_kernel, variant, torch.float32, shares, result=result, lines=lines, b=samples[1], c=samples[2], **arguments)
+    return result
+
+
+@cache
+def _features(variant: _Variant) -> int:
+    shapes = *variant.shared, *((features, 1) for features, _ in variant.inputs)
+    return len(variant.function(variant.settings, *(torch.ones(shape, dtype=torch.float32) for shape in shapes)))
+
+
+def _in_every_lane(start: Pointer, offset: int) -> Value:
+    return start.k.broadcast(start[offset])
+
+
+def _kernel(k: Builder, variant: _Variant, a: Any) -> None:
+    for line in k.my_part(a.lines):
+        for column in k.range(0, a.c, k.lanes):
+            unroller, mask = Unroller(k), k.first_lanes(a.c - column) if variant.ragged else None
+            arguments = [
+                unroller.tensor(shape, partial(_in_every_lane, getattr(a, f"shared{i}")))
+                for i, shape in enumerate(variant.shared)
+            ]
+            for i, (features, varies) in enumerate(variant.inputs):
+                step, down, across = (getattr(a, f"stride{i}_{axis}") for axis in range(3))
+                start = getattr(a, f"input{i}") + (line // a.b * down + line % a.b * across)
+                places = [start + j * step for j in range(features)]
+                loaded = [(place + column).load(mask) if varies else _in_every_lane(place, 0) for place in places]
+                arguments.append(unroller.tensor((features, 1), loaded.__getitem__))
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), unroller:
+                result = variant.function(variant.settings, *arguments)
+            for j, value in enumerate(unroller.values(result)):
+                (a.result + ((j * a.lines + line) * a.c + column)).store(value, mask)

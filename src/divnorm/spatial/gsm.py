@@ -1,0 +1,78 @@
+"""The Gaussian scale mixture (Wainwright & Simoncelli 2000), with a Rayleigh mixer."""
+
+from typing import Any, Self
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from divnorm.spatial import rayleigh
+from divnorm.spatial.em import converge
+from divnorm.spatial.filters import GROUPS, Filters, as_tensor
+from divnorm.spatial.groups import Groups, columns
+from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.rayleigh import Evidence
+from divnorm.spatial.sampling import generator_for
+
+
+class GSM(SpatialModel):
+    """All coefficients share one mixer: k = v g, with g ~ N(0, covariance). Everything is in closed form.
+
+    Given a covariance, it is ready. Given nothing, it takes the size of what it is fitted to, and the standard
+    filters if that is 72. Any `groups` are merged into one.
+    """
+
+    covariance: Tensor
+
+    def __init__(self, covariance: Any = None, *, groups: Groups | None = None, filters: Filters | None = None) -> None:
+        given = None if covariance is None else _checked(as_tensor(covariance))
+        size = len(given) if given is not None else sum(map(len, columns(GROUPS if groups is None else groups)))
+        super().__init__([size], filters=filters)
+        self.register_buffer("covariance", torch.eye(size, dtype=torch.float64) if given is None else given)
+        self.is_fitted = given is not None
+        self._sized_by_data = covariance is None and groups is None and filters is None
+
+    def fit(self, coefficients: Any, *, tolerance: float = 1e-6) -> Self:
+        """Maximize the likelihood by EM, to within `tolerance` nats a row."""
+        if self._sized_by_data and as_tensor(coefficients).dim() == 2:
+            self.groups = columns(as_tensor(coefficients).shape[1:])
+            self.filters = Filters().to(self.covariance.device) if self.size == sum(GROUPS) else None
+        k = self._training_rows(coefficients)
+        self.covariance = k.T @ k / (2 * len(k))
+
+        def step() -> float:
+            evidence = Evidence(k, self.covariance)
+            self.covariance = evidence.updated_covariance(k.new_ones(len(k)))
+            return float(evidence.log_prob().mean())
+
+        self.notes = {"rows": len(k), "EM steps": len(converge(step, tolerance))}
+        self.is_fitted, self._sized_by_data = True, False
+        return self
+
+    def log_prob(self, coefficients: Any) -> Tensor:
+        return self._like(coefficients, Evidence(self._rows(coefficients), self.covariance).log_prob())
+
+    def posterior(self, coefficients: Any, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
+        k = self._rows(coefficients)
+        v = Evidence(k, self.covariance).draw_mixers(draws, generator_for(seed))
+        return self._dataset(k, v.T[None, ..., None])
+
+    def _gains(
+        self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return Evidence(k, self.covariance).gain()[..., None], k.new_ones(len(k), dtype=torch.bool)
+
+    def _sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return rayleigh.sample(self.covariance, count, generator)
+
+    def _centre_covariance(self) -> Tensor:
+        return self.covariance
+
+
+def _checked(covariance: Tensor) -> Tensor:
+    matrix = covariance.double().clone()
+    if matrix.dim() != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"The covariance must be a square matrix, not of shape {list(matrix.shape)}.")
+    if (matrix - matrix.T).abs().max() > 1e-5 * matrix.abs().max() or torch.linalg.cholesky_ex(matrix).info:
+        raise ValueError("The covariance must be symmetric and positive definite.")
+    return matrix

@@ -1,0 +1,129 @@
+"""A proposal for the mixers given the gates: a Student's t at each peak of their conditional posterior.
+
+Strong gates tie the mixers into a narrow funnel. Following it for each draw of the gates leaves the samplers
+with a smooth problem in the gates alone. Where tied groups differ greatly in contrast there can be two peaks:
+the mixers stay apart and strain the tie, or the faint group's rises to meet the other's.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm.spatial.third_order.density import GivenGates
+
+_NEWTON_STEPS = 3
+_FREEDOM = 10  # the t's; a mixer's posterior has an exponential tail in log v
+
+
+def standard_draws(groups: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """[groups + 1, *shape]: a standard multivariate t, and last a uniform number that chooses the peak."""
+    uniform = 1 - torch.rand(1 + _FREEDOM // 2, *shape, generator=generator, dtype=torch.float32)
+    scale = (-2 / _FREEDOM * uniform[1:].prod(0).log()).clamp_min(1e-6).rsqrt()
+    return torch.cat([torch.randn(groups, *shape, generator=generator, dtype=torch.float32) * scale, uniform[:1]])
+
+
+class Peak(NamedTuple):
+    """The curvature is that of a star, so each surround mixer is independent given the centre's."""
+
+    mode: Tensor
+    root_precision: Tensor
+    """Of the centre's log v, and of each other's given it."""
+    slope: Tensor
+    """How far each other log v follows the centre's."""
+    log_scale: Tensor
+    """The sum of log `root_precision`."""
+
+    @staticmethod
+    def at(mode: Tensor, precision: Tensor, slope: Tensor) -> "Peak":
+        return Peak(mode, precision.sqrt(), slope, precision.log().sum(0) / 2)
+
+    @staticmethod
+    def above(target: GivenGates, start: Tensor) -> "Peak":
+        log_v = start.log()
+        for _ in range(_NEWTON_STEPS):
+            step, precision, slope = _newton(target, log_v)
+            log_v = log_v.addcdiv(step, step.abs().amax(0).clamp_min(1))
+        return Peak.at(log_v, precision, slope)
+
+    def log_mass(self, target: GivenGates) -> Tensor:
+        return target.log_joint(self.mode) - self.log_scale
+
+    def place(self, standard: Tensor) -> Tensor:
+        offset = standard / self.root_precision
+        return self.mode + torch.cat([offset[:1], offset[1:].addcmul(self.slope, offset[0])])
+
+    def log_prob(self, log_v: Tensor) -> Tensor:
+        offset, size = log_v - self.mode, len(log_v)
+        offset[1:] -= self.slope * offset[0]
+        half, distance = (_FREEDOM + size) / 2, (offset * self.root_precision).square().sum(0)
+        constant = math.lgamma(half) - math.lgamma(_FREEDOM / 2) - size / 2 * math.log(_FREEDOM * math.pi)
+        return self.log_scale + (constant - half * (distance / _FREEDOM).log1p())
+
+
+class MixerProposal:
+    """Both peaks, each in proportion to its mass. Usually they are the same."""
+
+    def __init__(self, target: GivenGates) -> None:
+        self.first, self.second = (Peak.above(target, start) for start in _starts(target))
+        odds = self.second.log_mass(target) - self.first.log_mass(target)
+        self.chance = odds.where(~odds.isnan(), 0).sigmoid().clamp(1e-6, 1 - 1e-6)  # of the second
+
+    def place(self, standard: Tensor) -> Tensor:
+        """log v for some `standard_draws`."""
+        return self.second.place(standard[:-1]).where(standard[-1] < self.chance, self.first.place(standard[:-1]))
+
+    def log_prob(self, log_v: Tensor) -> Tensor:
+        first, second = self.first.log_prob(log_v), self.second.log_prob(log_v)
+        top = first.maximum(second)
+        return top + ((1 - self.chance) * (first - top).exp() + self.chance * (second - top).exp()).log()
+
+
+def _starts(target: GivenGates) -> tuple[Tensor, Tensor]:
+    """Mixers that meet only where that surely pays, and mixers that meet where it might."""
+    power, stiffness, total = target.power, target.stiffness, target.stiffness.sum(0, keepdim=True)
+
+    def mode(confinement: Tensor | float) -> Tensor:
+        return (2 * target.energy / (power + (power.square() + 8 * confinement * target.energy).sqrt())).sqrt()
+
+    def lifted(own: Tensor, neighbour: Tensor, tie: Tensor, power: Tensor, keenness: float) -> Tensor:
+        gap = (neighbour - own).clamp_min(0)
+        return own.addcmul(gap, (keenness * tie * gap.square() - power * (gap / own).log1p()).sign().clamp_min(0))
+
+    def met(v: Tensor, keenness: float) -> Tensor:
+        centre = lifted(v[:1], (stiffness * v[1:]).sum(0) / total, total, power[:1], keenness)
+        return torch.cat([centre, lifted(v[1:], centre, stiffness, power[1:], keenness)])
+
+    alone = mode(1)
+    ratio = alone[1:] / alone[0]
+    drag = [
+        (stiffness * (1 - ratio).clamp_min(0).square()).sum(0, keepdim=True),
+        stiffness * (1 - 1 / ratio).clamp_min(0).square(),
+    ]
+    return met(mode(1 + torch.cat(drag)), 1), met(alone, 1.5)
+
+
+def _newton(target: GivenGates, log_v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A step towards the mode, and the curvature, without the terms that could make it indefinite."""
+    v = log_v.exp()
+    squared, product, spring = v.square(), v[0] * v[1:], 2 * target.stiffness
+    fit, confined, cross = target.energy / squared, 2 * target.confinement * squared, target.cross / product
+    pull = spring * (v[0] - v[1:])
+    on_centre, on_surround, bent = pull * v[0], pull * v[1:], cross.clamp_min(0)
+
+    gradient = fit - confined - target.power
+    gradient[0] += (cross - on_centre).sum(0)
+    gradient[1:] += cross + on_surround
+    precision = 2 * (fit + confined.clamp_min(0))
+    precision[0] += (bent.addcmul(spring, squared[0]) + on_centre.clamp_min(0)).sum(0)
+    precision[1:] += bent.addcmul(spring, squared[1:]) - on_surround.clamp_max(0)
+    precision.clamp_min_(1)
+
+    tie = spring * product - cross
+    slope = tie / precision[1:]
+    precision[0] = (precision[0] - (slope * tie).sum(0)).clamp_min(1)
+    gradient[0] += (slope * gradient[1:]).sum(0)
+    step = gradient / precision
+    step[1:] += slope * step[0]
+    return step, precision, slope

@@ -1,0 +1,94 @@
+"""The paper's inference: Pyro's No-U-Turn sampler, on the same density as everything else."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm.spatial.sampling import generator_for
+from divnorm.spatial.third_order.density import Density, GivenGates
+from divnorm.spatial.third_order.mixers import Peak
+
+CHAINS, WARMUP = 4, 300
+
+
+class Chains(NamedTuple):
+    """Draws are [latent variables, chains, draws, copies], and diagnostics are for the worst variable."""
+
+    log_v: Tensor
+    z: Tensor
+    r_hat: float
+    effective_draws: float
+    diverging: Tensor
+    """[chains, draws]"""
+
+
+def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup: int, seed: int) -> Chains:
+    """`draws` in each chain, for one stimulus whose copies have `forms` [forms, copies].
+
+    Nearly all of Pyro's time is overhead, so the independent posteriors of the copies are sampled as one.
+    """
+    from pyro.infer import MCMC, NUTS
+    from pyro.ops import stats
+
+    if min(draws, warmup) < 4 or chains < 1:
+        raise ValueError("NUTS needs at least one chain, with at least 4 draws and 4 steps of warm-up.")
+    groups = density.gates + 1
+
+    def potential(latent: dict[str, Tensor]) -> Tensor:
+        target = density.terms.given_gates(forms, latent["x"][groups:])
+        frame = _frame(target)
+        return (frame.log_scale - target.log_joint(frame.place(latent["x"][:groups]))).sum()
+
+    samples, diverging = [], torch.zeros(chains, draws, dtype=torch.bool)
+    for chain in range(chains):
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(generator_for(seed, chain).initial_seed())
+            start = torch.randn(groups + density.gates, forms.shape[1]).to(forms)
+            kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)
+            sampler = MCMC(kernel, draws, warmup, initial_params={"x": start}, disable_progbar=True)
+            sampler.run()
+        samples.append(sampler.get_samples()["x"])
+        diverging[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
+
+    standard, z = torch.stack(samples).movedim(2, 0).split([groups, density.gates])
+    log_v = _frame(density.terms.given_gates(forms[:, None, None], z)).place(standard)
+    x = torch.cat([log_v, z]).movedim(0, 2)
+    halves = torch.cat([x[:, : draws // 2], x[:, -(draws // 2) :]])
+    r_hat, effective = float(stats.gelman_rubin(halves).max()), float(stats.effective_sample_size(halves).min())
+    return Chains(log_v, z, r_hat, effective, diverging)
+
+
+def _frame(target: GivenGates) -> Peak:
+    """Smooth coordinates in which the mixers are roughly standard normal whatever the gates.
+
+    In log v itself, a gate that turns on narrows the posterior tenfold, and NUTS diverges in that funnel.
+    """
+    alone, own = 0.5 * (target.energy / (target.power + 1)).log(), 2 * (target.power + 1)
+    tie = 2 * target.stiffness * (alone[0] + alone[1:]).exp()
+    slope = tie / (tie + own[1:])
+    precision = own[:1] + (slope * own[1:]).sum(0)
+    centre = (own[0] * alone[0] + (slope * own[1:] * alone[1:]).sum(0)) / precision
+    mode = torch.cat([centre, alone[1:] + slope * (centre - alone[1:])])
+    return Peak.at(mode, torch.cat([precision, tie + own[1:]]), slope)
+
+
+def diagnostics(runs: list[Chains]) -> dict[str, list[float]]:
+    """Each stimulus's, with a warning that names those whose chains cannot be relied on."""
+    found = {
+        "r_hat": [run.r_hat for run in runs],
+        "effective_draws": [run.effective_draws for run in runs],
+        "divergences": [float(run.diverging.sum()) for run in runs],
+    }
+    poor = [
+        f"{number} (R-hat {run.r_hat:.2f}, {int(run.diverging.sum())} divergences)"
+        for number, run in enumerate(runs)
+        if not run.r_hat < 1.05 or run.diverging.any()
+    ]
+    if poor:
+        warnings.warn(
+            f"NUTS mixed poorly for stimuli {', '.join(poor)}. Raise draws and warmup, or use the default method.",
+            stacklevel=3,
+        )
+    return found
