@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import settings
@@ -23,4 +25,5 @@ def launches(monkeypatch):
         launch(kernel, *constants, **arguments)
 
     monkeypatch.setattr(simd, "launch", spy)
+    monkeypatch.setattr(sys.modules["divnorm.simd.samplewise"], "launch", spy)
     return calls

@@ -60,3 +60,10 @@ def python(code, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def integral_over_plane(log_prob, points):
+    """That of an even density in two dimensions, on a grid that is fine near the axes."""
+    log_size = torch.linspace(-13, 4.5, points, dtype=torch.float64)
+    k = torch.cartesian_prod(log_size.exp(), torch.cat([log_size.exp(), -log_size.exp()]))
+    return 2 * float((log_prob(k).exp() * k.prod(1).abs()).sum() * (log_size[1] - log_size[0]) ** 2)

@@ -83,7 +83,12 @@ def _decode(path: Path) -> NDArray[Any]:
                 _check_size(page.imagewidth, page.imagelength)
                 pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
                 return _upright(pixels, page.tags.valueof("Orientation", 1))
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as image:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and then garbles it if it is rotated.
+    with (
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        path.open("rb") as stream,
+        Image.open(stream) as image,
+    ):
         _check_size(*image.size)
         upright = ImageOps.exif_transpose(image)
         if upright.mode == "I" and image.format != "TIFF":  # Pillow widens the 16 bits of some formats

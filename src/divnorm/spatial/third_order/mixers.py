@@ -89,7 +89,9 @@ def _starts(target: GivenGates) -> tuple[Tensor, Tensor]:
 
     def lifted(own: Tensor, neighbour: Tensor, tie: Tensor, power: Tensor, keenness: float) -> Tensor:
         gap = (neighbour - own).clamp_min(0)
-        return own.addcmul(gap, (keenness * tie * gap.square() - power * (gap / own).log1p()).sign().clamp_min(0))
+        return own.addcmul(
+            gap, (keenness * tie * gap.square() - power.clamp_min(1) * (gap / own).log1p()).sign().clamp_min(0)
+        )
 
     def met(v: Tensor, keenness: float) -> Tensor:
         centre = lifted(v[:1], (stiffness * v[1:]).sum(0) / total, total, power[:1], keenness)
@@ -118,11 +120,13 @@ def _newton(target: GivenGates, log_v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     precision = 2 * (fit + confined.clamp_min(0))
     precision[0] += (bent.addcmul(spring, squared[0]) + on_centre.clamp_min(0)).sum(0)
     precision[1:] += bent.addcmul(spring, squared[1:]) - on_surround.clamp_max(0)
-    precision.clamp_min_(1)
+    # A group of one coefficient leaves log v flat from log |k| to 0. Its width, not its curvature, must count.
+    least = (1 / (1 + 0.4 * log_v.square())).where(target.power == 0, 1)
+    precision = precision.maximum(least)
 
     tie = spring * product - cross
     slope = tie / precision[1:]
-    precision[0] = (precision[0] - (slope * tie).sum(0)).clamp_min(1)
+    precision[0] = (precision[0] - (slope * tie).sum(0)).maximum(least[0])
     gradient[0] += (slope * gradient[1:]).sum(0)
     step = gradient / precision
     step[1:] += slope * step[0]

@@ -97,14 +97,15 @@ def correlations(table: pd.DataFrame) -> Plate:
             axes.plot(
                 *np.array([place - along, place + along]).T,
                 color=_COLOURS[gate],
-                linewidth=14 * row.correlation,
+                linewidth=10 * row.correlation,
                 solid_capstyle="butt",
             )
             axes.text(*1.55 * place, f"{row.correlation:.2f}", ha="center", va="center", fontsize="small")
         axes.set(title=f"Gate {gate}°", xlim=(-1.9, 1.9), ylim=(-1.9, 1.9), aspect="equal")
         axes.axis("off")
     caption = (
-        "With one gate fully on, the canonical correlation of g between the centre pair of that orientation (black) "
-        "and the pair at each surround position. Neighbouring filters overlap, which accounts for a part of it."
+        "With one gate on and the others shut, the canonical correlation of g between the centre pair of that "
+        "orientation (black) and the pair at each surround position. "
+        "Neighbouring filters overlap, which accounts for a part of it."
     )
     return Plate("surround-correlations", "Learned correlations", caption, figure)

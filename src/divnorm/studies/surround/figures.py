@@ -39,7 +39,7 @@ def tuning(tables: Tables, violins: Mapping[tuple[str, str], dict[float, Any]], 
         above.legend(loc="upper right", fontsize="small")
         below.axhline(1, color="black", linestyle=":", linewidth=0.8)
         below.set(**_ANGLES)
-    grid[0].set(ylabel="Response / peak", ylim=(0, 1.9))
+    grid[0].set(ylabel="Response / peak", ylim=(0, 1.65))
     grid[3].set(ylabel="Response / centre alone", ylim=(0, None))
     caption = (
         "Above: a disc of growing size. Below: an 11 px centre at 30% contrast in an annulus, where 0° is parallel. "
@@ -94,7 +94,7 @@ def _recorded(cells: pd.DataFrame) -> Plate:
     for axes, (kind, name, cell) in zip(grid, shown, strict=False):
         curves = list(cell.groupby("condition"))
         lines = [axes.plot(curve.x, curve.y, "o-")[0] for _, curve in curves]
-        axes.legend(lines, [condition[:30] for condition, _ in curves], fontsize="x-small")
+        axes.legend(lines, [condition[:30] for condition, _ in curves], fontsize="x-small", frameon=True)
         axes.set_title(name[:45], fontsize="small")
         axes.set(xlabel=labels[kind], ylabel="Response", ylim=(min(0, cell.y.min()), None))
     for axes in grid[len(shown) :]:

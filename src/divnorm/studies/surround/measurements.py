@@ -117,13 +117,14 @@ def gates(models: Mapping[str, Any], seed: int) -> pd.DataFrame:
 
 
 def correlations(model: ThirdOrder) -> pd.DataFrame:
-    """With one gate fully on: the largest correlation between the centre pair of its orientation and each other."""
-    rows = []
-    for gate, precision in enumerate(model.joint):
-        covariance = torch.linalg.inv(precision)
+    """With one gate on and the rest shut: the canonical correlation of its centre pair with each surround pair."""
+    rows, density = [], model.density()
+    on = density.prior.gates(model.coupling.new_zeros(density.gates))
+    for gate, covariance in enumerate(torch.linalg.inv(density.precision(on.diag()))):
         centre = slice(2 * gate, 2 * gate + 2)
         for position in range(8):
-            other = slice(8 + 2 * position, 10 + 2 * position)
+            first = 8 + 16 * gate + 2 * position
+            other = slice(first, first + 2)
             left, right = (torch.linalg.inv(torch.linalg.cholesky(covariance[pair, pair])) for pair in (centre, other))
             canonical = torch.linalg.svdvals(left @ covariance[centre, other] @ right.T)[0]
             rows.append((ORIENTATIONS[gate], 45 * position, float(canonical)))

@@ -1,0 +1,107 @@
+"""Responses of the shipped models: their errors are honest, and they agree with NUTS."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import divnorm as dn
+from divnorm.bench import inference
+from divnorm.errors import ConvergenceError
+from divnorm.stimuli import Grating, display
+
+NAMES = ["gsm-bsds500", "mgsm-bsds500", "third-order-bsds500"]
+GRATINGS = torch.stack([display(Grating(diameter=d, contrast=c)) for d in (3, 8, 21) for c in (0.003, 0.1, 1)])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return dn.load("third-order-bsds500")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_column_0_is_vertical_and_the_others_follow(name):
+    rates = dn.load(name).respond(torch.stack([display(Grating(orientation=x)) for x in (0, 45, 90, 135)]))
+    assert (rates.argmax(1).tolist(), rates.dtype) == ([0, 1, 2, 3], torch.float32)
+    assert dn.load(name).notes["command"].startswith("divnorm fit images")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_blank_gives_zero_and_faint_input_grows_from_it_in_proportion(name):
+    model = dn.load(name)
+    assert not model.respond(torch.tensor([0, 0.37, 1]).view(3, 1, 1).expand(3, 21, 21)).any()
+    faint = torch.stack([0.5 + c * Grating().modulation() for c in (1e-6, 1e-5)])
+    low, high = model.respond(faint)[:, 0].tolist()
+    assert 0 < high < 0.05 * model.response_scale
+    assert high / low == pytest.approx(10, rel=0.1)
+
+
+def test_a_response_is_the_amplitude_of_the_noise_averaged_posterior_mean():
+    model = dn.load("mgsm-bsds500")
+    for patch, rates in zip(GRATINGS[:4], model.respond(GRATINGS[:4], tolerance=0.003), strict=True):
+        means = model.posterior_mean(model.filters.observe(patch.expand(20_000, 21, 21)))
+        expected = means[:, :8].mean(0).view(4, 2).norm(dim=1).float()
+        torch.testing.assert_close(rates, expected, rtol=0.01, atol=0.03 * model.response_scale)
+
+
+def test_the_stated_error_is_met_and_is_the_scatter_between_seeds(model):
+    found = [model.estimate(GRATINGS, seed=seed) for seed in range(12)]
+    values, errors = (torch.stack([x[i] for x in found]) for i in (0, 1))
+    allowed = (0.01 * values).clamp_min(0.005 * model.response_scale)
+    assert (errors <= allowed).all()
+    assert (values.std(0) < 1.3 * allowed[0]).all()
+    assert 0.7 < (values.std(0) / errors.mean(0))[:, 0].median() < 1.3
+
+
+def test_an_answer_is_seeded_and_does_not_depend_on_its_batch(model):
+    together = model.respond(GRATINGS)
+    assert torch.equal(together, model.respond(GRATINGS))
+    torch.testing.assert_close(torch.cat([model.respond(x[None]) for x in GRATINGS]), together, rtol=1e-3, atol=1e-5)
+    assert model.respond(GRATINGS[:0]).shape == (0, 4)
+
+
+def test_past_the_limit_on_draws_the_stimuli_are_named(model):
+    patches = torch.cat([torch.ones(1, 21, 21), GRATINGS[-2:]])
+    with pytest.raises(ConvergenceError, match="Stimuli 1, 2 did not") as error:
+        model.respond(patches, tolerance=1e-6, absolute_tolerance=0, max_draws=100_000)
+    assert error.value.stimuli == (1, 2)
+
+
+def test_the_work_in_hand_does_not_grow_with_the_number_of_stimuli(model, launches):
+    model.respond(GRATINGS[-1].expand(300, 21, 21))
+    assert max(arguments["result"][0].numel() for _, arguments in launches) <= 1 << 16
+
+
+def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model):
+    from divnorm.bench.numpyro_rival import sampler
+
+    extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21)]))
+    k, density = torch.cat([inference.stimuli(model)[::4], extremes, 30 * extremes[2:3]]), model.density()
+    chains = sampler(density, warmup=500, draws=1500, accept=0.9)
+    means = np.stack([chains(density.forms(model.split(k)), seed).mean(1) for seed in range(8)])
+    ours = (model.posterior_mean(k, tolerance=0.002) / k)[:, 0].numpy()
+    error = np.hypot(means.std(0, ddof=1) / 8**0.5, 0.002 * ours)
+    assert (abs(ours - means.mean(0)) < 4 * error).all()
+    assert np.median(error / ours) < 0.005
+
+
+def test_pyro_agrees_and_arviz_reads_both(model):
+    with warnings.catch_warnings(action="ignore"):  # its notices of future changes
+        import arviz
+
+    k = model.filters.observe(GRATINGS[-1:])
+    fast = model.posterior(k, draws=2000)
+    slow = model.posterior(k, method="nuts", draws=150, warmup=100, chains=2)
+    assert dict(slow.w.sizes) == {"chain": 2, "draw": 150, "stimulus": 1, "gate": 4}
+    assert slow.r_hat.item() == pytest.approx(float(arviz.rhat(np.log(slow[["v", "w"]])).to_array().max()), abs=0.05)
+    assert float(arviz.ess(fast).v.min()) > 1000
+    np.testing.assert_allclose(fast.g.mean("draw")[0], model.posterior_mean(k), rtol=0.04)
+    difference = abs(slow.v.mean(("chain", "draw")) - fast.v.mean(("chain", "draw")))
+    assert (difference < 4 * arviz.mcse(slow).v + 0.01 * fast.v.mean(("chain", "draw"))).all()
+
+
+def test_nuts_responds_and_warns_of_short_chains(model):
+    with pytest.warns(UserWarning, match="mixed poorly for stimuli 0"):
+        rates = model.respond(GRATINGS[-1:], method="nuts", draws=20, warmup=30, noise_pairs=2)
+    torch.testing.assert_close(rates, model.respond(GRATINGS[-1:]), rtol=0.15, atol=0.005)

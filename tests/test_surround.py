@@ -1,0 +1,85 @@
+"""The surround study, and the recordings that it reads."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import skimage.data
+
+from divnorm.cli import main
+from divnorm.errors import DataError
+from divnorm.stimuli.cells import read_cells
+from divnorm.studies.surround import fits, measurements
+
+CELLS = """dataset,condition,x_name,x,y
+=cell $\\bad$ <b>,disk,diameter_deg,0.5,10.5
+=cell $\\bad$ <b>,disk,diameter_deg,1,20
+=cell $\\bad$ <b>,disk,diameter_deg,4,12.25
+other,centre_only,orientation_deg,0,30
+other,annulus,orientation_deg,-90,27
+other,annulus,orientation_deg,0,12
+"""
+
+
+def cells_from(text, folder):
+    (folder / "cells.csv").write_bytes(text.encode())
+    return read_cells(folder / "cells.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CELLS.replace(",", ";").replace(".", ","),
+        CELLS.replace(",", "\t"),
+        "\ufeff" + CELLS.replace("\n", "\r\n"),
+        "V1 cells, 2002\n\n" + CELLS.replace("\n", "\n,,,,\n\n"),
+        CELLS.replace("dataset,condition,x_name,x,y", "Dataset, CONDITION ,X name,X,Y").replace("diameter", "Diameter"),
+        CELLS + "other,annulus,orientation_deg,45,\nOther,Annulus,orientation_deg,0,12\n",
+    ],
+)
+def test_recordings_as_people_save_them_give_the_same_curves(text, tmp_path):
+    cells = cells_from(text, tmp_path)
+    pd.testing.assert_frame_equal(cells, cells_from(CELLS, tmp_path))
+    assert cells.y.tolist() == [10.5, 20, 12.25, 27, 12, 30]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CELLS.replace(",20", ',"1,200"'), "y on line 3"),
+        (CELLS.replace("10.5", "10,5"), "Line 2 .* 6 fields"),
+        (CELLS.replace("diameter_deg", "radius"), "x_name on line 2"),
+        (CELLS.replace(",y", ",rate"), "no header"),
+        (CELLS.partition("\n")[0], "no rows"),
+    ],
+)
+def test_ambiguous_recordings_are_refused(text, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        cells_from(text, tmp_path)
+
+
+def test_the_shipped_fits_meet_their_claims_and_names_stay_text(tmp_path):
+    cells_from(CELLS, tmp_path)
+    assert (
+        main(["run", "surround", "--recordings", str(tmp_path / "cells.csv"), "--out", str(run := tmp_path / "run")])
+        == 0
+    )
+    assert [claim["holds"] for claim in json.loads((run / "claims.json").read_bytes())] == [True] * 5
+    assert "<b>" not in (run / "report.html").read_text(encoding="utf-8")
+    assert pd.read_csv(run / "tables" / "recorded-cells.csv").dataset[0] == "'=cell $\\bad$ <b>"
+
+
+def test_own_images_are_split_fitted_once_and_tested(tmp_path, monkeypatch):
+    camera = (Path(skimage.data.__file__).parent / "camera.png").read_bytes()
+    for number in range(10):
+        (tmp_path / f"{number}.png").write_bytes(camera)
+    fitting = replace(fits.Fitting.of(tmp_path, 0, quick=True), patches=2000, held_out_patches=200, steps=20)
+    assert [file.stem for file in fitting.splits["test"]] == ["0", "5"]
+    assert not set(fitting.splits["test"]) & set(fitting.splits["train"])
+    fitting.models(tmp_path)
+    monkeypatch.delattr(fits, "fit_images")
+    table = measurements.likelihood(fitting.models(tmp_path), fitting.held_out(), 0).set_index("model")
+    assert table.over_mgsm.tolist() == pytest.approx((table.nats - table.nats["mgsm"]).tolist(), abs=1e-4)
+    assert table.nats.between(50, 300).all()

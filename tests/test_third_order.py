@@ -1,0 +1,148 @@
+"""The third-order density against its definition, and its fits against their own samples."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from helpers import integral_over_plane
+from torch.distributions import MultivariateNormal, Normal
+
+import divnorm as dn
+
+GROUPS = [[0, 3], [1, 2, 6], [5, 4]]
+
+
+def third_order(groups=GROUPS, coupling=3.0, **options):
+    model = dn.ThirdOrder(groups, **options)
+    for blocks, strength in (model.own, 0.3), (model.joint, 3):
+        factors = [torch.randn_like(block) for block in blocks]
+        blocks.assign(strength * x @ x.T / len(x) + 0.5 * torch.eye(len(x)) for x in factors)
+    model.coupling *= coupling / model.coupling
+    model.is_fitted = True
+    return model
+
+
+def test_the_density_is_the_definition_with_the_full_precision_matrix():
+    model = third_order()
+    density, (k, log_v, z) = model.density(), (torch.randn(n, dtype=torch.float64) for n in (7, 3, 2))
+    v, w = log_v.exp(), density.prior.gates(z)
+    precision = torch.block_diag(*model.own) / (1 + w.sum())
+    for i, both in enumerate([torch.tensor([0, 1, 2, 3, 4]), torch.tensor([0, 1, 5, 6])]):
+        dense = torch.block_diag(*model.own)
+        dense[both[:, None], both] = model.joint[i]
+        precision += w[i] / (1 + w.sum()) * dense
+    scales = v.repeat_interleave(torch.tensor([2, 3, 2]))
+    g = k[[0, 3, 1, 2, 6, 5, 4]] / scales
+    expected = (
+        MultivariateNormal(0 * g, precision_matrix=precision).log_prob(g)
+        - scales.log().sum()
+        - (v.square().sum() + (3 * w * (v[0] - v[1:]) ** 2).sum() + density.prior.log_normalizer())
+        + Normal(0, 1).log_prob(z).sum()
+        + log_v.sum()
+    )
+    torch.testing.assert_close(density.log_joint(density.forms(model.split(k)), log_v, z), expected)
+    torch.testing.assert_close(density.precision(w[:, None])[0], precision)
+
+
+@pytest.mark.parametrize("gates", ["on-off", "log-normal", "constant"])
+@pytest.mark.parametrize("preserve_variance", [False, True])
+def test_the_prior_has_the_normalizer_and_moments_of_plain_monte_carlo(gates, preserve_variance):
+    prior = third_order(coupling=0.5, gates=gates, preserve_variance=preserve_variance).density().prior
+    v, w = 1.2 * torch.randn(3, 600_000).double().abs(), prior.gates(torch.randn(2, 600_000).double())
+    stiffness, confinement = prior.mixer_terms(w)
+    energy = (confinement * v**2).sum(0) + (stiffness * (v[0] - v[1:]) ** 2).sum(0)
+    weights = (-energy - (Normal(0, 1.2).log_prob(v) + math.log(2)).sum(0)).exp()
+    assert prior.log_normalizer().exp().item() == pytest.approx(weights.mean().item(), rel=0.02)
+    for drawn, weighed in zip(prior.sample(8000, torch.default_generator), (v, w), strict=True):
+        torch.testing.assert_close(drawn.log().mean(1), weighed.log() @ weights / weights.sum(), atol=0.1, rtol=0)
+
+
+def test_without_coupling_the_normalizer_is_that_of_half_gaussians():
+    assert third_order(coupling=1e-30).density().prior.log_normalizer().item() == pytest.approx(
+        3 * math.log(math.pi**0.5 / 2)
+    )
+
+
+def test_the_variance_terms_keep_a_strongly_coupled_mixers_mean_square():
+    def mean_square(preserve):
+        prior = third_order(coupling=1e4, gates="constant", preserve_variance=preserve).density().prior
+        return prior.sample(8000, torch.default_generator)[0].square().mean().item()
+
+    assert [mean_square(False), mean_square(True)] == pytest.approx([1 / 6, 1 / 2], rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"gates": "log-normal", "preserve_variance": True}])
+def test_the_density_integrates_to_one(options):
+    assert integral_over_plane(partial(third_order([1, 1], **options).log_prob, tolerance=0.02), 36) == pytest.approx(
+        1, abs=0.01
+    )
+
+
+def test_the_compiled_sampler_is_the_torch_one(launches):
+    model = third_order()
+    k = model.sample(20)
+    compiled, count = (model.log_prob(k), model.posterior_mean(k)), len(launches)
+    with dn.reference_loop():
+        torch.testing.assert_close((model.log_prob(k), model.posterior_mean(k)), compiled, atol=2e-3, rtol=2e-3)
+    assert len(launches) == count > 0
+
+
+def test_both_peaks_of_the_mixers_are_found():
+    """With constant gates the posterior is a double integral. It has two peaks at middling contrast ratios."""
+    model = third_order([8, 16], coupling=40, gates="constant")
+    density, grid = model.density(), torch.linspace(-9, 2, 700, dtype=torch.float64)
+    log_v = torch.cartesian_prod(grid, grid).T
+    scales = [
+        (3 * centre, 3 * surround)
+        for x in (1, 0.3, 0.1, 0.03, 0.01)
+        for centre, surround in ((x, 1), (1, x), (x / 2, 0.4), (0.4, x / 2))
+    ]
+    k = torch.randn(24).double() * torch.tensor(scales).repeat_interleave(torch.tensor([8, 16]), 1) / 3
+    for own, log_prob, gain in zip(k, model.log_prob(k, tolerance=0.01), model.posterior_mean(k) / k, strict=True):
+        joint = density.log_joint(density.forms(model.split(own[None])), log_v, 0 * log_v[:1])
+        exact = joint.logsumexp(0) + 2 * (grid[1] - grid[0]).log() + 0.5 * math.log(2 * math.pi)
+        assert log_prob.item() == pytest.approx(exact.item(), abs=0.04)
+        torch.testing.assert_close(gain[[0, 8]], (-log_v).exp() @ joint.softmax(0), rtol=0.03, atol=0)
+
+
+@pytest.fixture(scope="module")
+def truth():
+    torch.manual_seed(1)
+    model = third_order(coupling=10.0)
+    return model, model.sample(30_000, seed=0), model.sample(2000, seed=1)
+
+
+def test_a_fit_recovers_the_parameters_of_its_own_samples(truth):
+    true, k, held_out = truth
+    fitted = dn.ThirdOrder(GROUPS).fit(k, steps=900)
+    assert (true.log_prob(held_out) - fitted.log_prob(held_out)).mean().abs() < 0.015
+    assert (fitted.coupling / true.coupling).log().abs().max() < 0.7
+    for ours, theirs in zip([*fitted.own, *fitted.joint], [*true.own, *true.joint], strict=True):
+        assert (ours - theirs).norm() < 0.15 * theirs.norm()
+
+
+def test_the_papers_objective_learns(truth):
+    true, k, held_out = truth
+    fits = (
+        dn.ThirdOrder(GROUPS, gates="log-normal").fit(k, objective="elbo", steps=n, batch_size=500) for n in (1, 1500)
+    )
+    start, end = ((true.log_prob(held_out) - fit.log_prob(held_out)).mean() for fit in fits)
+    assert 0 < end < start / 2
+
+
+def test_a_fit_is_seeded(truth):
+    fits = [dn.ThirdOrder(GROUPS).fit(truth[1][:500], steps=5, seed=seed).coupling for seed in (0, 0, 1)]
+    assert torch.equal(fits[0], fits[1])
+    assert not torch.equal(fits[0], fits[2])
+
+
+@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM, dn.ThirdOrder])
+def test_models_of_other_features_are_saved_whole(kind, truth, tmp_path):
+    model, k = kind(groups=GROUPS), truth[1][:300]
+    with pytest.raises(ValueError, match="not fitted"):
+        dn.save(model, tmp_path / "model")
+    dn.save(model.fit(k, **({"steps": 2} if kind is dn.ThirdOrder else {})), tmp_path / "model")
+    for loaded in dn.load(tmp_path / "model"), dn.load(tmp_path / "model", into=kind(groups=GROUPS)):
+        assert torch.equal(loaded.log_prob(k[:5]), model.log_prob(k[:5]))
+    assert dn.load(tmp_path / "model").notes == model.notes
