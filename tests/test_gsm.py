@@ -96,11 +96,13 @@ def test_the_mgsm_posterior_mean_is_that_of_its_draws():
     )
 
 
-def test_blank_rows_do_not_distort_a_fit():
-    k = mgsm([2, 2]).sample(2000)
-    with pytest.warns(UserWarning, match="Left out 500 of 2,500 rows"):
-        fitted = dn.MGSM([2, 2]).fit(torch.cat([k, k[:500] * torch.tensor([1, 1, 0, 0])]))
-    assert torch.equal(fitted.joint[0], dn.MGSM([2, 2]).fit(k).joint[0])
+@pytest.mark.parametrize("make", [dn.MGSM, dn.ThirdOrder])
+def test_rectified_features_do_not_collapse_a_fit(make):
+    k = mgsm([2, 3, 2]).sample(3000).relu()
+    with pytest.warns(UserWarning, match="exact zeros"):
+        fitted = make([2, 3, 2]).fit(k, **({"steps": 300} if make is dn.ThirdOrder else {}))
+    assert max(torch.linalg.cond(block) for block in fitted.own) < 1e5
+    assert fitted.posterior_mean(k[:100]).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,29 @@ def test_an_answer_is_seeded_and_does_not_depend_on_its_batch(model):
     assert model.respond(GRATINGS[:0]).shape == (0, 4)
 
 
+def test_the_callers_autocast_and_inference_mode_change_nothing(model):
+    fresh, k = dn.load("third-order-bsds500"), model.sample(200)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        rates = fresh.respond(GRATINGS[-2:])
+        fitted = dn.ThirdOrder(filters=model.filters).fit(k.clone(), steps=2)
+    assert torch.equal(rates, model.respond(GRATINGS[-2:]))
+    assert fitted.is_fitted
+    assert not fresh.density().terms.log_scale.is_inference()
+
+
+def test_the_likelihood_of_an_edge_has_its_stated_error(model):
+    k = model.filters.observe((torch.arange(21) > 14).float().expand(1, 21, 21))
+    errors = torch.cat([model.log_prob(k, seed=seed) for seed in range(30)]) - model.log_prob(k, tolerance=0.005)
+    assert errors.square().mean().sqrt() < 0.06
+
+
+def test_stiff_constant_gates_are_resolved_where_peaks_merge():
+    model = dn.load("third-order-bsds500")
+    model.gate_prior, model.coupling = torch.tensor([2.5, 0, 0, 0]), torch.tensor([3.0, 10, 3, 10])
+    found = model.estimate(torch.stack([display(Grating(diameter=d / 2)) for d in range(8, 13)]))
+    assert (found.error[:, 0] < 0.01 * found.value[:, 0]).all()
+
+
 def test_past_the_limit_on_draws_the_stimuli_are_named(model):
     patches = torch.cat([torch.ones(1, 21, 21), GRATINGS[-2:]])
     with pytest.raises(ConvergenceError, match="Stimuli 1, 2 did not") as error:

@@ -1,5 +1,6 @@
 """Image files in their many forms, and the filters that read them."""
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -30,6 +31,12 @@ FORMS = {
     **dict.fromkeys(["upper.PNG", "a.bmp", "a.gif", "a.pgm", "a.TIF"], lambda path: Image.fromarray(GREY).save(path)),
     **dict.fromkeys(
         ["16.png", "16.tif", "16.pgm"], lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path)
+    ),
+    "rgb16.png": lambda path: path.write_bytes(imagecodecs.png_encode(RGB.astype(np.uint16) * 257)),
+    "inverted.tif": lambda path: tifffile.imwrite(path, 65535 - GREY.astype(np.uint16) * 257, photometric="miniswhite"),
+    "packed.tif": lambda path: tifffile.imwrite(path, np.float32(GREY / 255), byteorder=">", compression="lzw"),
+    "extra.tif": lambda path: tifffile.imwrite(
+        path, np.dstack([RGB, 0 * GREY]) / 255, photometric="rgb", extrasamples=[0]
     ),
     "lzw.tif": lambda path: Image.fromarray(RGB).save(path, compression="tiff_lzw"),
     "rgb16.tiff": lambda path: tifffile.imwrite(path, RGB.astype(">u2") * 257, byteorder=">"),
@@ -72,6 +79,8 @@ def test_patches_are_seeded_parts_of_the_images_and_strays_are_passed_over(tmp_p
     [
         ("text.jpg", lambda path: path.write_text("not an image"), "cannot be used"),
         ("text.tif", lambda path: path.write_text("not an image"), "cannot be used"),
+        ("stub.tif", lambda path: path.write_bytes(b"II*\0"), "cannot be used"),
+        ("dark-rgb.png", lambda path: path.write_bytes(imagecodecs.png_encode(RGB.astype(np.uint16))), "above 255"),
         ("cut.png", lambda path: path.write_bytes(path.with_name("a.png").read_bytes()[:300]), "truncated"),
         ("small.png", lambda path: Image.fromarray(GREY[:20]).save(path), "25x20 pixels"),
         ("range.tif", lambda path: tifffile.imwrite(path, np.float32(GREY)), "from 0 to 255"),

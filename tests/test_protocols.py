@@ -51,6 +51,13 @@ def test_surround_orientation_is_relative_to_the_centre_and_units_can_be_chosen(
     )
 
 
+def test_a_simple_cell_of_any_phase_sees_the_centre():
+    odd = Grating(phase=90, diameter=9).modulation().flatten().float()
+    responses = lab.surround_orientation(lambda images: ((images - 0.5).flatten(1) @ odd).relu())
+    assert responses.values == pytest.approx(responses.centre_alone)
+    assert responses.centre_alone > 1
+
+
 def test_c50_and_masking_of_the_normalization_equation():
     def cell(images):
         test, mask = amplitude(images, 0) ** 2, amplitude(images, 90) ** 2

@@ -19,6 +19,7 @@ CASES = {
     "batches": networks.batch_making,
     "memory": networks.peak_memory,
     "inference": inference.posteriors,
+    "respond": inference.responses,
 }
 
 

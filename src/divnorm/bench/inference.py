@@ -6,6 +6,7 @@ is the posterior variance over the variance of those estimates, so no method is 
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import skimage.data
 import torch
 from torch import Tensor
 
-from divnorm.bench.timing import OURS, Result
+from divnorm.bench.timing import OURS, Result, check_agreement, peaks, race
 from divnorm.lab.grating_protocols import CENTRE, size_displays, surround_displays
 from divnorm.spatial.third_order import nuts
 from divnorm.stimuli.photographs import random_patches
@@ -24,15 +25,19 @@ from divnorm.store.models import load
 Method = Callable[[Tensor, int], Any]
 """(coefficients, seed) -> an estimate for each row."""
 
+_WARM_UP = 1 / 6  # of each NUTS run
 _PHOTOGRAPHS = ("astronaut.png", "camera.png", "coffee.png", "chelsea.png")
+
+
+def _natural(count: int) -> Tensor:
+    return random_patches([Path(skimage.data.__file__).parent / name for name in _PHOTOGRAPHS], count)
 
 
 def stimuli(model: Any) -> Tensor:
     """The noisy coefficients of 48 natural patches and 16 gratings."""
-    natural = random_patches([Path(skimage.data.__file__).parent / name for name in _PHOTOGRAPHS], 48)
     discs, rings = size_displays(CENTRE, (3, 7, 11, 21), (0.01, 0.1, 1)), surround_displays(CENTRE, (0, 30, 60, 90))
     gratings = [torch.from_numpy(x.sel(phase=0).values).reshape(-1, 21, 21) for x in (discs, rings)]
-    return model.filters.observe(torch.cat([natural, *gratings]))
+    return model.filters.observe(torch.cat([_natural(48), *gratings]))
 
 
 def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
@@ -44,7 +49,7 @@ def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
         return (model.posterior_mean(k, seed=seed)[:, 0] / k[:, 0]).numpy()
 
     def pyro(k: Tensor, seed: int) -> Any:
-        runs = [nuts.run_chains(density, own[:, None], 200, 1, 100, seed) for own in density.forms(model.split(k)).T]
+        runs = [nuts.run_chains(density, own[:, None], 250, 1, 50, seed) for own in density.forms(model.split(k)).T]
         return [float((-run.log_v[0]).exp().mean()) for run in runs]
 
     ours(k, 0)
@@ -65,6 +70,21 @@ def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
         yield from _compare("3 posteriors", k[few], inverse[:, few], {OURS: ours, "Pyro NUTS": pyro}, 6)
 
 
+def responses(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
+    """`respond` itself, which also averages over the observation noise."""
+    model = load("third-order-bsds500")
+    for count in 1, 1000:
+        yield race(f"Respond: {count:,} natural patches", {OURS: partial(model.respond, _natural(count))}, 3)
+    if slow_rivals:
+        jobs = {f"{count:,} stimuli": partial(_respond_to_noise, count) for count in (1000, 100_000)}
+        yield from peaks("Memory: respond, to one patch of white noise repeated", jobs)
+
+
+def _respond_to_noise(count: int) -> None:
+    patch = torch.rand(21, 21, generator=torch.Generator().manual_seed(0))
+    load("third-order-bsds500").respond(patch.expand(count, -1, -1))
+
+
 def _compare(case: str, k: Tensor, inverse: Any, methods: dict[str, Method], repeats: int) -> Iterator[list[Result]]:
     """`inverse` holds draws of 1/v_c, for each posterior's mean and variance."""
     estimates: dict[str, list[Any]] = {name: [] for name in methods}
@@ -77,6 +97,7 @@ def _compare(case: str, k: Tensor, inverse: Any, methods: dict[str, Method], rep
 
     rates, times, errors = [], [], []
     for name in methods:
+        check_agreement(name, *(torch.tensor(np.mean(estimates[x], 0)) for x in (name, OURS)), tolerance=0.03)
         variance, elapsed = np.var(estimates[name], 0, ddof=1), float(np.median(seconds[name]))
         percent = 100 * np.sqrt(variance) / inverse.mean(0)
         # The harmonic mean over stimuli lets a few poor ones count, and is not biased upwards by few repeats.
@@ -84,6 +105,6 @@ def _compare(case: str, k: Tensor, inverse: Any, methods: dict[str, Method], rep
         rates.append(Result(f"Effective samples: {case}", name, effective / elapsed, "/s"))
         errors.append(Result(f"Worst standard error: {case}", name, percent.max(), "%"))
         # Error falls as the root of the work. Ours chooses its own, and NUTS is granted the ideal for each stimulus.
-        needed = max(1, percent.max()) ** 2 if name == OURS else np.mean(percent**2)
+        needed = max(1, percent.max()) ** 2 if name == OURS else _WARM_UP + (1 - _WARM_UP) * np.mean(percent**2)
         times.append(Result(f"Time to 1% error on all: {case}", name, 1e3 * elapsed * needed, "ms"))
     yield from (rates, errors, times)

@@ -1,11 +1,7 @@
 """Whole training steps: their time, their memory, and the making of their batches."""
 
-import multiprocessing
-import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +9,7 @@ from torch import nn
 
 from divnorm import lab
 from divnorm.bench.rivals import Folded, FrameLoop, can_compile
-from divnorm.bench.timing import OURS, Result, check_agreement, race
+from divnorm.bench.timing import OURS, Result, check_agreement, peaks, race
 from divnorm.runs.training import adam, training_step
 from divnorm.stimuli import Batch, LabelledImages, NoiseTask, NovelObjectTask, Task, batches, load_dataset
 from divnorm.temporal import Additive, Divisive, Mechanism, Sequential
@@ -82,24 +78,13 @@ def batch_making(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
 
 
 def peak_memory(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    """The most that a new process holds during three steps, Python and torch included. Linux only."""
-    if not _STATUS.exists():
-        return
     for kind in MECHANISMS:
-        results = []
-        for contender in OURS, "loop":
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                peak = process.submit(_peak_megabytes, kind, contender).result()
-            results.append(Result(f"Memory: novel object, {kind}", contender, peak, "MB"))
-        yield results
+        jobs = {contender: partial(_three_steps, kind, contender) for contender in (OURS, "loop")}
+        yield from peaks(f"Memory: novel object, {kind}", jobs)
 
 
-_STATUS = Path("/proc/self/status")  # unlike getrusage, it does not count the parent's peak
-
-
-def _peak_megabytes(kind: str, contender: str) -> float:
+def _three_steps(kind: str, contender: str) -> None:
     network, batch = _setting("novel object", MECHANISMS[kind]())
     step = _step(network if contender == OURS else FrameLoop(network, last=False), batch)
     for _ in range(3):
         step()
-    return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * 1024 / 1e6

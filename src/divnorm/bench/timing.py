@@ -1,8 +1,12 @@
 """Times contenders in turn, so that all of them meet the same state of the machine."""
 
+import multiprocessing
+import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +15,7 @@ from torch import Tensor
 from divnorm.errors import RunError
 
 OURS = "divnorm"
+_STATUS = Path("/proc/self/status")  # unlike getrusage, it does not count the parent's peak
 _SHORTEST_TURN = 0.15  # seconds
 
 
@@ -34,10 +39,22 @@ def race(case: str, contenders: Mapping[str, Callable[[], object]], rounds: int)
     return [Result(case, name, 1e3 * statistics.median(own), "ms") for name, own in times.items()]
 
 
-def check_agreement(name: str, theirs: Tensor, ours: Tensor) -> None:
+def peaks(case: str, jobs: Mapping[str, Callable[[], object]]) -> Iterator[list[Result]]:
+    """The most memory that a new process holds for each job, Python and torch included. Linux only."""
+    if _STATUS.exists():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+            yield [Result(case, name, processes.submit(_megabytes, job).result(), "MB") for name, job in jobs.items()]
+
+
+def _megabytes(job: Callable[[], object]) -> float:
+    job()
+    return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * 1024 / 1e6
+
+
+def check_agreement(name: str, theirs: Tensor, ours: Tensor, tolerance: float = 1e-3) -> None:
     """A race means nothing unless all compute the same."""
     error = float(torch.linalg.vector_norm((theirs - ours).detach()) / torch.linalg.vector_norm(ours.detach()))
-    if not error < 1e-3:
+    if not error < tolerance:
         raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
 
 

@@ -66,7 +66,14 @@ app.command(fit)
 
 @fit.command
 def images(
-    folder: Path, /, *, out: Path | None = None, model: str = "third-order", patches: int = 100_000, seed: int = 0
+    folder: Path,
+    /,
+    *,
+    out: Path | None = None,
+    model: str = "third-order",
+    patches: int = 100_000,
+    seed: int = 0,
+    steps: int | None = None,
 ) -> None:
     """Fit a spatial model to pictures, and save it for dn.load.
 
@@ -77,12 +84,13 @@ def images(
             log-normal or paper.
         patches: How many to draw from the pictures.
         seed: Decides the patches, their noise and the fit.
+        steps: Of gradient ascent, for a third-order model. By default 2,500, or 10,000 for paper.
     """
     out = out or Path(f"{model}.safetensors")
     if out.exists():
         raise RunError(f"{out} already exists. Give --out a new file.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    fitted = divnorm.fit_images(folder, model, patches=patches, seed=seed)
+    fitted = divnorm.fit_images(folder, model, patches=patches, seed=seed, steps=steps)
     divnorm.save(fitted, out)
     print(f"Fitted to {patches:,} patches of {fitted.notes['images']} images: {out}")
 
@@ -92,7 +100,7 @@ def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
     """Time divnorm beside its rivals on this machine.
 
     Args:
-        cases: Any of network, layer, user, batches, memory and inference. By default all.
+        cases: Any of network, layer, user, batches, memory, inference and respond. By default all.
         out: A CSV file for the results.
         quick: Time fewer rounds, and leave out torch.compile and Pyro, which take minutes.
     """

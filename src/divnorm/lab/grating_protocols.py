@@ -42,13 +42,13 @@ def size_tuning(
 def surround_orientation(
     model: Model, centre: Grating = CENTRE, *, orientations: Sequence[float] = range(-90, 91, 15), unit: int = 0
 ) -> xr.DataArray:
-    """Responses by the orientation of an annulus, relative to the centre, averaged over five of its phases.
+    """Responses by the orientation of an annulus, relative to the centre, over five phases of each.
 
     The annulus has the centre's contrast, and reaches from its edge to the image's. The attribute `centre_alone`
     is the response without it.
     """
     responses = measure(model, surround_displays(centre, orientations), unit)
-    alone = measure(model, _displays(lambda phase: [centre], phase=[0]), unit)
+    alone = measure(model, _displays(lambda phase: [replace(centre, phase=phase)], phase=PHASES), unit)
     return responses.assign_attrs(centre_alone=float(alone))
 
 
@@ -86,10 +86,16 @@ def surround_displays(centre: Grating, orientations: Sequence[float]) -> xr.Data
         raise ValueError(f"The centre's diameter must be under the image's {centre.size} pixels, to leave a surround.")
     annulus = replace(centre, hole=centre.diameter, diameter=centre.size)
 
-    def both(orientation: float, phase: float) -> list[Grating]:
-        return [centre, replace(annulus, orientation=centre.orientation + orientation, phase=phase)]
+    pairs = list(product(PHASES, PHASES))
 
-    return _displays(both, orientation=orientations, phase=PHASES)
+    def both(orientation: float, phase: float) -> list[Grating]:
+        inner, outer = pairs[int(phase)]
+        return [
+            replace(centre, phase=inner),
+            replace(annulus, orientation=centre.orientation + orientation, phase=outer),
+        ]
+
+    return _displays(both, orientation=orientations, phase=range(len(pairs)))
 
 
 def measure(model: Model, displays: xr.DataArray, unit: int = 0) -> xr.DataArray:

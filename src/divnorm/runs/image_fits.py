@@ -51,8 +51,8 @@ def fit_images(
     """Fit one of the `RECIPES` to noisy patches of some files, or of a folder, or of its `train` folder."""
     if model not in RECIPES:
         raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)}.")
-    if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0:
-        raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, and a seed of 0 or more.")
+    if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0 or (steps is not None and steps < 1):
+        raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, a seed from 0 and steps from 1.")
     files = image_files(split_folders(images).get("train", images)) if isinstance(images, str | PathLike) else images
     recipe = RECIPES[model]
     with progress_bar() as bar:
@@ -71,6 +71,7 @@ def fit_images(
         bar.update(line, completed=1)
     fitted.notes |= {
         "images": len(files),
-        "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}",
+        "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}"
+        + (f" --steps {steps}" if steps and recipe.objective else ""),
     }
     return fitted

@@ -16,6 +16,7 @@ from divnorm.scan.loop import Step
 from divnorm.scan.trace import NotFusable, Pass, Program, trace
 
 _MOST_PROGRAMS = 256
+_NEEDS_TRACE: Any = []  # a log that holds this cannot be hashed, so it is never a key
 _programs: dict[Hashable, Program | NotFusable] = {}
 
 
@@ -64,7 +65,7 @@ class _StandIn:
 
     def after(self, operation: Any, /, *operands: Any, **options: Any) -> "_StandIn":
         if not torch.is_grad_enabled():
-            raise TypeError("This may be an autograd.Function, whose backward pass only a trace can see.")
+            self.log.append(_NEEDS_TRACE)  # this may be an autograd.Function, with a backward pass of its own
         names = map(_name, (self, *operands, *options.values()))
         return _StandIn(self.log, self.dtype, (operation, *options, *names))
 
@@ -74,6 +75,7 @@ class _StandIn:
         return partial(self.after, method)
 
     def __bool__(self) -> bool:
+        self.log.append(_NEEDS_TRACE)
         raise TypeError("A stand-in has no value.")
 
     @classmethod
@@ -86,8 +88,8 @@ def _name(operand: Any) -> Hashable:
     if isinstance(operand, _StandIn):
         return (operand.number,)
     if isinstance(operand, Tensor):
-        raise TypeError("Only a trace can tell a constant from somebody's parameter.")
-    return operand
+        return _NEEDS_TRACE  # it may be a constant, or somebody's parameter
+    return repr(operand)
 
 
 def _operator(name: str) -> Callable[..., _StandIn]:

@@ -1,6 +1,7 @@
 """Monte Carlo averages that go on, stimulus by stimulus, until each is precise enough."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,13 @@ class Precision(NamedTuple):
     relative: float
     absolute: float | Tensor
     max_draws: int
+
+
+@contextmanager
+def ordinary_torch(*, gradients: bool = False) -> Iterator[None]:
+    """Full precision and ordinary tensors, whatever autocast or inference mode the caller is in."""
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch._C._DisableAutocast():
+        yield
 
 
 def until_precise(

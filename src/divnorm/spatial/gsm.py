@@ -18,8 +18,8 @@ from divnorm.spatial.sampling import generator_for
 class GSM(SpatialModel):
     """All coefficients share one mixer: k = v g, with g ~ N(0, covariance). Everything is in closed form.
 
-    Given a covariance, it is ready. Given nothing, it takes the size of what it is fitted to, and the standard
-    filters if that is 72. Any `groups` are merged into one.
+    Given a covariance, it is ready. Given nothing, it takes the size of what it is fitted to. It responds to
+    pixels only if it is given `filters`. Any `groups` are merged into one.
     """
 
     covariance: Tensor
@@ -36,7 +36,6 @@ class GSM(SpatialModel):
         """Maximize the likelihood by EM, to within `tolerance` nats a row."""
         if self._sized_by_data and as_tensor(coefficients).dim() == 2:
             self.groups = columns(as_tensor(coefficients).shape[1:])
-            self.filters = Filters().to(self.covariance.device) if self.size == sum(GROUPS) else None
         k = self._training_rows(coefficients)
         self.covariance = k.T @ k / (2 * len(k))
 

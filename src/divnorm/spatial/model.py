@@ -11,12 +11,13 @@ from torch.nn import functional
 
 from divnorm.errors import DataError
 from divnorm.spatial import filters as front_end
-from divnorm.spatial.estimation import MOST_DRAWS, Block, Estimate, Precision, until_precise
+from divnorm.spatial.estimation import MOST_DRAWS, Block, Estimate, Precision, ordinary_torch, until_precise
 from divnorm.spatial.filters import Filters, as_tensor
 from divnorm.spatial.groups import Groups, columns
 from divnorm.spatial.sampling import generator_for
 
 _PAIRS = 16  # of opposite noise patterns, at the least effort
+_DITHER = 0.1
 _FAINT = 5  # a centre within this many standard deviations of the noise
 
 
@@ -77,7 +78,7 @@ class SpatialModel(nn.Module):
     def forward(self, patches: Any) -> Tensor:
         return self.respond(patches)
 
-    @torch.no_grad()
+    @ordinary_torch()
     def estimate(
         self,
         patches: Any,
@@ -161,18 +162,21 @@ class SpatialModel(nn.Module):
         return k.reshape(-1, self.size).to(next(self.buffers()).device, torch.float64)
 
     def _training_rows(self, coefficients: Any) -> Tensor:
-        """Rows to fit. A blank group has infinite density, and would drag the fit towards it."""
+        """Rows to fit. Blanks and exact zeros allow an infinite density, so they are given a little noise."""
         k = self._rows(coefficients, fitted=False).detach()
-        least = 0 if self.filters is None else 0.01 * self.filters.noise
-        blank = torch.stack([group.abs().amax(1) <= least for group in self.split(k)]).any(0)
-        if blank.any():
-            remedy = "Add observation noise to keep them" + (", as filters.observe does." if self.filters else ".")
-            warnings.warn(
-                f"Left out {int(blank.sum()):,} of {len(k):,} rows with a blank group. {remedy}", stacklevel=3
-            )
-            k = k[~blank]
         if len(k) < 2 * self.size:
             raise DataError(f"Fitting {self.size} coefficients takes at least {2 * self.size} rows, not {len(k)}.")
+        if self.filters is None:
+            silent, typical = k == 0, k.abs().where(k != 0, math.nan).nanmedian(0).values.nan_to_num()
+            noise = _DITHER * typical * torch.randn(k.shape, generator=generator_for(0), dtype=k.dtype).to(k)
+            what = f"exact zeros, as after a ReLU, were given noise of {_DITHER:.0%} of their column's median size"
+        else:
+            silent = torch.stack([group.abs().amax(1) <= 0.01 * self.filters.noise for group in self.split(k)]).any(0)
+            silent, noise = silent[:, None], self.filters.draw_noise(len(k), generator_for(0))
+            what = "blank patches were given observation noise, as filters.observe gives to all"
+        if silent.any():
+            warnings.warn(f"For the fit, {int(silent.sum()):,} {what}.", stacklevel=3)
+            k = k + noise * silent
         unit = functional.normalize(functional.normalize(k, dim=1, eps=1e-300), dim=0, eps=1e-300)
         if torch.linalg.eigvalsh(unit.T @ unit)[0] < 1e-10:
             raise DataError("Some coefficients are always zero, or are sums of others. Remove them, or add noise.")
@@ -201,7 +205,7 @@ class SpatialModel(nn.Module):
     def _front_end(self) -> Filters:
         self._check_fitted()
         if self.filters is None:
-            raise ValueError("This model has no filters, so it cannot take pixels. Use posterior_mean(coefficients).")
+            raise ValueError("This model has no filters, so it cannot take pixels. Make it with filters=dn.Filters().")
         return self.filters
 
     def _check_fitted(self) -> None:

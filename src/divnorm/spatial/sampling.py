@@ -7,7 +7,9 @@ from torch import Tensor
 
 def generator_for(*keys: int) -> torch.Generator:
     """A generator whose numbers are unrelated to those for any other keys."""
-    return torch.Generator().manual_seed(int(np.random.SeedSequence([len(keys), *keys]).generate_state(1)[0]))
+    return torch.Generator().manual_seed(
+        int(np.random.SeedSequence([len(keys), *(int(key) % 2**64 for key in keys)]).generate_state(1)[0])
+    )
 
 
 def choose(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import tifffile
 import torch
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from divnorm.errors import DataError
 
-SUFFIXES = (".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MOST_PIXELS = 150_000_000
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
+_ORIENTATION = 274  # the EXIF tag
 _ROUNDING = 1e-4  # by which floats may stray outside [0, 1]
 
 
@@ -27,13 +29,11 @@ def image_files(folder: str | os.PathLike[str]) -> list[Path]:
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Give the folder that holds the images.")
-    files = [
-        file
-        for file in root.rglob("*")
-        if file.suffix.lower() in SUFFIXES
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(root).parts)
-    ]
+    files, visited = [], set()
+    for place, folders, names in os.walk(root, followlinks=True):
+        visited.add(os.path.realpath(place))
+        folders[:] = [x for x in sorted(folders) if x[0] != "." and os.path.realpath(Path(place, x)) not in visited]
+        files += [Path(place, name) for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
     if not files:
         raise DataError(f"{root} holds no images. These types are read: {', '.join(SUFFIXES)}.")
     return sorted(files, key=lambda file: (file.with_suffix("").as_posix().lower(), file))
@@ -43,7 +43,7 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
     """An image as [height, width], upright. Transparent parts are mid-grey, and gamma is left as stored."""
     try:
         pixels = _unit_range(_decode(Path(path)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each decoder fails in ways of its own
         raise DataError(f"{path} cannot be used: {error}. Mend or remove that file.") from error
     if pixels.ndim == 3:
         channels = pixels.shape[2]
@@ -57,6 +57,8 @@ def random_patches(
 ) -> Tensor:
     """[count, size, size] from a folder or a list of files, shared equally among them and shuffled."""
     files = image_files(images) if isinstance(images, str | os.PathLike) else images
+    if not files:
+        raise DataError("Patches need at least one image.")
     rng = np.random.default_rng(seed)
     owners = rng.permutation(len(files))[rng.permutation(count) % len(files)]
     patches = torch.empty(count, size, size)
@@ -73,31 +75,40 @@ def random_patches(
 
 
 def _decode(path: Path) -> NDArray[Any]:
-    """[height, width], or with a last axis of grey or RGB and then perhaps alpha."""
-    if path.suffix.lower() in (".tif", ".tiff"):
-        with tifffile.TiffFile(path) as file:
-            page: Any = file.pages.first
-            # Pillow cannot read such files, or keeps only eight bits. It does know more compressions.
-            deep = page.bitspersample > 8 and (page.samplesperpixel > 1 or page.bitspersample == 64)
-            if (deep or page.dtype == np.float16) and page.compression in tifffile.TIFF.DECOMPRESSORS:
-                _check_size(page.imagewidth, page.imagelength)
-                pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
-                return _upright(pixels, page.tags.valueof("Orientation", 1))
-    # Given a path, Pillow maps an uncompressed TIFF into memory, and then garbles it if it is rotated.
-    with (
-        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-        path.open("rb") as stream,
-        Image.open(stream) as image,
-    ):
+    """The first frame as [height, width], or with a last axis of grey or RGB and then perhaps alpha.
+
+    Pillow knows the most formats, but misreads or truncates many with more than eight bits.
+    """
+    # Given a path and not a stream, Pillow maps an uncompressed TIFF into memory, and garbles it if it is rotated.
+    with path.open("rb") as stream, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        header = stream.read(26)
+        if header[:2] in (b"II", b"MM"):
+            with tifffile.TiffFile(path) as file:
+                if np.max(file.pages.first.bitspersample) > 8:
+                    return _deep_tiff(file.pages.first)
+        image = Image.open(stream)
         _check_size(*image.size)
+        if image.format == "PNG" and header[24] == 16:
+            return _upright(imagecodecs.png_decode(path.read_bytes()), image.getexif().get(_ORIENTATION, 1))
         upright = ImageOps.exif_transpose(image)
-        if upright.mode == "I" and image.format != "TIFF":  # Pillow widens the 16 bits of some formats
-            return np.asarray(upright).astype(np.uint16)
         if upright.mode.startswith(("I", "F")):
-            return np.asarray(upright)
+            return np.asarray(upright, np.float32 if upright.mode == "F" else np.uint16)
         if upright.has_transparency_data:
             return np.asarray(upright.convert("RGBA"))
         return np.asarray(upright if upright.mode == "L" else upright.convert("RGB"))
+
+
+def _deep_tiff(page: Any) -> NDArray[Any]:
+    _check_size(page.imagewidth, page.imagelength)
+    colours = {"MINISBLACK": 1, "MINISWHITE": 1, "RGB": 3}.get(page.photometric.name)
+    if colours is None:
+        raise ValueError(f"it is {page.photometric.name} with more than 8 bits, where only grey and RGB are read")
+    pixels = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray())
+    has_alpha = page.extrasamples[:1] == (tifffile.EXTRASAMPLE.UNASSALPHA,)
+    pixels = _unit_range(pixels[..., : colours + has_alpha], page.bitspersample)
+    if page.photometric.name == "MINISWHITE":
+        pixels[..., 0] = 1 - pixels[..., 0]
+    return _upright(pixels, page.tags.valueof(_ORIENTATION, 1))
 
 
 def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
@@ -106,11 +117,11 @@ def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def _unit_range(pixels: NDArray[Any]) -> NDArray[np.float32]:
+def _unit_range(pixels: NDArray[Any], bits: int | None = None) -> NDArray[np.float32]:
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
         if pixels.itemsize == 2 and 0 < pixels.max() <= 255:
             raise ValueError("it has 16 bits but no value above 255, so it may be an 8-bit image saved without scaling")
-        return pixels.astype(np.float32) / np.iinfo(pixels.dtype).max
+        return pixels.astype(np.float32) / (2 ** (bits or 8 * pixels.itemsize) - 1)
     if pixels.dtype.kind != "f" or not (pixels.min() >= -_ROUNDING and pixels.max() <= 1 + _ROUNDING):
         raise ValueError(f"its {pixels.dtype} values run from {pixels.min():g} to {pixels.max():g}, not from 0 to 1")
     return pixels.astype(np.float32)

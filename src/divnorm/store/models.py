@@ -48,6 +48,8 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
         if problems := _differences(_uncompiled(into), tensors, details):
             raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
         _uncompiled(into).load_state_dict(tensors)
+        if isinstance(into, SpatialModel):
+            into.notes = (details.get("architecture") or {}).get("notes", {})
         return into
     if details.get("architecture") is None:
         raise ModelFileError(

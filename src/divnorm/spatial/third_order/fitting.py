@@ -73,7 +73,9 @@ def fit_density(
         batch, density = batches.pop(), parameters.density()
         value = climbed(density, density.forms([group[batch] for group in groups]), batch)
         if not value.isfinite():
-            raise ConvergenceError(f"The fit diverged at step {step}. Try a larger batch_size.")
+            raise ConvergenceError(
+                f"The fit diverged at step {step}. Try a larger batch_size, or add a little noise to the coefficients."
+            )
         optimizer.zero_grad()
         value.backward()
         optimizer.step()

@@ -18,6 +18,7 @@ from divnorm.spatial.third_order.gates import GateProposal
 from divnorm.spatial.third_order.weighing import Draws, draw_mixers
 
 _PILOTS = (512, 384)  # draws in each round of adaptation
+_THOROUGH_EFFORT = 3
 _POOL_BLOCK = 8192
 _FEWEST_EFFECTIVE = 12  # draws in a copy, for its estimates to be trusted
 
@@ -37,10 +38,12 @@ class Randomness(NamedTuple):
         return Randomness(*(part.to(density.own[0].device) for part in parts))
 
 
-def weighted_draws(density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness) -> Draws:
+def weighted_draws(
+    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int
+) -> Draws:
     """`forms` is [forms, stimuli, copies]. The mean weight of a copy estimates its p(k)."""
     z, log_proposal = proposal.place(randomness.gates)
-    draws = draw_mixers(density, forms[..., None], z, randomness.mixers)
+    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, thorough=effort >= _THOROUGH_EFFORT)
     draws.log_weight.sub_(log_proposal)
     return draws
 
@@ -52,13 +55,13 @@ def adapted_proposal(density: Density, forms: Tensor, effort: int, generator: to
     proposal = GateProposal.wide(stimuli, density.gates, forms.device)
     for number, size in enumerate((*_PILOTS, *_PILOTS[-1:] * effort)):
         randomness = Randomness.draw(density, (1, copies, (size << effort) // copies), generator)
-        proposal = proposal.refitted(weighted_draws(density, forms, proposal, randomness), first=number == 0)
+        proposal = proposal.refitted(weighted_draws(density, forms, proposal, randomness, effort), first=number == 0)
     return proposal
 
 
 class Summary(NamedTuple):
     log_prob: Tensor
-    """[stimuli, copies]"""
+    """[stimuli, copies], where the copies are plain repeats."""
     gains: Tensor
     """[stimuli, copies, groups]: E[1/v | k]"""
     trusted: Tensor
@@ -78,15 +81,17 @@ def summarize(
     if mirrored is not None and mirrored.any():
         twins = (part[:, :, : copies // 2].repeat(1, 1, 2, 1) for part in randomness)
         randomness = Randomness(*map(torch.where, [mirrored[:, None, None]] * 2, twins, randomness))
-    draws = weighted_draws(density, forms, proposal, randomness)
+    draws = weighted_draws(density, forms, proposal, randomness, effort)
 
-    # A ratio or a logarithm of means is biased by order 1/draws. Both estimates have that term removed.
+    # A ratio of means is biased by order 1/draws, and that term is removed.
     weights, inverse = draws.log_weight.softmax(-1), (-draws.log_v).exp()
     squares = weights.square()
     concentration, gains = squares.sum(-1), (weights * inverse).sum(-1)
     gains = gains + (squares * inverse).sum(-1) - concentration * gains
-    log_prob = draws.log_weight.double().logsumexp(-1) - math.log(weights.shape[-1])
-    log_prob += (concentration - 1 / weights.shape[-1]) / 2
+    # Each copy's logarithm would be biased. These scatter as much, about the logarithm of their mean.
+    log_mean = draws.log_weight.double().logsumexp(-1) - math.log(weights.shape[-1])
+    pooled = log_mean.logsumexp(1, keepdim=True) - math.log(copies)
+    log_prob = pooled + (log_mean - pooled).expm1()
     return Summary(log_prob, gains.movedim(0, -1).double(), concentration.mean(1) < 1 / _FEWEST_EFFECTIVE)
 
 
@@ -97,11 +102,16 @@ def resampled(
 
     The pool grows until it is worth twice the draws, so that few of them repeat. None if it reaches `max_draws`.
     """
-    copies, pool = forms.view(-1, 1, 1).expand(-1, 1, 16), []
-    while len(pool) * _POOL_BLOCK < max_draws:
-        proposal = adapted_proposal(density, copies, min(1 + len(pool), 3), generator)
+    copies, last_effort = forms.view(-1, 1, 1).expand(-1, 1, 16), 1
+    pool: list[Draws] = []
+    for spent in range(0, max_draws, _POOL_BLOCK):
+        # Blocks that were too poor to suffice are dropped at each rise in effort, with their outlying weights.
+        effort = min(1 + spent // (4 * max(_POOL_BLOCK, draws)), _THOROUGH_EFFORT)
+        if effort > last_effort:
+            pool, last_effort = [], effort
+        proposal = adapted_proposal(density, copies, effort, generator)
         randomness = Randomness.draw(density, (1, 1, _POOL_BLOCK), generator)
-        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness))
+        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort))
         weights = torch.cat([part.log_weight.flatten() for part in pool]).double().softmax(0)
         if (effective := 1 / float(weights.square().sum())) >= 2 * draws:
             chosen = choose(weights, draws, generator)

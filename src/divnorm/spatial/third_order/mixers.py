@@ -13,7 +13,7 @@ from torch import Tensor
 
 from divnorm.spatial.third_order.density import GivenGates
 
-_NEWTON_STEPS = 3
+_NEWTON_STEPS, _THOROUGH_STEPS = 3, 20
 _FREEDOM = 10  # the t's; a mixer's posterior has an exponential tail in log v
 
 
@@ -40,9 +40,9 @@ class Peak(NamedTuple):
         return Peak(mode, precision.sqrt(), slope, precision.log().sum(0) / 2)
 
     @staticmethod
-    def above(target: GivenGates, start: Tensor) -> "Peak":
+    def above(target: GivenGates, start: Tensor, steps: int) -> "Peak":
         log_v = start.log()
-        for _ in range(_NEWTON_STEPS):
+        for _ in range(steps):
             step, precision, slope = _newton(target, log_v)
             log_v = log_v.addcdiv(step, step.abs().amax(0).clamp_min(1))
         return Peak.at(log_v, precision, slope)
@@ -63,12 +63,19 @@ class Peak(NamedTuple):
 
 
 class MixerProposal:
-    """Both peaks, each in proportion to its mass. Usually they are the same."""
+    """Both peaks, each in proportion to its mass. Usually they are the same.
 
-    def __init__(self, target: GivenGates) -> None:
-        self.first, self.second = (Peak.above(target, start) for start in _starts(target))
+    Where a peak is about to split, there is a plateau that Newton's method crosses slowly, and that is wider than
+    its curvature says. A `thorough` proposal takes more steps, and widens the second peak.
+    """
+
+    def __init__(self, target: GivenGates, thorough: bool = False) -> None:
+        steps, least = (_THOROUGH_STEPS, 0.3) if thorough else (_NEWTON_STEPS, 1e-6)
+        self.first, self.second = (Peak.above(target, start, steps) for start in _starts(target))
         odds = self.second.log_mass(target) - self.first.log_mass(target)
-        self.chance = odds.where(~odds.isnan(), 0).sigmoid().clamp(1e-6, 1 - 1e-6)  # of the second
+        self.chance = odds.where(~odds.isnan(), 0).sigmoid().clamp(least, 1 - least)  # of the second
+        if thorough:
+            self.second = Peak.at(self.second.mode, self.second.root_precision.square() / 4, self.second.slope)
 
     def place(self, standard: Tensor) -> Tensor:
         """log v for some `standard_draws`."""

@@ -9,7 +9,15 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.spatial.blocks import Blocks
-from divnorm.spatial.estimation import MOST_DRAWS, Block, Estimate, Precision, out_of_draws, until_precise
+from divnorm.spatial.estimation import (
+    MOST_DRAWS,
+    Block,
+    Estimate,
+    Precision,
+    ordinary_torch,
+    out_of_draws,
+    until_precise,
+)
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.groups import Groups
 from divnorm.spatial.model import SpatialModel, centre_pairs
@@ -76,6 +84,7 @@ class ThirdOrder(SpatialModel):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "gates": self.gates, "preserve_variance": self.preserve_variance}
 
+    @ordinary_torch()
     def density(self) -> Density:
         """The joint density of coefficients and latent variables, which fitting and all inference use."""
         prior = Prior(self.coupling.double(), self.gate_prior.double(), self.preserve_variance)
@@ -85,7 +94,8 @@ class ThirdOrder(SpatialModel):
             self.coupling.device,
         )
         if self._density is None or self._density[0] != key:  # its normalizer takes longer than a response
-            self._density = key, copy.deepcopy(Density([*self.own], [*self.joint], prior))
+            density = copy.deepcopy(Density([*self.own], [*self.joint], prior))
+            self._density = key, density
         return self._density[1]
 
     def fit(
@@ -108,7 +118,7 @@ class ThirdOrder(SpatialModel):
         if min(steps, batch_size) < 1:
             raise ValueError("steps and batch_size must be at least 1.")
         k = self._training_rows(coefficients)
-        with torch.enable_grad():
+        with ordinary_torch(gradients=True):
             found = fitting.fit_density(
                 self.split(k), self._initial_prior(), GATES[self.gates][1], objective, steps, batch_size, seed, progress
             )
@@ -119,11 +129,11 @@ class ThirdOrder(SpatialModel):
         self.is_fitted = True
         return self
 
-    @torch.no_grad()
+    @ordinary_torch()
     def log_prob(
-        self, coefficients: Any, *, tolerance: float = 0.1, max_draws: int = MOST_DRAWS, seed: int = 0
+        self, coefficients: Any, *, tolerance: float = 0.05, max_draws: int = MOST_DRAWS, seed: int = 0
     ) -> Tensor:
-        """The log density, by importance sampling until its standard error is under `tolerance` nats."""
+        """The log density, sampled until its standard error is under `tolerance` nats. It has no gradient."""
         k, density = self._rows(coefficients), self.density()
 
         def block(which: Tensor, effort: int, round_number: int) -> Block:
@@ -138,24 +148,28 @@ class ThirdOrder(SpatialModel):
         )
         return self._like(coefficients, found.value[:, 0, 0])
 
-    @torch.no_grad()
+    @ordinary_torch()
     def posterior_mean(
         self, coefficients: Any, *, tolerance: float = 0.01, max_draws: int = MOST_DRAWS, seed: int = 0
     ) -> Tensor:
-        """E[g | k], by importance sampling until each group's relative standard error is under `tolerance`."""
+        """E[g | k], by importance sampling until each group's relative standard error is under `tolerance`.
+
+        For a group whose g is under half a standard deviation in length, the error may be that much of the half.
+        """
         k = self._rows(coefficients)
+        lengths = self.density().forms(self.split(k))[: len(self.groups)].T.sqrt()
 
         def block(which: Tensor, effort: int, round_number: int) -> Block:
             copies = k[which, None].expand(-1, 2 * self._pairs(effort), -1)
             gains, trusted = self._gains(copies, effort, generator_for(seed, round_number))
-            return Block(gains[..., None], trusted)
+            return Block((gains * lengths[which, None])[..., None], trusted)
 
         found = until_precise(
-            block, self._cost, (len(k), len(self.groups), 1), Precision(tolerance, 0, max_draws), k.device
+            block, self._cost, (len(k), len(self.groups), 1), Precision(tolerance, tolerance / 2, max_draws), k.device
         )
-        return self._like(coefficients, k * self._spread(found.value[..., 0]))
+        return self._like(coefficients, k * self._spread(found.value[..., 0] / lengths))
 
-    @torch.no_grad()
+    @ordinary_torch()
     def posterior(
         self,
         coefficients: Any,
@@ -200,7 +214,7 @@ class ThirdOrder(SpatialModel):
         _check_method(method)
         return self._estimate_by_nuts(patches, **options) if method == "nuts" else super().estimate(patches, **options)
 
-    @torch.no_grad()
+    @ordinary_torch()
     def _estimate_by_nuts(
         self,
         patches: Any,

@@ -21,9 +21,9 @@ class Draws(NamedTuple):
     log_weight: Tensor
 
 
-def draw_mixers(density: Density, forms: Tensor, z: Tensor, standard: Tensor) -> Draws:
+def draw_mixers(density: Density, forms: Tensor, z: Tensor, standard: Tensor, thorough: bool = False) -> Draws:
     """Mixers for these gates, and log p(k, log v, z) less the log density of proposing them."""
-    result = _run(_draw_mixers, density, forms, z, standard)
+    result = _run(_draw_mixers, density, forms, z, standard, thorough=thorough)
     # A draw far out in the tails can overflow, and has no weight.
     return Draws(z, result[1:].nan_to_num_(0).clamp_(-60, 60), result[0].nan_to_num_(-1e30, -1e30, -1e30))
 
@@ -33,10 +33,12 @@ def weigh_mixers(density: Density, forms: Tensor, z: Tensor, log_v: Tensor) -> T
     return _run(_weigh_mixers, density, forms, z, log_v)[0].nan_to_num_(-1e30, -1e30, -1e30)
 
 
-def _run(function: Callable[..., Tensor], density: Density, *inputs: Tensor) -> Tensor:
+def _run(function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False) -> Tensor:
     terms = density.terms
-    settings, shared = (terms.sizes, terms.prior.preserve_variance), (*terms.prior[:2], *terms[2:])
-    return run(function, settings, shared, inputs, compiled=terms.outer_products.numel() <= _MOST_COMPILED)
+    settings, shared = (terms.sizes, terms.prior.preserve_variance, thorough), (*terms.prior[:2], *terms[2:])
+    # Thorough work is too rare to repay its compilation.
+    compiled = terms.outer_products.numel() <= _MOST_COMPILED and not thorough
+    return run(function, settings, shared, inputs, compiled=compiled)
 
 
 def run(
@@ -54,14 +56,14 @@ def run(
     return function(settings, *(x.float() for x in shared), *(x.float().expand(-1, *samples) for x in inputs))
 
 
-def _terms(settings: tuple[tuple[int, ...], bool], coupling: Tensor, gate: Tensor, *tables: Tensor) -> Terms:
+def _terms(settings: tuple[tuple[int, ...], bool, bool], coupling: Tensor, gate: Tensor, *tables: Tensor) -> Terms:
     return Terms(settings[0], Prior(coupling, gate, settings[1]), *tables)
 
 
 def _draw_mixers(settings: Any, *tensors: Tensor) -> Tensor:
     *shared, forms, z, standard = tensors
     target = _terms(settings, *shared).given_gates(forms, z)
-    proposal = MixerProposal(target)
+    proposal = MixerProposal(target, thorough=settings[2])
     log_v = proposal.place(standard)
     return torch.cat([(target.log_joint(log_v) - proposal.log_prob(log_v))[None], log_v])
 

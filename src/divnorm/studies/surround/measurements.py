@@ -92,7 +92,7 @@ def violins(models: Mapping[str, Any], seed: int) -> dict[tuple[str, str], dict[
     found = {}
     for name, model in models.items():
         for protocol, displays in _probes().items():
-            g = model.posterior(_observed(model, displays, seed), draws=200, seed=seed).g.values[0]
+            g = model.posterior(_observed(model, displays, seed), draws=100, seed=seed).g.values[0]
             amplitudes = np.hypot(g[..., 0], g[..., 1]).T.reshape(len(displays), -1)
             found[name, protocol] = dict(zip(displays[displays.dims[0]].values, amplitudes, strict=True))
     return found
@@ -103,7 +103,7 @@ def gates(models: Mapping[str, Any], seed: int) -> pd.DataFrame:
     rows = []
     for protocol, displays in _probes().items():
         k = _observed(models["mgsm"], displays, seed)
-        w = models["third-order"].posterior(k, draws=400, seed=seed).w.values[0]
+        w = models["third-order"].posterior(k, draws=200, seed=seed).w.values[0]
         shares = {
             "third-order": (w / (1 + w.sum(-1, keepdims=True))).mean(0),
             "mgsm": models["mgsm"].responsibilities(k)[:, 1:].numpy(),
