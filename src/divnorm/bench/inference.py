@@ -97,7 +97,8 @@ def _compare(case: str, k: Tensor, inverse: Any, methods: dict[str, Method], rep
 
     rates, times, errors = [], [], []
     for name in methods:
-        check_agreement(name, *(torch.tensor(np.mean(estimates[x], 0)) for x in (name, OURS)), tolerance=0.03)
+        theirs, ours = (torch.tensor(np.mean(estimates[x], 0)) for x in (name, OURS))
+        check_agreement(name, theirs, ours, tolerance=0.03)
         variance, elapsed = np.var(estimates[name], 0, ddof=1), float(np.median(seconds[name]))
         percent = 100 * np.sqrt(variance) / inverse.mean(0)
         # The harmonic mean over stimuli lets a few poor ones count, and is not biased upwards by few repeats.

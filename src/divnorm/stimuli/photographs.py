@@ -42,7 +42,7 @@ def image_files(folder: str | os.PathLike[str]) -> list[Path]:
 def read_image(path: str | os.PathLike[str]) -> Tensor:
     """An image as [height, width], upright. Transparent parts are mid-grey, and gamma is left as stored."""
     try:
-        pixels = _unit_range(_decode(Path(path)))
+        pixels: NDArray[Any] = _unit_range(_decode(Path(path)))
     except Exception as error:  # each decoder fails in ways of its own
         raise DataError(f"{path} cannot be used: {error}. Mend or remove that file.") from error
     if pixels.ndim == 3:

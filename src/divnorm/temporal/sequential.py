@@ -31,13 +31,13 @@ class Sequential(nn.Sequential, Temporal):
             raise ValueError("A sequence of no frames has no last frame.")
         return scan.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
 
-    def __add__(self, other: nn.Sequential) -> "Sequential":  # type: ignore[override]
+    def __add__(self, other: nn.Sequential) -> "Sequential":
         return Sequential(*super().__add__(other))
 
     def __radd__(self, other: nn.Sequential) -> "Sequential":
         return Sequential(*other, *self)
 
-    def __mul__(self, other: int) -> "Sequential":  # type: ignore[override]
+    def __mul__(self, other: int) -> "Sequential":
         return Sequential(*super().__mul__(other))
 
     def _respond(self, sequence: Tensor, last: bool, carry: Carry) -> Tensor:

@@ -20,7 +20,7 @@ from divnorm.spatial.estimation import (
 )
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.groups import Groups
-from divnorm.spatial.model import SpatialModel, centre_pairs
+from divnorm.spatial.model import SpatialModel
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
@@ -193,7 +193,7 @@ class ThirdOrder(SpatialModel):
         forms = density.forms(self.split(k)).T
         if method == "nuts":
             runs = [nuts.run_chains(density, own[:, None], draws, chains, warmup, seed) for own in forms]
-            log_v, z = (torch.cat([run[i] for run in runs], -1) for i in (0, 1))
+            log_v, z = torch.cat([run.log_v for run in runs], -1), torch.cat([run.z for run in runs], -1)
             diagnostics = nuts.diagnostics(runs)
         else:
             pools = [importance.resampled(density, own, draws, max_draws, generator_for(seed)) for own in forms]
@@ -212,30 +212,10 @@ class ThirdOrder(SpatialModel):
         is minutes for a stimulus, and warns if its diagnostics are poor.
         """
         _check_method(method)
-        return self._estimate_by_nuts(patches, **options) if method == "nuts" else super().estimate(patches, **options)
-
-    @ordinary_torch()
-    def _estimate_by_nuts(
-        self,
-        patches: Any,
-        *,
-        draws: int = 300,
-        chains: int = 2,
-        warmup: int = nuts.WARMUP,
-        noise_pairs: int = 4,
-        seed: int = 0,
-    ) -> Estimate:
-        if noise_pairs < 2:
-            raise ValueError("noise_pairs must be at least 2, for the error to be estimated.")
-        filters, density = self._front_end(), self.density()
-        noise = filters.draw_noise(noise_pairs, generator_for(seed))
-        noisy = filters(patches).double()[:, None] + torch.cat([noise, -noise])
-        runs = [nuts.run_chains(density, density.forms(self.split(k)), draws, chains, warmup, seed) for k in noisy]
-        nuts.diagnostics(runs)
-        gains = noisy.new_tensor([(-run.log_v[0]).exp().mean((0, 1)).tolist() for run in runs]).view(noisy.shape[:2])
-        pairs = centre_pairs(noisy, gains)
-        value, error = pairs.mean(1).norm(dim=2), (pairs.var(1).sum(2) / noise_pairs).sqrt()
-        spent = torch.full((len(noisy),), 2 * noise_pairs * chains * draws)
+        if method == "importance":
+            return super().estimate(patches, **options)
+        with ordinary_torch():
+            value, error, spent = nuts.responses(self, self._front_end(), patches, **options)
         return Estimate(self._like(patches, value, rows=False), self._like(patches, error, rows=False), spent)
 
     def _gains(

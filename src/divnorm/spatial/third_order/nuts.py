@@ -1,11 +1,14 @@
 """The paper's inference: Pyro's No-U-Turn sampler, on the same density as everything else."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from divnorm.spatial.estimation import Estimate
+from divnorm.spatial.filters import Filters
+from divnorm.spatial.model import centre_pairs
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order.density import Density, GivenGates
 from divnorm.spatial.third_order.mixers import Peak
@@ -58,6 +61,29 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
     halves = torch.cat([x[:, : draws // 2], x[:, -(draws // 2) :]])
     r_hat, effective = float(stats.gelman_rubin(halves).max()), float(stats.effective_sample_size(halves).min())
     return Chains(log_v, z, r_hat, effective, diverging)
+
+
+def responses(
+    model: Any,
+    filters: Filters,
+    patches: Any,
+    *,
+    draws: int = 300,
+    chains: int = 2,
+    warmup: int = WARMUP,
+    noise_pairs: int = 4,
+    seed: int = 0,
+) -> Estimate:
+    """Each stimulus is sampled under `noise_pairs` opposite patterns of observation noise."""
+    if noise_pairs < 2:
+        raise ValueError("noise_pairs must be at least 2, for the error to be estimated.")
+    density, noise = model.density(), filters.draw_noise(noise_pairs, generator_for(seed))
+    noisy = filters(patches).double()[:, None] + torch.cat([noise, -noise])
+    runs = [run_chains(density, density.forms(model.split(k)), draws, chains, warmup, seed) for k in noisy]
+    diagnostics(runs)
+    gains = noisy.new_tensor([(-run.log_v[0]).exp().mean((0, 1)).tolist() for run in runs]).view(noisy.shape[:2])
+    pairs, spent = centre_pairs(noisy, gains), torch.full((len(noisy),), 2 * noise_pairs * chains * draws)
+    return Estimate(pairs.mean(1).norm(dim=2), (pairs.var(1).sum(2) / noise_pairs).sqrt(), spent)
 
 
 def _frame(target: GivenGates) -> Peak:

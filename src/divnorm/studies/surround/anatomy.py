@@ -100,7 +100,9 @@ def correlations(table: pd.DataFrame) -> Plate:
                 linewidth=10 * row.correlation,
                 solid_capstyle="butt",
             )
-            axes.text(*1.55 * place, f"{row.correlation:.2f}", ha="center", va="center", fontsize="small")
+            axes.text(
+                1.55 * place[0], 1.55 * place[1], f"{row.correlation:.2f}", ha="center", va="center", fontsize="small"
+            )
         axes.set(title=f"Gate {gate}°", xlim=(-1.9, 1.9), ylim=(-1.9, 1.9), aspect="equal")
         axes.axis("off")
     caption = (

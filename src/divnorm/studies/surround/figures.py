@@ -88,7 +88,9 @@ def _recorded(cells: pd.DataFrame) -> Plate:
         "contrast": "Centre contrast (%)",
         "masking": "Test contrast (%)",
     }
-    groups = [(kind, *cell) for kind in labels for cell in cells[cells.experiment == kind].groupby("dataset")]
+    groups = [
+        (kind, name, cell) for kind in labels for name, cell in cells[cells.experiment == kind].groupby("dataset")
+    ]
     shown, rows = groups[:12], -(-min(len(groups), 12) // 3)
     figure, grid = plots.panels(rows, 3, height=2.8 * rows)
     for axes, (kind, name, cell) in zip(grid, shown, strict=False):
