@@ -84,6 +84,15 @@ def test_stiff_constant_gates_are_resolved_where_peaks_merge():
     assert (found.error[:, 0] < 0.01 * found.value[:, 0]).all()
 
 
+def test_the_shipped_model_treats_turned_and_mirrored_patches_alike(model):
+    patches = 0.5 + 0.2 * torch.rand(3, 21, 21) * Grating(orientation=20).modulation()
+    rates = model.respond(patches)
+    torch.testing.assert_close(model.respond(patches.rot90(1, (1, 2))), rates[:, [2, 3, 0, 1]], rtol=0.04, atol=0.003)
+    torch.testing.assert_close(model.respond(patches.flip(2)), rates[:, [0, 3, 2, 1]], rtol=0.04, atol=0.003)
+    with pytest.raises(ValueError, match="symmetric=False"):
+        dn.ThirdOrder([8, 20, 44], filters=model.filters).fit(model.sample(200))
+
+
 def test_past_the_limit_on_draws_the_stimuli_are_named(model):
     patches = torch.cat([torch.ones(1, 21, 21), GRATINGS[-2:]])
     with pytest.raises(ConvergenceError, match="Stimuli 1, 2 did not") as error:

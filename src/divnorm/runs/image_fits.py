@@ -19,6 +19,7 @@ class Recipe(NamedTuple):
     kind: type[SpatialModel]
     settings: dict[str, Any]
     objective: str | None = None
+    symmetric: bool = True
 
 
 RECIPES = {
@@ -28,8 +29,9 @@ RECIPES = {
     "learned-gates": Recipe("Gate prior learned", ThirdOrder, {"gates": "learned"}, "likelihood"),
     "constant-gates": Recipe("Constant gates", ThirdOrder, {"gates": "constant"}, "likelihood"),
     "variance-terms": Recipe("With variance terms", ThirdOrder, {"preserve_variance": True}, "likelihood"),
+    "untied": Recipe("Without symmetry", ThirdOrder, {}, "likelihood", symmetric=False),
     "log-normal": Recipe("Log-normal gates", ThirdOrder, {"gates": "log-normal"}, "likelihood"),
-    "paper": Recipe("Log-normal gates, ELBO", ThirdOrder, {"gates": "log-normal"}, "elbo"),
+    "paper": Recipe("As in the paper", ThirdOrder, {"gates": "log-normal"}, "elbo", symmetric=False),
 }
 
 
@@ -62,6 +64,7 @@ def fit_images(
             raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
         options = {
             "objective": recipe.objective,
+            "symmetric": recipe.symmetric,
             "steps": steps,
             "seed": seed,
             "progress": lambda done: bar.update(line, completed=done),

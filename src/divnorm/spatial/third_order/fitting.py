@@ -12,6 +12,7 @@ from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.objectives import Elbo, Likelihood
 from divnorm.spatial.third_order.prior import Prior
+from divnorm.spatial.third_order.symmetry import Symmetry
 
 OBJECTIVES = {"likelihood": Likelihood, "elbo": Elbo}
 _ROWS_TO_START = 20_000
@@ -20,7 +21,7 @@ _ROWS_TO_START = 20_000
 class Parameters(nn.Module):
     """Each precision block is (A R)' (A R), where R comes from an MGSM and A starts as the identity."""
 
-    def __init__(self, start: MGSM, prior: Prior, learned: Sequence[bool]) -> None:
+    def __init__(self, start: MGSM, prior: Prior, learned: Sequence[bool], symmetry: Symmetry | None) -> None:
         super().__init__()
         # A Rayleigh mixer has four times the mean square of this model's.
         self.roots = [torch.linalg.inv(torch.linalg.cholesky(4 * block)) for block in (*start.own, *start.joint)]
@@ -30,7 +31,7 @@ class Parameters(nn.Module):
         self.log_stiffness = nn.Parameter(prior.coupling.log() + prior.gate[0])
         self.gate = nn.Parameter(prior.gate.clone())
         self.is_learned = torch.tensor(learned, device=prior.gate.device)
-        self.groups, self.preserve_variance = len(start.groups), prior.preserve_variance
+        self.groups, self.preserve_variance, self.symmetry = len(start.groups), prior.preserve_variance, symmetry
 
     def density(self) -> Density:
         roots = [
@@ -39,13 +40,15 @@ class Parameters(nn.Module):
         blocks = [root.T @ root for root in roots]
         gate = self.gate.where(self.is_learned, self.gate.detach())
         prior = Prior((self.log_stiffness - gate[0]).exp(), gate, self.preserve_variance)
-        return Density(blocks[: self.groups], blocks[self.groups :], prior)
+        density = Density(blocks[: self.groups], blocks[self.groups :], prior)
+        return self.symmetry.tied(density) if self.symmetry else density
 
 
 def fit_density(
     groups: list[Tensor],
     prior: Prior,
     learned: Sequence[bool],
+    symmetry: Symmetry | None,
     objective: str,
     steps: int,
     batch_size: int,
@@ -56,7 +59,7 @@ def fit_density(
     generator, rows = generator_for(seed), len(groups[0])
     sample = torch.cat(groups, 1)[torch.randperm(rows, generator=generator)[:_ROWS_TO_START]]
     start = MGSM([group.shape[1] for group in groups]).to(sample.device).fit(sample, tolerance=0.05)
-    parameters = Parameters(start, prior, learned)
+    parameters = Parameters(start, prior, learned, symmetry)
     climbed = OBJECTIVES[objective](parameters.density(), rows, generator)
 
     if objective == "elbo":  # the paper's rate

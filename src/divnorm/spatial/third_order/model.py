@@ -25,12 +25,13 @@ from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.prior import Prior
+from divnorm.spatial.third_order.symmetry import Symmetry
 
 MOST_GATES, WIDEST_CENTRE, WIDEST_GROUP = 8, 64, 256
 GATES = {
     # Name: the location, spread, gap and threshold of p0 (see `Prior`), and which of them are learned.
-    "on-off": ((3.5, 0.3, 10.0, -1.5), (False, False, False, False)),
-    "learned": ((3.5, 0.3, 10.0, -1.5), (True, True, True, True)),
+    "on-off": ((3.5, 0.3, 8.0, -1.5), (False, False, False, False)),
+    "learned": ((3.5, 0.3, 8.0, -1.5), (True, True, True, True)),
     "log-normal": ((1.0, 2.0, 0.0, 0.0), (True, True, False, False)),
     "constant": ((1.0, 0.0, 0.0, 0.0), (True, False, False, False)),
 }
@@ -103,6 +104,7 @@ class ThirdOrder(SpatialModel):
         coefficients: Any,
         *,
         objective: str = "likelihood",
+        symmetric: bool = True,
         steps: int | None = None,
         batch_size: int = 2000,
         seed: int = 0,
@@ -110,6 +112,7 @@ class ThirdOrder(SpatialModel):
     ) -> Self:
         """Fit by Adam, to the exact "likelihood" (2,500 steps) or to the paper's "elbo" (10,000 steps).
 
+        If `symmetric`, a model with filters treats a patch, its quarter turns and their mirror images alike.
         `progress` is called with the share of the work that is done.
         """
         if objective not in fitting.OBJECTIVES:
@@ -119,13 +122,23 @@ class ThirdOrder(SpatialModel):
             raise ValueError("steps and batch_size must be at least 1.")
         k = self._training_rows(coefficients)
         with ordinary_torch(gradients=True):
+            symmetry = Symmetry(self.filters.kernels, self.groups) if symmetric and self.filters else None
             found = fitting.fit_density(
-                self.split(k), self._initial_prior(), GATES[self.gates][1], objective, steps, batch_size, seed, progress
+                self.split(k),
+                self._initial_prior(),
+                GATES[self.gates][1],
+                symmetry,
+                objective,
+                steps,
+                batch_size,
+                seed,
+                progress,
             )
         self.own.assign(found.own)
         self.joint.assign(found.joint)
         self.coupling, self.gate_prior = found.prior.coupling, found.prior.gate
         self.notes = {"rows": len(k), "objective": objective, "steps": steps, "batch size": batch_size, "seed": seed}
+        self.notes["symmetric"] = symmetry is not None
         self.is_fitted = True
         return self
 

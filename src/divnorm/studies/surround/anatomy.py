@@ -108,6 +108,6 @@ def correlations(table: pd.DataFrame) -> Plate:
     caption = (
         "With one gate on and the others shut, the canonical correlation of g between the centre pair of that "
         "orientation (black) and the pair at each surround position. "
-        "Neighbouring filters overlap, which accounts for a part of it."
+        "The fit ties quarter turns and mirror images. Overlap between filters accounts for a part of each."
     )
     return Plate("surround-correlations", "Learned correlations", caption, figure)
