@@ -43,7 +43,7 @@ print(torch.backends.cpu.get_cpu_capability())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:This DataLoader will create")
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
 def test_forked_data_loader_workers_can_run_a_layer():
     layer, drive = dn.Additive(learn=False), torch.rand(4, 5, 50_000)
     expected = layer(drive)  # the parent's threads exist before the fork

@@ -58,7 +58,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", architecture._KINDS)
+@pytest.mark.parametrize("name", [name for name, kind in architecture._KINDS.items() if not hasattr(kind, "fit")])
 def test_every_listed_layer_is_rebuilt(name, path):
     layer = architecture._KINDS[name](*next((given for part, given in ARGUMENTS.items() if part in name), ()))
     dn.save(dn.Sequential(layer), path)

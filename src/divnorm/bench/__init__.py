@@ -35,7 +35,7 @@ def run_benchmarks(cases: Sequence[str] = (), *, quick: bool = False, out: Path 
 
     rows = []
     for case in cases:
-        for results in CASES[case](3 if quick else 9, not quick):
+        for results in CASES[case](3 if quick else 7, not quick):
             print(f"\n{results[0].case}")
             for result in results:
                 rows.append((*result, result.value / results[0].value))

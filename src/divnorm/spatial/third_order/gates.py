@@ -10,7 +10,8 @@ from divnorm.spatial.third_order.weighing import Draws, run
 
 COMPONENTS = 8
 """Of equal weight. The first stays wider than the prior, which bounds the importance weights."""
-_WIDE = 1.6  # its standard deviation, in those of the prior
+# Its mean and standard deviation. It leans towards gates that are off, so that every pattern of them is tried.
+_LEAN, _WIDE = -1.3, 1.6
 _CLIPPED = 8  # so many of the largest weights are made equal, so that no few draws decide a fit
 _SHRINKAGE = 2.0  # effective draws by which each component leans on the fit to all
 _INFLATION = 1.15  # of variances
@@ -25,7 +26,7 @@ class GateProposal(NamedTuple):
     @staticmethod
     def wide(stimuli: int, gates: int, device: torch.device) -> "GateProposal":
         roots = _WIDE * torch.eye(gates, dtype=torch.float32, device=device).expand(stimuli, COMPONENTS, -1, -1)
-        return GateProposal(roots.new_zeros(stimuli, COMPONENTS, gates), roots)
+        return GateProposal(roots.new_full((stimuli, COMPONENTS, gates), _LEAN), roots)
 
     def place(self, standard: Tensor) -> tuple[Tensor, Tensor]:
         """z for standard normal draws [gates, stimuli, copies, draws], and its log density.

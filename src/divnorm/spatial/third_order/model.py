@@ -112,7 +112,8 @@ class ThirdOrder(SpatialModel):
     ) -> Self:
         """Fit by Adam, to the exact "likelihood" (2,500 steps) or to the paper's "elbo" (10,000 steps).
 
-        If `symmetric`, a model with filters treats a patch, its quarter turns and their mirror images alike.
+        If `symmetric`, a model with filters treats a patch, its quarter turns and their mirror images alike,
+        and has one α.
         `progress` is called with the share of the work that is done.
         """
         if objective not in fitting.OBJECTIVES:

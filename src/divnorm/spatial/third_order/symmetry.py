@@ -25,14 +25,15 @@ class Symmetry:
             raise ValueError("These filters and groups do not share a square's symmetry. Pass symmetric=False.")
 
     def tied(self, density: Density) -> Density:
-        """The density with each parameter averaged over its images."""
+        """The density with each parameter averaged over its images, and one α for all the gates."""
         own = (self.maps @ torch.block_diag(*density.own) @ self.maps.mT).mean(0)
         pairs = [torch.cat([self.groups[0], group]) for group in self.groups[1:]]
         images, joint = self.images[:, 1:] - 1, []
         for pair, sources in zip(pairs, images.T.tolist(), strict=True):
             maps = torch.stack([one[pair][:, pairs[source]] for one, source in zip(self.maps, sources, strict=True)])
             joint.append((maps @ torch.stack([density.joint[source] for source in sources]) @ maps.mT).mean(0))
-        coupling = density.prior.coupling.log()[images].mean(0).exp()
+        # With an α of their own, the oblique gates grow so stiff that they never let go.
+        coupling = density.prior.coupling.log().mean().exp().repeat(len(joint))
         return Density(
             [own[group][:, group] for group in self.groups], joint, density.prior._replace(coupling=coupling)
         )

@@ -31,7 +31,7 @@ class Fitting:
     seeds: list[int]
     recipes: list[str]
     patches: int = PATCHES
-    held_out_patches: int = 20_000
+    held_out_patches: int = 10_000
     steps: int | None = None
 
     @staticmethod
