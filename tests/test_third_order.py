@@ -131,6 +131,11 @@ def test_the_papers_objective_learns(truth):
     assert 0 < end < start / 2
 
 
+def test_on_off_gates_never_grow_too_stiff_to_let_go():
+    k = dn.GSM(torch.eye(7)).sample(2000)  # one mixer for all, so a stiffer tie always fits better
+    assert dn.ThirdOrder(GROUPS).fit(k, steps=300).coupling.tolist() == pytest.approx([150, 150], rel=0.02)
+
+
 def test_a_fit_is_seeded(truth):
     fits = [dn.ThirdOrder(GROUPS).fit(truth[1][:500], steps=5, seed=seed).coupling for seed in (0, 0, 1)]
     assert torch.equal(fits[0], fits[1])

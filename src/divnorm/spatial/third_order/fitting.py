@@ -1,7 +1,7 @@
 """Stochastic gradient ascent on the third-order model's parameters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from divnorm.spatial.mgsm import MGSM
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.objectives import Elbo, Likelihood
-from divnorm.spatial.third_order.prior import Prior
+from divnorm.spatial.third_order.prior import Family, Prior
 from divnorm.spatial.third_order.symmetry import Symmetry
 
 OBJECTIVES = {"likelihood": Likelihood, "elbo": Elbo}
@@ -21,7 +21,7 @@ _ROWS_TO_START = 20_000
 class Parameters(nn.Module):
     """Each precision block is (A R)' (A R), where R comes from an MGSM and A starts as the identity."""
 
-    def __init__(self, start: MGSM, prior: Prior, learned: Sequence[bool], symmetry: Symmetry | None) -> None:
+    def __init__(self, start: MGSM, prior: Prior, family: Family, symmetry: Symmetry | None) -> None:
         super().__init__()
         # A Rayleigh mixer has four times the mean square of this model's.
         self.roots = [torch.linalg.inv(torch.linalg.cholesky(4 * block)) for block in (*start.own, *start.joint)]
@@ -30,7 +30,7 @@ class Parameters(nn.Module):
         # Coupling is learned as the stiffness α w of a gate that is on, which the data pin down far better.
         self.log_stiffness = nn.Parameter(prior.coupling.log() + prior.gate[0])
         self.gate = nn.Parameter(prior.gate.clone())
-        self.is_learned = torch.tensor(learned, device=prior.gate.device)
+        self.is_learned = torch.tensor(family.learned, device=prior.gate.device)
         self.groups, self.preserve_variance, self.symmetry = len(start.groups), prior.preserve_variance, symmetry
 
     def density(self) -> Density:
@@ -47,7 +47,7 @@ class Parameters(nn.Module):
 def fit_density(
     groups: list[Tensor],
     prior: Prior,
-    learned: Sequence[bool],
+    family: Family,
     symmetry: Symmetry | None,
     objective: str,
     steps: int,
@@ -55,11 +55,11 @@ def fit_density(
     seed: int,
     progress: Callable[[float], None] | None,
 ) -> Density:
-    """Start from a rough MGSM, and from `prior`, in whose p0 only the `learned` numbers change."""
+    """Start from a rough MGSM, and from `prior`, which stays in its `family`."""
     generator, rows = generator_for(seed), len(groups[0])
     sample = torch.cat(groups, 1)[torch.randperm(rows, generator=generator)[:_ROWS_TO_START]]
     start = MGSM([group.shape[1] for group in groups]).to(sample.device).fit(sample, tolerance=0.05)
-    parameters = Parameters(start, prior, learned, symmetry)
+    parameters = Parameters(start, prior, family, symmetry)
     climbed = OBJECTIVES[objective](parameters.density(), rows, generator)
 
     if objective == "elbo":  # the paper's rate
@@ -83,6 +83,8 @@ def fit_density(
         value.backward()
         optimizer.step()
         schedule.step()
+        with torch.no_grad():
+            parameters.log_stiffness.clamp_(max=math.log(family.most_coupling) + float(parameters.gate[0]))
         if progress is not None:
             progress((step + 1) / steps)
     return parameters.requires_grad_(False).density()

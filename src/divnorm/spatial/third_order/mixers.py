@@ -47,6 +47,14 @@ class Peak(NamedTuple):
             log_v = log_v.addcdiv(step, step.abs().amax(0).clamp_min(1))
         return Peak.at(log_v, precision, slope)
 
+    def widened(self, target: GivenGates) -> "Peak":
+        """Twice as wide. For a group of one, it also spans the flat stretch of log v down to log |k|."""
+        reach = ((self.mode - 0.5 * target.energy.log()).clamp_min(0) / 2).where(target.power == 0, 0)
+        variance = 4 / self.root_precision.square() + reach.square()
+        if (target.power == 0).any():  # so far from the peak, the others no longer follow
+            return Peak.at(self.mode - reach, 1 / (variance + 0.25), torch.zeros_like(self.slope))
+        return Peak.at(self.mode, 1 / variance, self.slope)
+
     def log_mass(self, target: GivenGates) -> Tensor:
         return target.log_joint(self.mode) - self.log_scale
 
@@ -75,7 +83,7 @@ class MixerProposal:
         odds = self.second.log_mass(target) - self.first.log_mass(target)
         self.chance = odds.where(~odds.isnan(), 0).sigmoid().clamp(least, 1 - least)  # of the second
         if thorough:
-            self.second = Peak.at(self.second.mode, self.second.root_precision.square() / 4, self.second.slope)
+            self.second = self.second.widened(target)
 
     def place(self, standard: Tensor) -> Tensor:
         """log v for some `standard_draws`."""

@@ -24,17 +24,10 @@ from divnorm.spatial.model import SpatialModel
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
-from divnorm.spatial.third_order.prior import Prior
+from divnorm.spatial.third_order.prior import FAMILIES, Prior
 from divnorm.spatial.third_order.symmetry import Symmetry
 
 MOST_GATES, WIDEST_CENTRE, WIDEST_GROUP = 8, 64, 256
-GATES = {
-    # Name: the location, spread, gap and threshold of p0 (see `Prior`), and which of them are learned.
-    "on-off": ((3.5, 0.3, 8.0, -1.5), (False, False, False, False)),
-    "learned": ((3.5, 0.3, 8.0, -1.5), (True, True, True, True)),
-    "log-normal": ((1.0, 2.0, 0.0, 0.0), (True, True, False, False)),
-    "constant": ((1.0, 0.0, 0.0, 0.0), (True, False, False, False)),
-}
 
 
 class ThirdOrder(SpatialModel):
@@ -45,7 +38,7 @@ class ThirdOrder(SpatialModel):
 
     Args:
         groups, filters: See `SpatialModel`.
-        gates: The gates' prior p0. "on-off" has two fixed humps, chosen to give V1's orientation-tuned surround.
+        gates: The gates' prior p0. "on-off" has two fixed humps and a ceiling on α, chosen to give V1's tuning.
             "learned" fits those humps to the data, "log-normal" fits one hump, and "constant" has no gating.
         preserve_variance: Add the paper's terms that keep a mixer's variance as its coupling grows.
 
@@ -74,8 +67,8 @@ class ThirdOrder(SpatialModel):
                 f"ThirdOrder takes a centre of up to {WIDEST_CENTRE} coefficients and 1 to {MOST_GATES} surround "
                 f"groups of up to {WIDEST_GROUP}, not {[centre, *surround]}."
             )
-        if gates not in GATES:
-            raise ValueError(f"gates must be one of {list(GATES)}, not {gates!r}.")
+        if gates not in FAMILIES:
+            raise ValueError(f"gates must be one of {list(FAMILIES)}, not {gates!r}.")
         self.gates, self.preserve_variance = gates, bool(preserve_variance)
         self._density: tuple[object, Density] | None = None
         self.own, self.joint = Blocks([centre, *surround]), Blocks(centre + size for size in surround)
@@ -127,7 +120,7 @@ class ThirdOrder(SpatialModel):
             found = fitting.fit_density(
                 self.split(k),
                 self._initial_prior(),
-                GATES[self.gates][1],
+                FAMILIES[self.gates],
                 symmetry,
                 objective,
                 steps,
@@ -264,7 +257,9 @@ class ThirdOrder(SpatialModel):
     def _initial_prior(self) -> Prior:
         like = self.own[0]
         return Prior(
-            like.new_full((len(self.groups) - 1,), 30.0), like.new_tensor(GATES[self.gates][0]), self.preserve_variance
+            like.new_full((len(self.groups) - 1,), 30.0),
+            like.new_tensor(FAMILIES[self.gates].gate),
+            self.preserve_variance,
         )
 
 

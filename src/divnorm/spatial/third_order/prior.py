@@ -1,5 +1,6 @@
 """The prior over mixers and gates, with its exact normalizer."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,25 @@ _WIDEST_LOG_GATE = 25.0  # far past any gate with prior mass; it keeps w α v² 
 
 
 _STEEPNESS = 4.0  # of the switch between off and on, in z
+
+
+class Family(NamedTuple):
+    """The priors among which a fit chooses."""
+
+    gate: tuple[float, float, float, float]
+    """The first `Prior.gate`."""
+    learned: tuple[bool, bool, bool, bool]
+    """Which of those numbers may change."""
+    most_coupling: float = math.inf
+
+
+FAMILIES = {
+    # Up to this α, a gate that is off has α w below 1. Likelihood alone raises α until no gate lets go.
+    "on-off": Family((3.5, 0.3, 8.0, -1.5), (False, False, False, False), most_coupling=150),
+    "learned": Family((3.5, 0.3, 8.0, -1.5), (True, True, True, True)),
+    "log-normal": Family((1.0, 2.0, 0.0, 0.0), (True, True, False, False)),
+    "constant": Family((1.0, 0.0, 0.0, 0.0), (True, False, False, False)),
+}
 
 
 class Prior(NamedTuple):

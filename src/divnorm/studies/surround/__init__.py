@@ -67,8 +67,8 @@ class Surround:
             "Fits": self.fitting.description
             if self.fitting
             else "The shipped ones, to BSDS500's training images. Give --data to refit, and to test likelihood.",
-            "Gate prior": "The third-order model's has two fixed humps, chosen with the V1 curves in view. "
-            "The prior that likelihood alone picks is fitted beside it when --data is given.",
+            "Gate prior": "The third-order model's has two fixed humps and a ceiling on α, chosen with the V1 "
+            "curves in view. The prior that likelihood alone picks is fitted beside it when --data is given.",
             "Gratings": "Vertical, 0.25 cycle/px, averaged over five phases. Monte Carlo errors are under 1%.",
         }
 
