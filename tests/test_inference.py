@@ -9,6 +9,7 @@ import torch
 import divnorm as dn
 from divnorm.bench import inference
 from divnorm.errors import ConvergenceError
+from divnorm.spatial.third_order import mixers, nuts, weighing
 from divnorm.stimuli import Grating, display
 
 NAMES = ["gsm-bsds500", "mgsm-bsds500", "third-order-bsds500"]
@@ -108,14 +109,28 @@ def test_the_work_in_hand_does_not_grow_with_the_number_of_stimuli(model, launch
 def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model):
     from divnorm.bench.numpyro_rival import sampler
 
-    extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21)]))
-    k, density = torch.cat([inference.stimuli(model)[::4], extremes, 30 * extremes[2:3]]), model.density()
-    chains = sampler(density, warmup=500, draws=1500, accept=0.9)
-    means = np.stack([chains(density.forms(model.split(k)), seed).mean(1) for seed in range(8)])
+    extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21), GRATINGS[8:].round()]))
+    k, density = torch.cat([inference.stimuli(model)[::4], extremes]), model.density()
+    chains = sampler(density, warmup=500, draws=1500, accept=0.85)
+    forms = density.forms(model.split(k))
+    starts = nuts.starting_points(density, forms, 8, 0)
+    means = np.stack([chains(forms, starts[seed], seed).mean(1) for seed in range(8)])
     ours = (model.posterior_mean(k, tolerance=0.002) / k)[:, 0].numpy()
     error = np.hypot(means.std(0, ddof=1) / 8**0.5, 0.002 * ours)
     assert (abs(ours - means.mean(0)) < 4 * error).all()
     assert np.median(error / ours) < 0.005
+
+
+def test_competing_patterns_of_gates_are_weighed_as_on_a_grid_over_all_of_them(model):
+    """NUTS cannot check this, since it stays in the pattern where it starts."""
+    patches = [display(Grating(diameter=d, contrast=c)) for d, c in ((3, 1), (5.5, 1), (7, 0.1), (8.75, 0.1))]
+    k, density = model.filters.observe(torch.stack(patches)), model.density()
+    z = torch.cartesian_prod(*[torch.linspace(-6, 3.5, 36)] * 4).T[:, None, None]
+    standard = mixers.standard_draws(5, z.shape[1:], torch.default_generator)
+    for forms, gain in zip(density.forms(model.split(k)).T, model.posterior_mean(k) / k, strict=True):
+        draws = weighing.draw_mixers(density, forms.view(-1, 1, 1, 1), z, standard)
+        expected = draws.log_weight.flatten().double().softmax(0) @ (-draws.log_v[0]).exp().flatten().double()
+        assert gain[0].item() == pytest.approx(expected.item(), rel=0.04)
 
 
 def test_pyro_agrees_and_arviz_reads_both(model):

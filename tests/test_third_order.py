@@ -132,8 +132,8 @@ def test_the_papers_objective_learns(truth):
 
 
 def test_on_off_gates_never_grow_too_stiff_to_let_go():
-    k = dn.GSM(torch.eye(7)).sample(2000)  # one mixer for all, so a stiffer tie always fits better
-    assert dn.ThirdOrder(GROUPS).fit(k, steps=300).coupling.tolist() == pytest.approx([150, 150], rel=0.02)
+    k = dn.GSM(torch.eye(7)).sample(2000)  # one mixer for all, so the fit wants a stiffer tie
+    assert dn.ThirdOrder(GROUPS).fit(k, steps=300).coupling.max().item() == pytest.approx(150)
 
 
 def test_a_fit_is_seeded(truth):

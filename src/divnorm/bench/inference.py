@@ -59,9 +59,10 @@ def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
         from divnorm.bench.numpyro_rival import sampler
 
         chains = sampler(density, warmup=200, draws=1000)
+        starts = nuts.starting_points(density, density.forms(model.split(k)), 2 * rounds + 1, 0)  # not timed
 
         def numpyro(k: Tensor, seed: int) -> Any:
-            return chains(density.forms(model.split(k)), seed).mean(1)
+            return chains(density.forms(model.split(k)), starts[seed], seed).mean(1)
 
         numpyro(k, 0)
         yield from _compare("64 posteriors", k, inverse, {OURS: ours, "NumPyro NUTS": numpyro}, 2 * rounds)

@@ -52,22 +52,23 @@ def posterior_of(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
     return evaluate
 
 
-def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> Callable[[Any, int], Any]:
-    """A function of (forms [forms, stimuli], seed) that gives draws of 1/v_c as [stimuli, draws]."""
+def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> Callable[[Any, Any, int], Any]:
+    """A function of (forms [forms, stimuli], starts [coordinates, stimuli], seed) that gives draws of 1/v_c as [stimuli, draws]."""
     evaluate = posterior_of(density)
 
     @jax.jit  # type: ignore[untyped-decorator]
-    def run(forms: Any, keys: Any) -> Any:
+    def run(forms: Any, starts: Any, keys: Any) -> Any:
         def chain(inputs: Any) -> Any:
-            own, key = inputs
+            own, position, key = inputs
             start, step = hmc(lambda position: evaluate(own, position)[0], algo="NUTS")
-            position = jax.random.normal(jax.random.fold_in(key, 1), (2 * density.gates + 1,))
             state = start(position, warmup, target_accept_prob=accept, rng_key=key)
             _, positions = jax.lax.scan(lambda now, _: ((then := step(now)), then.z), state, length=warmup + draws)
             return jax.vmap(lambda position: jnp.exp(-evaluate(own, position)[1][0]))(positions[warmup:])
 
-        return jax.lax.map(chain, (forms.T, keys))
+        return jax.lax.map(chain, (forms.T, starts.T, keys))
 
-    return lambda forms, seed: np.asarray(
-        run(jnp.asarray(np.asarray(forms), float), jax.random.split(jax.random.PRNGKey(seed), forms.shape[1]))
-    )
+    def sample(forms: Any, starts: Any, seed: int) -> Any:
+        keys = jax.random.split(jax.random.PRNGKey(seed), forms.shape[1])
+        return np.asarray(run(jnp.asarray(forms.numpy(), float), jnp.asarray(starts.numpy(), float), keys))
+
+    return sample

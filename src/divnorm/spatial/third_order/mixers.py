@@ -62,10 +62,15 @@ class Peak(NamedTuple):
         offset = standard / self.root_precision
         return self.mode + torch.cat([offset[:1], offset[1:].addcmul(self.slope, offset[0])])
 
-    def log_prob(self, log_v: Tensor) -> Tensor:
-        offset, size = log_v - self.mode, len(log_v)
+    def standardize(self, log_v: Tensor) -> Tensor:
+        """The inverse of `place`."""
+        offset = log_v - self.mode
         offset[1:] -= self.slope * offset[0]
-        half, distance = (_FREEDOM + size) / 2, (offset * self.root_precision).square().sum(0)
+        return offset * self.root_precision
+
+    def log_prob(self, log_v: Tensor) -> Tensor:
+        size, distance = len(log_v), self.standardize(log_v).square().sum(0)
+        half = (_FREEDOM + size) / 2
         constant = math.lgamma(half) - math.lgamma(_FREEDOM / 2) - size / 2 * math.log(_FREEDOM * math.pi)
         return self.log_scale + (constant - half * (distance / _FREEDOM).log1p())
 

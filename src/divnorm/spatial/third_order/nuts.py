@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm.spatial.estimation import Estimate
+from divnorm.errors import ConvergenceError
+from divnorm.spatial.estimation import MOST_DRAWS, Estimate
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.model import centre_pairs
 from divnorm.spatial.sampling import generator_for
+from divnorm.spatial.third_order import importance
 from divnorm.spatial.third_order.density import Density, GivenGates
 from divnorm.spatial.third_order.mixers import Peak
 
@@ -44,13 +46,13 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
         frame = _frame(target)
         return (frame.log_scale - target.log_joint(frame.place(latent["x"][:groups]))).sum()
 
+    starts = starting_points(density, forms, chains, seed)
     samples, diverging = [], torch.zeros(chains, draws, dtype=torch.bool)
     for chain in range(chains):
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(generator_for(seed, chain).initial_seed())
-            start = torch.randn(groups + density.gates, forms.shape[1]).to(forms)
             kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)
-            sampler = MCMC(kernel, draws, warmup, initial_params={"x": start}, disable_progbar=True)
+            sampler = MCMC(kernel, draws, warmup, initial_params={"x": starts[chain]}, disable_progbar=True)
             sampler.run()
         samples.append(sampler.get_samples()["x"])
         diverging[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
@@ -61,6 +63,21 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
     halves = torch.cat([x[:, : draws // 2], x[:, -(draws // 2) :]])
     r_hat, effective = float(stats.gelman_rubin(halves).max()), float(stats.effective_sample_size(halves).min())
     return Chains(log_v, z, r_hat, effective, diverging)
+
+
+def starting_points(density: Density, forms: Tensor, chains: int, seed: int) -> Tensor:
+    """[chains, coordinates, copies], from importance sampling.
+
+    NUTS rarely crosses from one pattern of gates to another. From the prior, all chains can settle in a pattern
+    that has no mass, and then agree with each other.
+    """
+    points = []
+    for own in forms.T:
+        if (pool := importance.resampled(density, own, chains, MOST_DRAWS, generator_for(seed))) is None:
+            raise ConvergenceError("No starting point for NUTS was found. Try another seed.")
+        log_v, z, _ = pool
+        points.append(torch.cat([_frame(density.terms.given_gates(own[:, None], z)).standardize(log_v), z]).T)
+    return torch.stack(points, -1)
 
 
 def responses(
