@@ -53,7 +53,7 @@ def posterior_of(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
 
 
 def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> Callable[[Any, Any, int], Any]:
-    """A function of (forms [forms, stimuli], starts [coordinates, stimuli], seed) that gives draws of 1/v_c as [stimuli, draws]."""
+    """A function of (forms, starts, seed), with stimuli last, that gives draws of 1/v_c as [stimuli, draws]."""
     evaluate = posterior_of(density)
 
     @jax.jit  # type: ignore[untyped-decorator]
