@@ -36,7 +36,8 @@ class Checkpoint:
             tensors, details = files.read_tensors(self.path, "checkpoint")
         except ModelFileError as error:
             raise RunError(f"{error} To train this model from the start, delete that file.") from error
-        if changes := differences(details["training"], self.configuration):
+        stored = {name: details["training"].get(name) for name in self.configuration}
+        if changes := differences(stored, self.configuration):
             raise RunError(
                 f"{self.path} is from other training ({changes}). Use another path, or to resume, "
                 "make the model from the same seed and pass the same arguments."

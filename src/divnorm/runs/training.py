@@ -47,7 +47,8 @@ def train(
     Args:
         epoch_size: Sequences in an epoch. By default, one for each of the task's images.
         seed: Decides the order of the images, the task's chance and the dropout. Torch's generator is left alone.
-        checkpoint: A file to keep up to date. If it exists, training goes on from it.
+        checkpoint: A file to keep up to date. If it exists, training goes on from it. With more epochs than
+            before, the weights end as if they had been asked for at the start.
         progress: The label of the progress bar, or None for no bar.
 
     Returns:
@@ -68,7 +69,6 @@ def train(
             path = Path(checkpoint).expanduser()
             stack.enter_context(exclusively(path.with_name(f".{path.name}.lock"), path))
             configuration = {
-                "epochs": epochs,
                 "epoch size": epoch_size,
                 "batch size": batch_size,
                 "seed": seed,
@@ -79,6 +79,8 @@ def train(
             saved = Checkpoint(path, model, optimizer, configuration)
             history = saved.restore()
         done = int(history[-1]["step"]) if history else 0
+        if done > steps:
+            raise RunError(f"{checkpoint} is already past {epochs} epochs. Ask for more, or use another path.")
         if saved and not done:
             saved.save(history)
         bar = stack.enter_context(progress_bar(shown=progress is not None))

@@ -1,22 +1,32 @@
 """Images, gratings, the sequences that tasks make, and readers of users' files."""
 
+from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
 from divnorm.stimuli.datasets import DATASETS, datasets_in, load_dataset
 from divnorm.stimuli.gratings import Grating, display
 from divnorm.stimuli.images import Dataset, LabelledImages
 from divnorm.stimuli.noise import NoiseTask
-from divnorm.stimuli.novel_object import NovelObjectTask
+from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObjectProbe
 from divnorm.stimuli.photographs import random_patches, read_image
+from divnorm.stimuli.replacement import ReplacementTask
+from divnorm.stimuli.scenes import Scene, SceneTask
 from divnorm.stimuli.task import Batch, Task, batches
 
 __all__ = [
     "DATASETS",
+    "Augmentation",
+    "AugmentedTask",
     "Batch",
     "Dataset",
     "Grating",
     "LabelledImages",
     "NoiseTask",
     "NovelObjectTask",
+    "OneObjectProbe",
+    "ReplacementTask",
+    "Scene",
+    "SceneTask",
     "Task",
+    "TwoObjectProbe",
     "batches",
     "datasets_in",
     "display",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -31,5 +32,15 @@ class Task(Protocol):
 def batches(task: Task, size: int = 64, seed: int = 0) -> Iterator[Batch]:
     """One sequence for each of the task's images, in order."""
     rng = np.random.default_rng(seed)
-    for first in range(0, len(task.images), size):
-        yield task.batch(np.arange(first, min(first + size, len(task.images))), rng)
+    return (task.batch(which, rng) for which in in_order(task.images, size))
+
+
+def in_order(images: LabelledImages, size: int) -> Iterator[NDArray[np.int64]]:
+    """The numbers of all the images, `size` at a time."""
+    return (np.arange(first, min(first + size, len(images))) for first in range(0, len(images), size))
+
+
+def normal(shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Tensor:
+    """Gaussian noise decided by `rng`. Torch draws it faster than NumPy does."""
+    generator = torch.Generator().manual_seed(int(rng.integers(1 << 63)))
+    return torch.empty(shape, dtype=torch.float32, device="cpu").normal_(0, deviation, generator=generator)

@@ -1,0 +1,71 @@
+"""The task that Lange (2023, chapter 4) calls for, in which it pays to recover from adaptation."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from divnorm.stimuli.scenes import BACKGROUND, QUADRANTS, Scene, TimedTask, Whole, random_contrasts
+from divnorm.stimuli.task import normal
+
+
+@dataclass(frozen=True)
+class ReplacementTask(TimedTask):
+    """Objects come one at a time to random quadrants, and each takes the place of any that was there.
+
+    The answer at each frame is the newest one's class. So that it is always in sight, an object leaves only
+    once a newer one has come.
+    """
+
+    time: int = 40
+    _: KW_ONLY
+    objects: int = 10
+    """In each sequence. The first is there from the first frame."""
+    longest_gap: int = 6
+    """A quadrant stays empty between two objects for a uniform number of frames, up to this."""
+    noise: float = 0.0
+    """The standard deviation of Gaussian noise on every pixel."""
+    contrast_drift: float = 0.0
+    """The standard deviation of the logarithm of a factor on the whole frame's contrast."""
+    correlation: float = 0.9
+    """That of the noise, and of the factor's logarithm, between one frame and the next."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objects not in range(1, self.time + 1):
+            raise ValueError(f"objects must be from 1 to the {self.time} frames, not {self.objects!r}.")
+        for name in "longest_gap", "noise", "contrast_drift":
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, not {getattr(self, name)}.")
+        if not 0 <= self.correlation <= 1:
+            raise ValueError(f"correlation must be from 0 to 1, not {self.correlation}.")
+
+    def scene(self, which: Whole, rng: np.random.Generator) -> Scene:
+        cast = self._cast(which, self.objects, rng)
+        later = rng.permuted(np.tile(np.arange(1, self.time), (len(cast), 1)), axis=1)[:, : self.objects - 1]
+        onsets = np.column_stack([np.zeros(len(cast), int), np.sort(later)])
+        quadrants = rng.integers(len(QUADRANTS), size=cast.shape)
+
+        follows = np.triu(quadrants[:, :, None] == quadrants[:, None], 1)  # [batch, object, one after it]
+        replaced = np.where(follows, onsets[:, None], self.time).min(-1)
+        gaps = rng.integers(self.longest_gap + 1, size=cast.shape) * follows.any(-1)
+        outdated = np.column_stack([onsets[:, 1:], np.full(len(cast), self.time)])
+        offsets = np.maximum(replaced - gaps, outdated)
+        return Scene(self.time, cast, quadrants, random_contrasts(cast.shape, rng), onsets, offsets)
+
+    def finish(self, frames: Tensor, rng: np.random.Generator) -> Tensor:
+        if self.contrast_drift:
+            factor = self._wander((*frames.shape[:2], 1, 1, 1), self.contrast_drift, rng).exp()
+            frames.sub_(BACKGROUND).mul_(factor).add_(BACKGROUND)
+        if self.noise:
+            frames.add_(self._wander(frames.shape, self.noise, rng))
+        return frames.clamp_(0, 1) if self.noise or self.contrast_drift else frames
+
+    def _wander(self, shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Tensor:
+        """A stationary first-order autoregressive process along axis 1."""
+        values = normal(shape, deviation, rng)
+        for before, now in zip(values.unbind(1), values.unbind(1)[1:], strict=False):
+            torch.add(self.correlation * before, now, alpha=math.sqrt(1 - self.correlation**2), out=now)
+        return values

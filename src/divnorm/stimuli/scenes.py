@@ -1,0 +1,109 @@
+"""Objects that come and go in the four quadrants of a grey frame, and what the tasks made of them share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from divnorm.stimuli.images import LabelledImages
+from divnorm.stimuli.task import Batch, in_order
+
+BACKGROUND = 0.5
+TOP_LEFT, TOP_RIGHT, BOTTOM_LEFT, BOTTOM_RIGHT = QUADRANTS = range(4)
+Whole = NDArray[np.int64]
+
+
+class Scene(NamedTuple):
+    """The script of a batch of sequences. Each array is [batch, objects]."""
+
+    time: int
+    images: Whole
+    """Which of the task's images each object is."""
+    quadrants: Whole
+    contrasts: NDArray[np.float32]
+    onsets: Whole
+    offsets: Whole
+    """The first frame without the object. It must have left when another comes to its quadrant."""
+
+    def visible(self) -> NDArray[np.bool_]:
+        """[batch, time, objects]"""
+        frame = np.arange(self.time)[:, None]
+        return (self.onsets[:, None] <= frame) & (frame < self.offsets[:, None])
+
+    def newest(self) -> Whole:
+        """[batch, time]: the last object to have come. Of those that come together, the one of highest contrast."""
+        has_come = self.onsets[:, None] <= np.arange(self.time)[:, None]
+        return np.where(has_come, (2 * self.onsets + self.contrasts)[:, None], -1).argmax(-1)
+
+    def paint(self, images: LabelledImages, alter: Callable[[Tensor, Whole], Tensor] | None = None) -> Tensor:
+        """The frames, [batch, time, channels, 2 × height, 2 × width].
+
+        An object is the background plus its contrast times its image's departure from that image's mean.
+        `alter(pictures, durations)` turns the objects' pictures into one for each frame of each one's stay.
+        """
+        pictures = images.luminance(self.images.ravel())
+        pictures -= pictures.mean((1, 2, 3), keepdims=True)
+        tiles = torch.from_numpy(BACKGROUND + self.contrasts.reshape(-1, 1, 1, 1) * pictures).clamp_(0, 1)
+        sample, item, frame = self.visible().transpose(0, 2, 1).nonzero()
+        shown = sample * self.images.shape[1] + item
+        if alter is not None:
+            tiles, shown = alter(tiles, np.bincount(shown, minlength=len(tiles))), np.arange(len(shown))
+
+        count, (channels, height, width) = len(self.images), tiles.shape[1:]
+        frames = np.full((count, self.time, channels, 2, height, 2, width), BACKGROUND, np.float32)
+        row, column = np.divmod(self.quadrants[sample, item], 2)
+        frames[sample, frame, :, row, :, column] = tiles.numpy() if alter else tiles.numpy()[shown]
+        return torch.from_numpy(frames).view(count, self.time, channels, 2 * height, 2 * width)
+
+
+class SceneTask:
+    """A task whose answer at each frame is the class of the newest object. A subclass writes the `scene`."""
+
+    images: LabelledImages
+
+    def scene(self, which: Whole, rng: np.random.Generator) -> Scene:
+        """One sequence for each of these images, which is its first object."""
+        raise NotImplementedError
+
+    def frames(self, scene: Scene, rng: np.random.Generator) -> Tensor:
+        return self.finish(scene.paint(self.images), rng)
+
+    def finish(self, frames: Tensor, rng: np.random.Generator) -> Tensor:
+        """What happens to whole frames once the objects are painted."""
+        return frames
+
+    def batch(self, which: Whole, rng: np.random.Generator) -> Batch:
+        return self._trial(which, rng)[1]
+
+    def trials(self, size: int = 64, seed: int = 0) -> Iterator[tuple[Scene, Batch]]:
+        """What `batches` gives, each with its scene."""
+        rng = np.random.default_rng(seed)
+        return (self._trial(which, rng) for which in in_order(self.images, size))
+
+    def _trial(self, which: Whole, rng: np.random.Generator) -> tuple[Scene, Batch]:
+        scene = self.scene(which, rng)
+        labels = self.images.labels[np.take_along_axis(scene.images, scene.newest(), 1)]
+        return scene, Batch(self.frames(scene, rng), torch.from_numpy(labels).long())
+
+    def _cast(self, which: Whole, objects: int, rng: np.random.Generator) -> Whole:
+        """Each given image, followed by others drawn at random."""
+        return np.column_stack([which, rng.integers(len(self.images), size=(len(which), objects - 1))])
+
+
+@dataclass(frozen=True)
+class TimedTask(SceneTask):
+    images: LabelledImages
+    time: int = 20
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.time, int | np.integer) and self.time >= 1):
+            raise ValueError(f"time must be a whole number of frames, at least 1, not {self.time!r}.")
+
+
+def random_contrasts(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:
+    """Uniform from 0.1 to 1. The thesis starts at 0, where an object has no class."""
+    return rng.uniform(0.1, 1, shape).astype(np.float32)
