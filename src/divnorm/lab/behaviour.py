@@ -1,16 +1,14 @@
 """How well a model does a task."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from statistics import NormalDist
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from divnorm.stimuli import Batch, Task, batches
-from divnorm.temporal import Sequential
+from divnorm.temporal import Sequential, evaluating
+from divnorm.temporal.outputs import activation
 
 
 class Accuracy(NamedTuple):
@@ -29,37 +27,24 @@ class Accuracy(NamedTuple):
         return Accuracy(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share), sequences)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Dropout off and no gradients, for the length of the block."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
 def answers(model: nn.Module, batch: Batch) -> Tensor:
     """The model's logits at the frames that have labels."""
     like = next(model.parameters(), batch.frames)
     frames = batch.frames.to(like.device, like.dtype)
     if batch.labels.dim() > 1:
-        return model(frames)
-    return model(frames, last=True) if type(model).forward is Sequential.forward else model(frames)[:, -1]
+        return activation(model(frames))
+    return model(frames, last=True) if type(model).forward is Sequential.forward else activation(model(frames))[:, -1]
 
 
-def accuracy(model: nn.Module, task: Task, seed: int = 0) -> Accuracy:
-    """Accuracy over one sequence for each of the task's images, with dropout off.
+def accuracy(model: nn.Module, task: Task, seed: int = 0, sequences: int | None = None) -> Accuracy:
+    """Accuracy over one sequence for each of the task's images, or for its first `sequences`, with dropout off.
 
     Where every frame has a label, a sequence scores its share of correct frames, and the interval is conservative.
     """
-    correct = 0.0
+    correct, total = 0.0, len(task.images) if sequences is None else min(sequences, len(task.images))
     with evaluating(model):
-        for batch in batches(task, seed=seed):
+        for batch in batches(task, seed=seed, count=total):
             logits = answers(model, batch).cpu()
             hits = (logits.argmax(-1) == batch.labels) & ~logits.isnan().any(-1)
             correct += float(hits.double().reshape(len(hits), -1).mean(1).sum())
-    return Accuracy.of(correct, len(task.images))
+    return Accuracy.of(correct, total)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from divnorm.lab.measurement import each
+
 
 def suppression_index(responses: xr.DataArray) -> xr.DataArray:
     """(peak - response at the largest diameter) / peak"""
@@ -39,7 +41,4 @@ def _along(responses: xr.DataArray, axis: str, index: Callable[[Any, Any], float
             f"This index needs responses by {axis}, and these are by {', '.join(map(str, responses.dims))}."
         )
     ordered = responses.sortby(axis)
-    levels = ordered[axis].values.astype(float)
-    return xr.apply_ufunc(
-        lambda y: index(levels, y) if y.max() > 0 else np.nan, ordered, input_core_dims=[[axis]], vectorize=True
-    )
+    return each(lambda x, y: index(x.astype(float), y) if y.max() > 0 else np.nan, ordered, axis)

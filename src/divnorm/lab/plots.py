@@ -4,11 +4,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 GREY, BLUE, ORANGE, GREEN, PINK = "#666666", "#0072B2", "#D55E00", "#009E73", "#CC79A7"
+PURPLE = "#56429B"
+_MOST_LABELS = 8
 
 
 def style() -> AbstractContextManager[Any]:
@@ -25,6 +28,19 @@ def style() -> AbstractContextManager[Any]:
         "pdf.fonttype": 42,
     }
     return matplotlib.style.context(["default", settings])
+
+
+def depth_colours(layers: int) -> list[Any]:
+    """From dark for the first layer to light for the last."""
+    return list(matplotlib.colormaps["viridis"](np.linspace(0.05, 0.85, layers)))
+
+
+def legend(figure: Figure, axes: Axes) -> None:
+    """The labels in `axes`, above the figure. Of many, only some that are evenly spaced."""
+    handles, labels = axes.get_legend_handles_labels()
+    kept = np.unique(np.linspace(0, len(labels) - 1, _MOST_LABELS).round().astype(int))
+    columns = max(1, 110 // (max(map(len, labels)) + 7))
+    figure.legend([handles[i] for i in kept], [labels[i] for i in kept], loc="outside upper center", ncols=columns)
 
 
 def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:

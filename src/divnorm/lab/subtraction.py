@@ -1,8 +1,24 @@
 """Does a layer subtract what it saw before? (Lange 2023, section 3.2.)"""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
-from divnorm.lab.behaviour import evaluating
+from divnorm.temporal import evaluating
+
+
+class Subtraction(NamedTuple):
+    weight: float
+    fit: float
+    """The share of what the adapter removes that this weight explains. It is low where the adapter divides."""
+
+    @staticmethod
+    def between(added: Tensor, adapted: Tensor, rested: Tensor) -> "Subtraction":
+        """From what an adapter added to the response, and the responses to a test after it and after a blank."""
+        unrectified = (adapted != 0) & (rested != 0)
+        added, removed = added[unrectified].double(), (rested - adapted)[unrectified].double()
+        weight = added @ removed / (added @ added)
+        return Subtraction(float(weight), float(weight * (added @ removed) / (removed @ removed)))
 
 
 def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
@@ -15,6 +31,4 @@ def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
     """
     with evaluating(layers):
         adapted, rested = layers(frames).double(), layers(frames[:, [1, 1, 2]]).double()
-    unrectified = (adapted[:, 2] > 0) & (rested[:, 2] > 0)
-    added, removed = (adapted[:, 0] - rested[:, 0])[unrectified], (rested[:, 2] - adapted[:, 2])[unrectified]
-    return float(added @ removed / (added @ added))
+    return Subtraction.between(adapted[:, 0] - rested[:, 0], adapted[:, 2], rested[:, 2]).weight

@@ -5,7 +5,7 @@ from divnorm.scan.frames import Frames, channels_last
 from divnorm.scan.fused import fused
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.pool import NO_POOL, Window
-from divnorm.scan.pooled_convolution import pooled_convolution
+from divnorm.scan.pooled_convolution import can_max_pool, max_pool, pooled_convolution
 from divnorm.scan.programs import program_for
 from divnorm.scan.trace import NotFusable, Program
 
@@ -16,10 +16,12 @@ __all__ = [
     "Program",
     "Step",
     "Window",
+    "can_max_pool",
     "channels_last",
     "fused",
     "kernels_apply",
     "loop",
+    "max_pool",
     "outside_compiler",
     "pooled_convolution",
     "program_for",

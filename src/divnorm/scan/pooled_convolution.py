@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from divnorm import simd
 from divnorm.scan import winners
-from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
-from divnorm.scan.frames import channels_last
+from divnorm.scan.dispatch import kernels_apply, needs_plain_backward, plain_gradients
+from divnorm.scan.frames import channels_last, is_channels_last
 from divnorm.scan.pool import Window
 
 _CHUNK_BYTES = 8 << 20  # of unpooled maps at a time
@@ -23,6 +23,39 @@ def pooled_convolution(
     inputs = channels_last(images), channels_last(weight), bias
     remember = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     return _PooledConvolution.apply(*inputs, stride, window, remember).movedim(-1, 1)
+
+
+def can_max_pool(maps: Tensor) -> bool:
+    """Whether `max_pool`, which has no backward pass, can take these."""
+    is_plain = kernels_apply(maps) and maps.dtype in (torch.float32, torch.float64)
+    return is_plain and is_channels_last(maps) and not maps.requires_grad
+
+
+def max_pool(maps: Tensor, window: Window) -> Tensor:
+    """`max_pool2d(maps, window)`, without the indices that torch's always writes."""
+    count, channels, height, width = maps.shape
+    pooled = simd.empty((count, height // window.height, width // window.width, channels), maps.dtype)
+    _pool(simd.dense(maps.movedim(1, -1)), pooled, None, window, rectify=False)
+    return pooled.movedim(-1, 1)
+
+
+def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window, *, rectify: bool) -> None:
+    (images, height, width, channels), (_, down, across, _) = maps.shape, pooled.shape
+    simd.launch(
+        winners.pool,
+        (window, channels % simd.lanes_of(maps.dtype) > 0, rectify),
+        maps.dtype,
+        simd.shares_for(images * down, maps.numel()),
+        maps=maps,
+        pooled=pooled,
+        winners=won,
+        images=images,
+        height=height,
+        width=width,
+        channels=channels,
+        down=down,
+        across=across,
+    )
 
 
 class _PooledConvolution(torch.autograd.Function):
@@ -45,21 +78,7 @@ class _PooledConvolution(torch.autograd.Function):
         for first in range(0, len(images), chunk):
             part = slice(first, first + chunk)
             maps = functional.conv2d(images[part], weight, bias, stride).movedim(1, -1).contiguous()
-            simd.launch(
-                winners.pool,
-                (window, channels % simd.lanes_of(dtype) > 0),
-                dtype,
-                simd.shares_for(len(maps) * down, maps.numel()),
-                maps=maps,
-                pooled=pooled[part],
-                winners=None if won is None else won[part],
-                images=len(maps),
-                height=height,
-                width=width,
-                channels=channels,
-                down=down,
-                across=across,
-            )
+            _pool(maps, pooled[part], None if won is None else won[part], window, rectify=True)
         ctx.stride, ctx.window = stride, window
         ctx.save_for_backward(images, weight, bias, won)
         return pooled

@@ -4,6 +4,7 @@ from divnorm.spatial.filters import Filters
 from divnorm.spatial.gsm import GSM
 from divnorm.spatial.mgsm import MGSM
 from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.normalization import Normalization
 from divnorm.spatial.third_order import ThirdOrder
 
-__all__ = ["GSM", "MGSM", "Filters", "SpatialModel", "ThirdOrder"]
+__all__ = ["GSM", "MGSM", "Filters", "Normalization", "SpatialModel", "ThirdOrder"]

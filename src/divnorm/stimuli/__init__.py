@@ -8,7 +8,7 @@ from divnorm.stimuli.noise import NoiseTask
 from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObjectProbe
 from divnorm.stimuli.photographs import random_patches, read_image
 from divnorm.stimuli.replacement import ReplacementTask
-from divnorm.stimuli.scenes import Scene, SceneTask
+from divnorm.stimuli.scenes import Scene, SceneTask, quadrant_mask
 from divnorm.stimuli.task import Batch, Task, batches
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "datasets_in",
     "display",
     "load_dataset",
+    "quadrant_mask",
     "random_patches",
     "read_image",
 ]

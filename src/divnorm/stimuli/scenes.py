@@ -1,6 +1,6 @@
 """Objects that come and go in the four quadrants of a grey frame, and what the tasks made of them share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -102,6 +102,12 @@ class TimedTask(SceneTask):
     def __post_init__(self) -> None:
         if not (isinstance(self.time, int | np.integer) and self.time >= 1):
             raise ValueError(f"time must be a whole number of frames, at least 1, not {self.time!r}.")
+
+
+def quadrant_mask(quadrant: int, shape: Sequence[int]) -> Tensor:
+    """[height, width], for frames whose shape ends so. Quadrants are numbered from 0 in reading order."""
+    (row, column), (height, width) = divmod(quadrant, 2), shape[-2:]
+    return (2 * torch.arange(height)[:, None] // height == row) & (2 * torch.arange(width) // width == column)
 
 
 def random_contrasts(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:

@@ -29,10 +29,10 @@ class Task(Protocol):
         ...
 
 
-def batches(task: Task, size: int = 64, seed: int = 0) -> Iterator[Batch]:
-    """One sequence for each of the task's images, in order."""
+def batches(task: Task, size: int = 64, seed: int = 0, count: int | None = None) -> Iterator[Batch]:
+    """One sequence for each of the task's images, or for the first `count`, in order."""
     rng = np.random.default_rng(seed)
-    return (task.batch(which, rng) for which in in_order(task.images, size))
+    return (task.batch(which, rng) for which in in_order(task.images[:count], size))
 
 
 def in_order(images: LabelledImages, size: int) -> Iterator[NDArray[np.int64]]:

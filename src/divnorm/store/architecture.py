@@ -7,11 +7,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from divnorm.spatial import GSM, MGSM, Filters, SpatialModel, ThirdOrder
-from divnorm.temporal import Additive, Divisive, Mechanism, Sequential, layers
+from divnorm.spatial import GSM, MGSM, Filters, Normalization, SpatialModel, ThirdOrder
+from divnorm.temporal import (
+    Additive,
+    DelayedNormalization,
+    Divisive,
+    Lateral,
+    PooledDivisive,
+    PowerLaw,
+    Sequential,
+    layers,
+)
+from divnorm.units import RangedParameters
 
 _KINDS: dict[str, type[nn.Module]] = {
-    **{f"dn.{kind.__name__}": kind for kind in (Additive, Divisive, Sequential, GSM, MGSM, ThirdOrder)},
+    **{
+        f"dn.{kind.__name__}": kind
+        for kind in (Additive, DelayedNormalization, Divisive, Lateral, PooledDivisive, PowerLaw)
+    },
+    **{f"dn.{kind.__name__}": kind for kind in (Sequential, Normalization, GSM, MGSM, ThirdOrder)},
     **{
         f"nn.{kind.__name__}": kind
         for kind in (*layers.DETERMINISTIC, *layers.DROPOUTS, *layers.BATCH_NORMS, nn.Sequential)
@@ -40,7 +54,7 @@ def _describe(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, nn.Sequential):
         children = [[name, _describe(child)] for name, child in module._modules.items() if child is not None]
         return {**description, "layers": children}
-    if isinstance(module, Mechanism):
+    if isinstance(module, RangedParameters):
         return {**description, "arguments": {**module.settings(), "learn": module.learned}}
     if isinstance(module, SpatialModel):
         kernels = None if module.filters is None else list(module.filters.kernels.shape)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from divnorm.errors import ModelFileError
 from divnorm.spatial import SpatialModel
 from divnorm.store import architecture, files
-from divnorm.temporal import Mechanism
+from divnorm.temporal import Sequential
+from divnorm.units import RangedParameters
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
 
@@ -28,6 +29,8 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
         "mechanisms": mechanism_settings(model),
         "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
     }
+    if isinstance(model, Sequential) and model.notes:
+        details["notes"] = _as_json(dict(model.notes))
     try:
         details["architecture"] = _as_json(architecture.describe(model))
         _rebuild(model.state_dict(), details)  # layers can be changed in ways that their attributes do not show
@@ -50,6 +53,8 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
         _uncompiled(into).load_state_dict(tensors)
         if isinstance(into, SpatialModel):
             into.notes = (details.get("architecture") or {}).get("notes", {})
+        elif "notes" in details:
+            into.notes = details["notes"]
         return into
     if details.get("architecture") is None:
         raise ModelFileError(
@@ -70,7 +75,7 @@ def mechanism_settings(model: nn.Module) -> dict[str, Any]:
     found = {
         name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
-        if isinstance(module, Mechanism | SpatialModel)
+        if isinstance(module, RangedParameters | SpatialModel)
     }
     return _as_json(found)
 
@@ -97,6 +102,8 @@ def _rebuild(tensors: dict[str, Tensor], details: dict[str, Any]) -> nn.Module:
     model.load_state_dict(tensors, assign=True)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in details["frozen"])
+    if "notes" in details:
+        model.notes = details["notes"]
     return model
 
 

@@ -1,10 +1,33 @@
 """Adaptation across time: mechanisms, and networks that hold them."""
 
+from divnorm.temporal.adapted import Adapted
+from divnorm.temporal.adapting import adapt
 from divnorm.temporal.additive import Additive
-from divnorm.temporal.base import Temporal, detach
+from divnorm.temporal.base import Temporal, evaluating
+from divnorm.temporal.carry import detach
+from divnorm.temporal.delayed import DelayedNormalization
 from divnorm.temporal.divisive import Divisive
+from divnorm.temporal.lateral import Lateral
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.ranges import Fraction, Positive
+from divnorm.temporal.pooled import PooledDivisive
+from divnorm.temporal.power_law import PowerLaw
 from divnorm.temporal.sequential import Sequential
+from divnorm.units import Fraction, Positive
 
-__all__ = ["Additive", "Divisive", "Fraction", "Mechanism", "Positive", "Sequential", "Temporal", "detach"]
+__all__ = [
+    "Adapted",
+    "Additive",
+    "DelayedNormalization",
+    "Divisive",
+    "Fraction",
+    "Lateral",
+    "Mechanism",
+    "PooledDivisive",
+    "Positive",
+    "PowerLaw",
+    "Sequential",
+    "Temporal",
+    "adapt",
+    "detach",
+    "evaluating",
+]

@@ -1,12 +1,11 @@
 """Additive adaptation (Lange 2023, eqs 2.2 and 2.3, after Vinken et al. 2020)."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
-from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.ranges import Fraction, Numbers
+from divnorm.temporal.mechanism import Mechanism, Options, known
+from divnorm.units import Fraction, Numbers
 
 
 class Additive(Mechanism):
@@ -21,23 +20,15 @@ class Additive(Mechanism):
     Args:
         alpha: The share of G that is *kept* at each frame, from 0 to 1. (In `Divisive` it is the share taken in.)
         beta: The strength of suppression. A negative value enhances.
-        channels, channel_dim, learn: See `Mechanism`.
+        options: See `Mechanism`.
     """
 
     class State(NamedTuple):
         feedback: Tensor  # G
         response: Tensor  # R
 
-    def __init__(
-        self,
-        alpha: Numbers = 0.5,
-        beta: Numbers = 1.0,
-        *,
-        channels: int | None = None,
-        channel_dim: int | None = None,
-        learn: bool | Collection[str] = True,
-    ) -> None:
-        super().__init__(alpha=Fraction(alpha), beta=beta, channels=channels, channel_dim=channel_dim, learn=learn)
+    def __init__(self, alpha: Numbers = 0.5, beta: Numbers = 1.0, **options: Unpack[Options]) -> None:
+        super().__init__(alpha=Fraction(alpha), beta=beta, **known(options))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         feedback = p.alpha * state.feedback + (1 - p.alpha) * state.response

@@ -1,26 +1,25 @@
 """What every module that works on sequences has in common."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-_State = TypeVar("_State")
-
-
-@dataclass
-class Carry:
-    """Takes a state into one call of a module and out again, so that its hooks see plain tensors."""
-
-    state: Any = None
-    wanted: bool = True
-    """Whether the call must leave its final state here."""
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry
 
 
 class Temporal(nn.Module):
     """A module whose `forward(sequence, *, carry=None)` takes [batch, time, ...]."""
 
-    def stream(self, chunk: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if taps.ACTIVE:
+            return taps.through(self, super().__call__, *arguments, **options)
+        return super().__call__(*arguments, **options)
+
+    def stream(self, chunk: Tensor, state: Any = None) -> tuple[Any, Any]:
         """The response to the next frames of a sequence, and the state to pass in with those that follow.
 
         A state of None is rest. A state carries gradients from chunk to chunk until it is `detach`ed.
@@ -29,13 +28,18 @@ class Temporal(nn.Module):
         return self(chunk, carry=carry), carry.state
 
 
-def detach(state: _State) -> _State:
-    """The state of a layer or a network, cut off from the gradients of earlier frames."""
-    if isinstance(state, Tensor):
-        return state.detach()  # type: ignore[return-value]
-    if isinstance(state, tuple):
-        return getattr(state, "_make", tuple)(map(detach, state))  # type: ignore[return-value]
-    return state
+@contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    """Dropout off and no gradients, for the length of the block. The model may be a plain function."""
+    modes = [(module, module.training) for module in model.modules()] if isinstance(model, nn.Module) else []
+    if isinstance(model, nn.Module):
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
 
 
 def check_sequence(sequence: Tensor) -> None:

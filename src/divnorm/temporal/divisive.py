@@ -1,13 +1,12 @@
 """Divisive adaptation (Lange 2023, eqs 1.2, 1.3, 2.4 and 2.5, after Heeger 1992)."""
 
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
-from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.ranges import Fraction, Numbers, Positive
+from divnorm.temporal.mechanism import Mechanism, Options, known
+from divnorm.units import Fraction, Numbers, Positive, power
 
 
 class Divisive(Mechanism):
@@ -23,7 +22,7 @@ class Divisive(Mechanism):
         exponent: 1 is the thesis's eq. 2.4, and 2 is its eq. 1.2.
         delay: The frames until a response first acts on the gain: 2 as printed, or 1 to feed R(t) into G(t).
         root: Whether to take the square root.
-        channels, channel_dim, learn: See `Mechanism`.
+        options: See `Mechanism`.
     """
 
     class State(NamedTuple):
@@ -39,18 +38,9 @@ class Divisive(Mechanism):
         exponent: float = 1,
         delay: int = 2,
         root: bool = True,
-        channels: int | None = None,
-        channel_dim: int | None = None,
-        learn: bool | Collection[str] = True,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            k=Positive(k),
-            sigma=Positive(sigma),
-            alpha=Fraction(alpha),
-            channels=channels,
-            channel_dim=channel_dim,
-            learn=learn,
-        )
+        super().__init__(k=Positive(k), sigma=Positive(sigma), alpha=Fraction(alpha), **known(options))
         self.exponent, self.delay, self.root = float(exponent), delay, bool(root)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,19 +52,14 @@ class Divisive(Mechanism):
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         headroom = (p.k - state.feedback).relu()
-        gain = _power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
-        response = _power(drive * gain, self.exponent)
-        taken_in = response if self.delay == 1 else state.response
+        gain = power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
+        response = power(drive * gain, self.exponent)
+        taken_in = self.pool(response if self.delay == 1 else state.response)
         return response, self.State((1 - p.alpha) * state.feedback + p.alpha * taken_in, response)
+
+    def pool(self, response: Tensor) -> Tensor:
+        """What each unit adapts to: here, itself."""
+        return response
 
     def settings(self) -> dict[str, Any]:
         return {"exponent": self.exponent, "delay": self.delay, "root": self.root, **super().settings()}
-
-
-def _power(base: Tensor, exponent: float) -> Tensor:
-    """A power of a base that is not negative, with a gradient of zero at zero where a root's is infinite."""
-    if exponent >= 1:
-        return base if exponent == 1 else base**exponent
-    silent = base == 0
-    safe = base.masked_fill(silent, 1)
-    return (safe.sqrt() if exponent == 0.5 else safe**exponent).masked_fill(silent, 0)

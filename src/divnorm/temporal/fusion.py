@@ -10,7 +10,8 @@ from torch.nn import functional
 from divnorm import scan
 from divnorm.scan import NO_POOL, Frames, Window
 from divnorm.temporal import layers as kinds
-from divnorm.temporal.base import Carry
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry
 from divnorm.temporal.mechanism import Mechanism
 
 _THIN_FILTER = 100  # weights: up to this, convolving again costs less than storing the result
@@ -31,6 +32,8 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
     frame = tuple(frames.rows.shape[1:])
     if program := _program(first, frames.rows):
         return _adapt(program, layers, frames, frame, carries[0], last=needed == 1)
+    if (window := _fitting_window(first, frame)) and scan.can_max_pool(frames.rows):
+        return Fused(frames._replace(rows=scan.max_pool(frames.rows, window)), 1)
     maps = kinds.map_shape(first, frame)
     if maps is None or not _in_full_precision(first, frames.rows):
         return None
@@ -55,7 +58,7 @@ def _in_full_precision(convolution: Any, images: Tensor) -> bool:
 def _program(layer: nn.Module, drive: Tensor) -> scan.Program | None:
     """That of a mechanism which can run without being called."""
     if isinstance(layer, Mechanism) and type(layer).forward is Mechanism.forward and not kinds.is_watched(layer):
-        return layer.program(drive)
+        return None if taps.stands_in_for(layer) else layer.program(drive)
     return None
 
 

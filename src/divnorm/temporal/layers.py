@@ -8,12 +8,14 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from divnorm.scan import Window
+from divnorm.temporal import taps
 
+ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh)
 DETERMINISTIC = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten),
     *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d),
     *(nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Upsample, nn.ZeroPad2d, nn.LayerNorm, nn.GroupNorm),
-    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh),
+    *ACTIVATIONS,
 )
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -23,7 +25,7 @@ def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` expects this very layer to be called."""
     return bool(
         "forward" in layer.__dict__
-        or layer._forward_hooks
+        or any(hook is not taps.hook for hook in layer._forward_hooks.values())
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
@@ -67,6 +69,16 @@ def is_repeatable(layer: nn.Module) -> bool:
 
 def is_plain(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
     return layer is not None and type(layer) is kind and not has_hooks(layer)
+
+
+def usual_channel_dim(model: nn.Module, frame_rank: int) -> int:
+    """Frames with two axes are taken for [tokens, channels], unless the model convolves in one dimension."""
+    return -1 if frame_rank == 2 and not any(isinstance(part, nn.Conv1d) for part in model.modules()) else 2
+
+
+def has_channels_last(model: nn.Module, layer: nn.Module, frame_rank: int) -> bool:
+    given = getattr(layer, "channel_dim", None)
+    return usual_channel_dim(model, frame_rank) == -1 if given is None else given in (-1, frame_rank + 1)
 
 
 def pool_window(layer: Any) -> Window | None:

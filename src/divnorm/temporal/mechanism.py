@@ -5,16 +5,41 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from divnorm import scan
 from divnorm.scan import Frames
-from divnorm.temporal.base import Carry, Temporal, check_sequence
-from divnorm.temporal.parameters import RangedParameters
-from divnorm.temporal.ranges import Numbers, Real
+from divnorm.temporal.base import Temporal, check_sequence
+from divnorm.temporal.carry import Carry
+from divnorm.units import Numbers, RangedParameters, Real
+
+
+class Options(TypedDict, total=False):
+    """What every mechanism takes besides its parameters."""
+
+    channels: int | None
+    channel_dim: int | None
+    learn: bool | Collection[str]
+    rectify: bool
+
+
+def known(options: Options) -> dict[str, Any]:
+    """The options, once it is clear that no misspelt one would be taken for a parameter."""
+    for name in options.keys() - Options.__optional_keys__:
+        raise TypeError(
+            f"This mechanism has no argument {name!r}. Its options are {', '.join(Options.__annotations__)}."
+        )
+    return dict(options)
+
+
+class Signed(NamedTuple):
+    """The state of a mechanism that does not rectify: one for the positive drive, and one for the negative."""
+
+    on: Any
+    off: Any
 
 
 class Mechanism(RangedParameters, Temporal):
@@ -26,10 +51,17 @@ class Mechanism(RangedParameters, Temporal):
         channels: Give each of this many channels its own parameters. By default all units share them.
         channel_dim: The axis of the channels in a sequence: 2 by default, -1 for tokens.
         learn: Whether the parameters are learned, or the names of those that are.
+        rectify: False keeps signed input. Each unit is then a pair, of which one adapts to the positive part and
+            the other to the negative part, and the response is their difference.
         parameters: Initial values, each plain or wrapped in `Fraction` or `Positive`.
     """
 
     State: Any
+    rectify = True
+    is_elementwise = True
+    """False spares a step that mixes units the attempt to trace it."""
+    takes_signed_drive = False
+    """True hands the step its input as it is, for the step to rectify."""
 
     def __init__(
         self,
@@ -37,12 +69,21 @@ class Mechanism(RangedParameters, Temporal):
         channels: int | None = None,
         channel_dim: int | None = None,
         learn: bool | Collection[str] = True,
+        rectify: bool = True,
         **parameters: Real | Numbers,
     ) -> None:
         if not getattr(getattr(self, "State", None), "_fields", None):
             raise TypeError(f"{type(self).__name__} needs a NamedTuple called State, with at least one field.")
         super().__init__(parameters, channels, learn)
         self.channel_dim = channel_dim
+        if not rectify:
+            self.rectify = False
+
+    @property
+    def frame_axis(self) -> int:
+        """The axis of the channels in what `step` gets, which is [batch, ...]."""
+        axis = 2 if self.channel_dim is None else self.channel_dim
+        return axis if axis < 0 else axis - 1
 
     def step(self, drive: Tensor, state: Any, p: Any) -> tuple[Tensor, Any]:
         """One frame: the response and the next state, from the rectified drive and the parameters `p.name`.
@@ -52,8 +93,7 @@ class Mechanism(RangedParameters, Temporal):
         raise NotImplementedError(f"{type(self).__name__} must define step(drive, state, p).")
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments that are not parameters, as saved with a model."""
-        return {"channels": self.channels, "channel_dim": self.channel_dim}
+        return {**super().settings(), "channel_dim": self.channel_dim, **({} if self.rectify else {"rectify": False})}
 
     def why_not_fused(self) -> str | None:
         """Why the step runs on the reference loop on the CPU, or None if it has kernels."""
@@ -69,12 +109,6 @@ class Mechanism(RangedParameters, Temporal):
         self._check_bare(chunk)
         return super().stream(chunk, state)
 
-    def extra_repr(self) -> str:
-        values = [
-            f"{name}={float(x.detach().mean()):.3g}" for name, x in self.natural_values().items() if not x.is_meta
-        ]
-        return ", ".join(values + [f"{name}={x}" for name, x in self.settings().items() if x is not None])
-
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
@@ -85,7 +119,7 @@ class Mechanism(RangedParameters, Temporal):
         state = self._given_state(carry.state, shape, dtype)
         state = state or [drive.new_full(shape, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
-        carry.state = self.State(*(x.expand(shape) for x in final))
+        carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)
 
     def program(self, drive: Tensor) -> scan.Program | None:
@@ -106,22 +140,38 @@ class Mechanism(RangedParameters, Temporal):
             response, final = scan.fused(
                 self._step, program, widened, state, parameters, keep_state=carry.wanted, **options
             )
-        carry.state = final and self.State(*final)
+        carry.state = final and self._packed(final)
         return response._replace(rows=response.rows.to(frames.rows.dtype))
 
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        result = self.step(drive.relu(), self.State(*state), _Named(self.ranges, parameters))
+        p = _Named(self.ranges, parameters)
+        if self.rectify:
+            return self._one_sided(drive, state, p)
+        half = len(state) // 2
+        on, on_state = self._one_sided(drive, state[:half], p)
+        off, off_state = self._one_sided(-drive, state[half:], p)
+        return on - off, [*on_state, *off_state]
+
+    def _one_sided(self, drive: Tensor, state: Sequence[Tensor], p: Any) -> tuple[Tensor, Sequence[Tensor]]:
+        result = self.step(drive if self.takes_signed_drive else drive.relu(), self.State(*state), p)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], self.State)):
             raise TypeError(f"{type(self).__name__}.step must return (response, self.State(...)).")
         return result
 
     def _rest(self) -> list[float]:
-        return [float(self.State._field_defaults.get(name, 0)) for name in self.State._fields]
+        rest = [float(self.State._field_defaults.get(name, 0)) for name in self.State._fields]
+        return rest if self.rectify else 2 * rest
+
+    def _packed(self, state: Sequence[Tensor]) -> Any:
+        half = len(state) // 2
+        return self.State(*state) if self.rectify else Signed(self.State(*state[:half]), self.State(*state[half:]))
 
     def _program(self, dtype: torch.dtype) -> scan.Program | scan.NotFusable:
-        program = scan.program_for(self._step, self._rest(), len(self.ranges), dtype)
+        program: scan.Program | scan.NotFusable = scan.NotFusable("it mixes units")
+        if self.is_elementwise:
+            program = scan.program_for(self._step, self._rest(), len(self.ranges), dtype)
         if isinstance(program, scan.NotFusable):
             self._check_parameter_use()
         return program
@@ -149,8 +199,10 @@ class Mechanism(RangedParameters, Temporal):
     def _given_state(self, state: Any, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor] | None:
         if state is None:
             return None
-        fields = self.State._fields
-        if getattr(state, "_fields", None) != fields or not all(isinstance(x, Tensor) for x in state):
+        sides = state if isinstance(state, Signed) else [state]
+        fits = all(getattr(side, "_fields", None) == self.State._fields for side in sides)
+        state = [x for side in sides for x in side] if fits else []
+        if len(state) != len(self._rest()) or not all(isinstance(x, Tensor) for x in state):
             raise TypeError(f"The state must be a {type(self).__name__}.State of tensors, as stream returns.")
         if any(x.shape != tuple(shape) for x in state):
             raise ValueError(

@@ -1,7 +1,9 @@
 """A network of ordinary layers and mechanisms, over sequences."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,9 @@ from torch import Tensor, nn
 from divnorm import scan
 from divnorm.scan import Frames
 from divnorm.temporal import layers as kinds
-from divnorm.temporal.base import Carry, Temporal, check_sequence
+from divnorm.temporal import taps
+from divnorm.temporal.base import Temporal, check_sequence
+from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.fusion import fuse
 
 
@@ -20,9 +24,9 @@ class Sequential(nn.Sequential, Temporal):
     layers share a kernel, and a frame that repeats the one before is computed once.
     """
 
-    class State(NamedTuple):
-        layers: tuple[Any, ...]
-        """The state of each mechanism or inner network, in order."""
+    State = NetworkState
+    notes: Mapping[str, Any] = MappingProxyType({})
+    """Plain data that is saved with the network. Studies note here how they trained it."""
 
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None) -> Tensor:
         """The output at every frame, or with `last` only `output[:, -1]`, which takes less work."""
@@ -41,49 +45,49 @@ class Sequential(nn.Sequential, Temporal):
         return Sequential(*super().__mul__(other))
 
     def _respond(self, sequence: Tensor, last: bool, carry: Carry) -> Tensor:
-        layers = list(_flattened(self))
-        carries = self._carries(layers, carry)
+        layers: list[nn.Module] = []
+        tapped = _flatten(self, layers, defaultdict(list))
+        temporal = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
+        held = dict(zip(temporal, divide(carry, len(temporal)), strict=True))
+        carries = [held.get(position, carry) for position in range(len(layers))]
         frames, fast = Frames.of(sequence), scan.kernels_apply(sequence)
         if fast and _can_skip_repeats(layers, sequence):
             frames = frames.without_repeats()
         # From this layer on, nothing looks at any frame but the last.
-        cut = _layers_that_need_every_frame(layers) if fast and last else len(layers) + 1
+        cut = max([_layers_that_need_every_frame(layers), *tapped]) if fast and last else len(layers) + 1
 
         done = 0
         while done < len(layers):
             if done >= cut:
                 frames = frames.last_frame()
-            fused = fuse(layers[done:], frames, carries[done:], cut - done) if fast else None
+            stop = min([len(layers), *(end for end in tapped if end > done)])
+            fused = fuse(layers[done:stop], frames, carries[done:], cut - done) if fast else None
             frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
             done += count
+            for layer in tapped.get(done, ()):
+                frames = taps.tap_output(layer, frames)
 
-        states = (own.state for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal))
-        carry.state = self.State(tuple(states))
+        carry.state = NetworkState(tuple(own.state for own in held.values()))
         return (frames.last_frame().rows if last else frames.sequence()).contiguous()
 
-    def _carries(self, layers: list[nn.Module], carry: Carry) -> list[Carry]:
-        """One for each layer, holding its part of the network's state."""
-        carries = [Carry(wanted=carry.wanted) for _ in layers]
-        if carry.state is not None:
-            temporal = [own for layer, own in zip(layers, carries, strict=True) if isinstance(layer, Temporal)]
-            if not isinstance(carry.state, self.State) or len(carry.state.layers) != len(temporal):
-                raise TypeError("The state must be one that this network's stream returned, or None.")
-            for own, state in zip(temporal, carry.state.layers, strict=True):
-                own.state = state
-        return carries
 
-
-def _flattened(layers: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    for layer in layers:
+def _flatten(
+    network: Iterable[nn.Module], layers: list[nn.Module], tapped: dict[int, list[nn.Module]]
+) -> dict[int, list[nn.Module]]:
+    """Add the innermost layers to `layers`, and return the tapped modules by the number of layers up to their end."""
+    for layer in network:
         if isinstance(layer, nn.Sequential) and kinds.is_plain(layer, nn.Sequential):
-            yield from _flattened(layer)
+            _flatten(layer, layers, tapped)
         elif isinstance(layer, Temporal) or not any(isinstance(part, Temporal) for part in kinds.parts(layer)):
-            yield layer
+            layers.append(layer)
         else:
             raise TypeError(
                 f"A {type(layer).__name__} in this network holds a mechanism, which would mistake its "
                 "frames for sequences. Hold mechanisms in a dn.Sequential, which can be nested and can have hooks."
             )
+        if taps.ACTIVE and layer in taps.ACTIVE:
+            tapped[len(layers)].append(layer)
+    return tapped
 
 
 def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
@@ -101,7 +105,8 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
     """Run one layer through its own `__call__`."""
     if isinstance(layer, Temporal):
         sequence = frames.sequence()
-        return Frames.of(layer(sequence.contiguous() if kinds.is_watched(layer) else sequence, carry=carry))
+        with taps.folded(frames.batch, frames.time, layer):
+            return Frames.of(layer(sequence.contiguous() if kinds.is_watched(layer) else sequence, carry=carry))
     if frames.runs is not None and not kinds.is_repeatable(layer):
         frames = frames.every_frame()
 
@@ -120,11 +125,14 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
         rows = rows.contiguous()
 
     if kinds.uses_batch_statistics(layer) and frames.time:
-        output = torch.stack(
-            [layer(frame) for frame in rows.unflatten(0, (frames.batch, frames.time)).unbind(1)], 1
-        ).flatten(0, 1)
+        outputs = []
+        for t, frame in enumerate(rows.unflatten(0, (frames.batch, frames.time)).unbind(1), start=1):
+            with taps.folded(frames.batch, 1, layer, more=t < frames.time):
+                outputs.append(layer(frame))
+        output = torch.stack(outputs, 1).flatten(0, 1)
     else:
-        output = layer(rows)
+        with taps.folded(frames.batch, frames.time, layer):
+            output = layer(rows)
     if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
         raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
     return frames._replace(rows=output)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm.temporal.ranges import Numbers, Real
+from divnorm.units.ranges import Numbers, Real
 
 
 class RangedParameters(nn.Module):
@@ -46,6 +46,16 @@ class RangedParameters(nn.Module):
     def natural_values(self) -> dict[str, Tensor]:
         """Each parameter's value, as the equations use it."""
         return {name: kind.reflect(getattr(self, f"raw_{name}")) for name, kind in self.ranges.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments that are not parameters, as saved with a model."""
+        return {"channels": self.channels}
+
+    def extra_repr(self) -> str:
+        values = [
+            f"{name}={float(x.detach().mean()):.3g}" for name, x in self.natural_values().items() if not x.is_meta
+        ]
+        return ", ".join(values + [f"{name}={x}" for name, x in self.settings().items() if x is not None])
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("ranges", ()):

@@ -1,0 +1,75 @@
+"""`dn.audit`: what a trained network really does with its adaptation (Lange 2023, sections 3.2 and 3.3)."""
+
+from contextlib import nullcontext
+
+from torch import nn
+
+from divnorm.lab.auditing import choice, dynamics
+from divnorm.lab.auditing.findings import Audit, Finding, cancels, changes
+from divnorm.lab.interventions import freeze
+from divnorm.lab.presentation import present
+from divnorm.lab.recorder import Names
+from divnorm.stimuli import Task, batches
+from divnorm.temporal import Sequential
+from divnorm.temporal.layers import ACTIVATIONS
+from divnorm.temporal.names import OUTPUT, find, has_state, layers_of, mechanisms_in
+
+__all__ = ["Audit", "Finding", "audit"]
+
+_FOR_LAYERS, _FOR_CONTESTS = 32, 256  # sequences at most
+
+
+def audit(
+    model: nn.Module,
+    task: Task,
+    layers: Names = None,
+    *,
+    baseline: nn.Module | None = None,
+    sequences: int = 1000,
+    seed: int = 0,
+) -> Audit:
+    """Probe a network with the task's images, and say what each layer does. No parameter is read.
+
+    Args:
+        layers: By default every mechanism, and in a `dn.Sequential` every activation function.
+        baseline: A network trained without adaptation. By default, this one with its state frozen at rest.
+        sequences: How many to score. The probes of layers use the first 32, and the swaps the first 256.
+    """
+    if min(sequences, len(task.images)) < 2:
+        raise ValueError("An audit needs at least two sequences, so that one can be unrelated to another.")
+    model = getattr(model, "_orig_mod", model)
+    chosen = _usual_layers(model) if layers is None else [layer.name for layer in find(model, layers)]
+    batch = next(batches(task, min(sequences, _FOR_LAYERS), seed))
+    tests = batch.frames[:, -1]
+    images = dynamics.probe_images(tests, choice.blanks_for(task, tests))
+
+    held, ratios = dynamics.recovery(model, images, chosen)
+    names = list(held)
+    exactness = dynamics.exactness(model, images, names)
+    output = present(model, images[:1], [[dynamics.TEST]], OUTPUT, None, last=True)[0][OUTPUT]
+    classifies = output.dim() == 2 and tests.dim() > 1 and output.shape[1] > max(task.images.labels.max(), 1)
+    contest, swapped = (
+        choice.contests(model, task, names, min(sequences, _FOR_CONTESTS), seed) if classifies else (None, {})
+    )
+
+    findings = {}
+    for name in names:
+        inside = mechanisms_in(model, find(model, name))
+        others = [layer.name for layer in mechanisms_in(model) if layer not in inside]
+        with freeze(model, others) if others else nullcontext():
+            own = dynamics.held_course(model, images, [name])[name] if others else held[name]
+        # A layer that adapts must not be blamed for what another subtracts.
+        with freeze(model, others) if others and changes(own) else nullcontext():
+            weights = dynamics.subtractions(model, images, [name])[name]
+        gap = next((gap for gap, found in weights.items() if cancels(found)), dynamics.SHORT_GAPS[0])
+        findings[name] = Finding(
+            name, held[name], own, ratios[name], weights[gap], gap, exactness[name], contest, swapped.get(name)
+        )
+    return Audit(findings, choice.behaviour(model, task, baseline, sequences, seed) if classifies else None)
+
+
+def _usual_layers(model: nn.Module) -> list[str]:
+    own = set(model) if isinstance(model, Sequential) else set()
+    every = (layer for layers in layers_of(model).values() for layer in layers)
+    found = (x.name for x in every if has_state(x.module) or (x.module in own and isinstance(x.module, ACTIVATIONS)))
+    return list(dict.fromkeys(found)) or [OUTPUT]

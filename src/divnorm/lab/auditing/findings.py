@@ -1,0 +1,213 @@
+"""What the audit's numbers mean, in words."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from divnorm.lab import courses, plots
+from divnorm.lab.auditing.choice import Behaviour, Contest
+from divnorm.lab.auditing.dynamics import GAPS
+from divnorm.lab.subtraction import Subtraction
+
+Verdict = Literal["adapts", "subtracts", "facilitates", "inherits", "static", "silent", "diverges"]
+
+NOTABLE = 0.05
+"""The smallest change of a response that counts."""
+CANCELLING = (0.8, 1.2)
+"""The subtraction weights that cancel an adapter, if they explain at least `LINEAR` of what it removes."""
+LINEAR = 0.8
+_PREFERENCE = 0.1
+
+
+def changes(course: NDArray[np.float64]) -> bool:
+    return bool(np.ptp(course) > NOTABLE * course.max())
+
+
+def cancels(found: Subtraction) -> bool:
+    return CANCELLING[0] <= found.weight <= CANCELLING[1] and found.fit >= LINEAR
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one layer does. Responses are mean magnitudes over its units."""
+
+    layer: str
+    course: NDArray[np.float64]
+    """At each frame of a held image."""
+    own_course: NDArray[np.float64]
+    """The same, with every mechanism outside this layer frozen at rest."""
+    recovery: NDArray[np.float64]
+    """Adapted over rested responses, at each of the `GAPS`."""
+    subtraction: Subtraction
+    subtraction_gap: int
+    """The blank frames between adapter and test, for that weight."""
+    exactness: float
+    """The share of the suppression particular to an image that a shift of one pixel undoes."""
+    contest: Contest | None
+    swapped: Contest | None
+    """The contest with the two images' magnitudes swapped in this layer. None if its units cannot tell them apart."""
+
+    @property
+    def depth(self) -> float:
+        return courses.suppression_depth(self.course)
+
+    @property
+    def own_depth(self) -> float:
+        return courses.suppression_depth(self.own_course)
+
+    @property
+    def recovery_time(self) -> float:
+        return courses.recovery_time(GAPS, self.recovery)
+
+    @property
+    def subtraction_weight(self) -> float:
+        return self.subtraction.weight
+
+    @property
+    def oscillates(self) -> bool:
+        return bool(np.isfinite(self.course).all() and courses.rebounds(self.course))
+
+    @property
+    def magnitude_decides(self) -> bool | None:
+        """Whether the swap reverses the network's preference. None if it has none, or no swap is possible."""
+        if self.contest is None or self.swapped is None or abs(self.contest.new - self.contest.old) < _PREFERENCE:
+            return None
+        return (self.contest.new - self.contest.old) * (self.swapped.new - self.swapped.old) < 0
+
+    @property
+    def verdict(self) -> Verdict:
+        if not np.isfinite(self.course).all():
+            return "diverges"
+        if not self.course.max() > 0:
+            return "silent"
+        if not changes(self.own_course):
+            return "inherits" if changes(self.course) else "static"
+        if cancels(self.subtraction):
+            return "subtracts"
+        return "adapts" if self.own_depth > 0 else "facilitates"
+
+    def __str__(self) -> str:
+        return " ".join(self._sentences())
+
+    def _sentences(self) -> Iterator[str]:
+        yield (
+            f"Layer {self.layer} "
+            + {
+                "adapts": "adapts.",
+                "subtracts": "subtracts an earlier frame from the present one, which only looks like adaptation.",
+                "facilitates": "facilitates.",
+                "inherits": "only inherits its dynamics from earlier layers.",
+                "static": "does not change over time.",
+                "silent": "does not respond to the task's images.",
+                "diverges": "diverges: its response to a held image is not finite.",
+            }[self.verdict]
+        )
+        if self.verdict in ("static", "silent", "diverges"):
+            return
+        alone = "and not at all" if self.verdict == "inherits" else f"and {_change(self.own_depth)}"
+        yield f"Its response to a held image {_change(self.depth)}, {alone} with all other adaptation frozen."
+        if self.oscillates:
+            peaks = courses.rebounds(self.course)
+            yield f"It oscillates, rebounding first at frame {peaks[0]} and last at frame {peaks[-1]}."
+        if self.recovery_time == math.inf:
+            yield f"It has not recovered after {GAPS[-1]} blank frames."
+        elif not math.isnan(self.recovery_time):
+            yield f"Its recovery time is {self.recovery_time:.1f} frames."
+        if not math.isnan(self.subtraction.fit):
+            yield (
+                f"The image of {self.subtraction_gap + 1} frame{'s' * (self.subtraction_gap > 0)} ago is subtracted "
+                f"with weight {self.subtraction.weight:.2f}, which explains {self.subtraction.fit:.0%} of its effect."
+            )
+        if not math.isnan(self.exactness):
+            yield f"A one-pixel shift undoes {self.exactness:.0%} of the effect that is particular to an image."
+        if self.contest and self.swapped and self.magnitude_decides is not None:
+            yield (
+                f"Magnitude here {'causes' if self.magnitude_decides else 'does not decide'} the choice: a new image "
+                f"wins {self.contest.new:.0%} to {self.contest.old:.0%} against an old one, and "
+                f"{self.swapped.new:.0%} to {self.swapped.old:.0%} with their magnitudes swapped."
+            )
+
+
+def _change(depth: float) -> str:
+    return f"{'falls' if depth >= 0 else 'rises'} by {abs(depth):.0%}"
+
+
+@dataclass(frozen=True)
+class Audit(Mapping[str, Finding]):
+    """The finding for each layer, by its name. `print` it for the whole story."""
+
+    findings: dict[str, Finding]
+    behaviour: Behaviour | None
+    """None for a network whose output is not a class's logits."""
+
+    def __getitem__(self, layer: str) -> Finding:
+        return self.findings[layer]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.findings)
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The most telling of the layers' verdicts."""
+        found = {finding.verdict for finding in self.values()}
+        order: list[Verdict] = ["diverges", "subtracts", "adapts", "facilitates", "inherits", "static", "silent"]
+        return next(verdict for verdict in order if verdict in found)
+
+    @property
+    def summary(self) -> str:
+        words = {"inherits": "adapts outside these layers", "static": "does not adapt", "silent": "is silent"}
+        text = f"This network {words.get(self.verdict, self.verdict)}."
+        if (scores := self.behaviour) is None:
+            return text
+        is_worse = scores.fresh.high < scores.baseline.low
+        return (
+            f"{text} It answers {scores.task.accuracy:.0%} of the task correctly, and {scores.jittered.accuracy:.0%} "
+            f"when the frames jitter by a pixel. With the earlier frames drawn anew it gets {scores.fresh.accuracy:.0%}, "
+            f"{'which is below the' if is_worse else 'against'} {scores.baseline.accuracy:.0%} without adaptation."
+        )
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The numbers, with a row for each layer."""
+        names = "layer verdict depth own_depth recovery_time subtraction_weight subtraction_gap exactness oscillates"
+        return pd.DataFrame(
+            {
+                **{name: getattr(finding, name) for name in (*names.split(), "magnitude_decides")},
+                "subtraction_fit": finding.subtraction.fit,
+                "new_wins": finding.contest.new if finding.contest else math.nan,
+                "new_wins_swapped": finding.swapped.new if finding.swapped else math.nan,
+            }
+            for finding in self.values()
+        )
+
+    def plot(self) -> Figure:
+        with plots.style():
+            figure, (held, own, recovery) = plots.panels(1, 3, height=3.4)
+            for finding, colour in zip(self.values(), plots.depth_colours(len(self)), strict=True):
+                for axes, course in (held, finding.course), (own, finding.own_course):
+                    first = course[course > 0][:1]
+                    axes.plot(course / first if len(first) else course, color=colour, label=f"Layer {finding.layer}")
+                recovery.plot(GAPS, finding.recovery, "o-", color=colour)
+            held.set(title="A held image", xlabel="Frame", ylabel="Response over the first")
+            own.set(title="With other adaptation frozen", xlabel="Frame")
+            own.sharey(held)
+            held.autoscale()
+            held.set_ylim(bottom=0)
+            recovery.set(title="Recovery", xlabel="Blank frames", ylabel="Adapted over rested response", ylim=(0, None))
+            plots.legend(figure, held)
+        return figure
+
+    def __str__(self) -> str:
+        return "\n\n".join(textwrap.fill(text, 100) for text in (self.summary, *map(str, self.values())))
+
+    __repr__ = __str__

@@ -1,0 +1,157 @@
+"""Changes to a running model. Each is a `with` block, and they act in the order in which they were entered.
+
+They change what a layer passes on, and leave its state alone, except for `freeze`. `layer` is a name, a pattern or a
+list of them. A mask is over one frame of that layer's units, as `receptive_fields` gives. `start` and `stop` count
+frames from the beginning of the sequence, or of the part of a stream that is inside the block.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.lab.fields import mask_of
+from divnorm.scan import Frames
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry, map_state
+from divnorm.temporal.layers import has_channels_last
+from divnorm.temporal.names import Layer, find, mechanisms_in
+
+Names = str | Iterable[str]
+Block = AbstractContextManager[None]
+_Change = Callable[[Tensor, Layer, taps.Memory], Tensor]
+
+
+def rescale(
+    model: nn.Module, layer: Names, factor: float, *, where: Any = None, start: int = 0, stop: int | None = None
+) -> Block:
+    """Multiply the layer's output, or the units `where` a mask is true, by a factor."""
+    if not math.isfinite(factor):
+        raise ValueError(f"The factor must be finite, not {factor}.")
+
+    def change(x: Tensor, *_: Any) -> Tensor:
+        return x * factor if where is None else torch.where(_mask(where, x), x * factor, x)
+
+    return _changing(model, layer, change, start, stop)
+
+
+def ablate(
+    model: nn.Module,
+    layer: Names,
+    *,
+    where: Any = None,
+    channels: Iterable[int] | int | None = None,
+    start: int = 0,
+    stop: int | None = None,
+) -> Block:
+    """Silence the layer, or only its units that are both `where` a mask is true and in some `channels`."""
+    chosen = None if channels is None else torch.tensor([*channels] if isinstance(channels, Iterable) else [channels])
+
+    def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
+        silent = _mask(True if where is None else where, x)
+        if chosen is not None:
+            axis = _channel_axis(model, own, x)
+            if ((chosen < 0) | (chosen >= x.shape[axis])).any():
+                raise ValueError(f"The layer {own.name} has channels 0 to {x.shape[axis] - 1}, not {chosen.tolist()}.")
+            is_chosen = torch.isin(torch.arange(x.shape[axis]), chosen).to(x.device)
+            silent = silent & is_chosen.view(-1, *[1] * (x.dim() - 1 - axis))
+        return x.masked_fill(silent, 0)
+
+    return _changing(model, layer, change, start, stop)
+
+
+def swap(model: nn.Module, layer: Names, first: Any, second: Any, *, start: int = 0, stop: int | None = None) -> Block:
+    """Give each of two sets of units the other's mean magnitude, in every sample, frame and channel.
+
+    Each keeps its pattern. One that is silent stays so, and silences the other.
+    """
+
+    def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
+        masks = _mask(first, x), _mask(second, x)
+        if (masks[0] & masks[1]).any() or not all(mask.any() for mask in masks):
+            raise ValueError("A swap needs two masks that are not empty and do not overlap.")
+        # Units on a single axis are places, with no channels.
+        places = [axis for axis in range(2, x.dim()) if x.dim() == 3 or axis != _channel_axis(model, own, x)]
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        size, counts = precise.abs(), [mask[None, None].sum(places, keepdim=True).clamp_min(1) for mask in masks]
+        one, other = ((size * mask).sum(places, keepdim=True) / n for mask, n in zip(masks, counts, strict=True))
+        had = torch.where(masks[0], one, torch.where(masks[1], other, 1))
+        return _rescaled(precise, had, torch.where(masks[0], other, torch.where(masks[1], one, 1))).to(x.dtype)
+
+    return _changing(model, layer, change, start, stop)
+
+
+def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = None) -> Block:
+    """Rescale each frame of the layer's output to the mean magnitude that it had at `start`, in every sample."""
+
+    def change(x: Tensor, _: Layer, memory: taps.Memory) -> Tensor:
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        size = precise.abs().mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
+        wanted = size[:, :1] if memory.kept is None else memory.kept
+        memory.kept = wanted.detach()  # the graph of an earlier chunk may be gone
+        return _rescaled(precise, size, wanted).to(x.dtype)
+
+    return _changing(model, layer, change, start, stop)
+
+
+def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> Block:
+    """Hold the state of the mechanisms in a layer, or of all, as it was before the frame `start`.
+
+    From frame 0, every frame finds them at rest: this is the model without its adaptation.
+    """
+    _check_span(start, None)
+    if not (frozen := mechanisms_in(model, None if layer is None else find(model, layer))):
+        raise ValueError(f"{'The model' if layer is None else f'The layer {layer}'} has no state to freeze.")
+
+    def around(respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
+        (batch, time), own = drive.shape[:2], Carry(carry.state)
+        free = min(max(start - memory.seen, 0), time)
+        responses = [respond(drive[:, :free], own)] if free or (own.state is None and carry.wanted) else []
+        if held := time - free:  # each of these frames is a sequence of its own, from the same state
+            each = Carry(map_state(lambda x: x.repeat_interleave(held, 0), own.state), wanted=False)
+            responses.append(respond(drive[:, free:].flatten(0, 1)[:, None], each)[:, 0].unflatten(0, (batch, held)))
+        carry.state = map_state(Tensor.clone, own.state) if carry.wanted else None
+        return torch.cat(responses, 1) if free and held else responses[-1]
+
+    return taps.attached(taps.Tap(x.module, x.call, around=around) for x in frozen)
+
+
+def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop: int | None) -> Block:
+    _check_span(start, stop)
+
+    def output(layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
+        first, last = (min(max(x - memory.seen, 0), frames.time) for x in (start, math.inf if stop is None else stop))
+        if first == last:
+            return frames
+        sequence = frames.sequence()
+        changed = change(sequence[:, first:last], layer, memory)
+        if last - first < frames.time:
+            changed, part = sequence.clone(), changed
+            changed[:, first:last] = part
+        return Frames.of(changed)
+
+    return taps.attached(taps.Tap(x.module, x.call, output=partial(output, x)) for x in find(model, layers))
+
+
+def _rescaled(x: Tensor, had: Tensor, wanted: Tensor) -> Tensor:
+    """Dividing first keeps a response that has all but vanished from overflowing the ratio."""
+    return x / had.masked_fill(had == 0, 1) * wanted
+
+
+def _mask(where: Any, sequence: Tensor) -> Tensor:
+    return mask_of(where, sequence.shape[2:], "The set of units").to(sequence.device)
+
+
+def _channel_axis(model: nn.Module, layer: Layer, sequence: Tensor) -> int:
+    if sequence.dim() < 3:
+        raise ValueError(f"The layer {layer.name} has a single unit, and no channels.")
+    return sequence.dim() - 1 if has_channels_last(model, layer.module, sequence.dim() - 2) else 2
+
+
+def _check_span(start: int, stop: int | None) -> None:
+    if start % 1 or start < 0 or (stop is not None and (stop % 1 or stop <= start)):
+        raise ValueError(f"start must be a frame from 0, and stop a later one or None, not {start} and {stop}.")

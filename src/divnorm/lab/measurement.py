@@ -1,0 +1,102 @@
+"""The result of a temporal protocol: responses, indices with intervals, and a plot."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from divnorm.lab import plots
+
+Summary = Callable[[xr.DataArray], xr.DataArray]
+"""Takes responses that are averaged over trials. It must leave alone any axis that it does not know."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Intervals are 95%, from the jackknife over trials and Student's t. With one trial they are NaN."""
+
+    title: str
+    responses: xr.DataArray
+    """By layer, trial and the protocol's conditions."""
+    summary: Summary
+    """Gives the `curve`, named for what it shows, with one axis besides the layers."""
+    definitions: Mapping[str, Summary]
+    """Those of the indices."""
+    neutral: float | None = None
+    """The value of the curve without adaptation."""
+
+    @cached_property
+    def curve(self) -> xr.Dataset:
+        """The protocol's usual graph: `value`, `low` and `high` by layer and condition."""
+        return self._estimate(self.summary)
+
+    @cached_property
+    def indices(self) -> pd.DataFrame:
+        """`value`, `low` and `high`, by index and layer."""
+        tables = {
+            name: self._estimate(index).to_dataframe()[["value", "low", "high"]]
+            for name, index in self.definitions.items()
+        }
+        return pd.concat(tables, names=["index"])
+
+    def plot(self) -> Figure:
+        """The curve of each layer, and each index by layer."""
+        layers = [str(layer) for layer in self.responses.layer.values]
+        colours, (axis,) = plots.depth_colours(len(layers)), set(self.curve.dims) - {"layer"}
+        with plots.style():
+            widths = [1.7, *[1] * len(self.definitions)]
+            figure, (left, *others) = plots.panels(1, len(widths), height=3.5, width_ratios=widths)
+            for layer, colour in zip(layers, colours, strict=True):
+                own = self.curve.sel(layer=layer)
+                marker = "o" if own.sizes[axis] < 20 else ""
+                left.plot(own[axis], own.value, marker=marker, color=colour, label=f"Layer {layer}")
+                left.fill_between(own[axis].values, own.low, own.high, color=colour, alpha=0.15, linewidth=0)
+            if self.neutral is not None:
+                left.axhline(self.neutral, color="black", linestyle=":", linewidth=0.8)
+            left.set(title=self.title, xlabel=_label(self.curve[axis]), ylabel=_label(self.curve.value))
+            for axes, name in zip(others, self.definitions, strict=True):
+                for place, (value, low, high) in enumerate(self.indices.loc[name].to_numpy(), start=1):
+                    if np.isfinite(value):
+                        axes.errorbar(place, value, [[value - low], [high - value]], fmt="o", color=colours[place - 1])
+                axes.set(
+                    title=name.replace("_", " ").capitalize(), xlabel="Layer, in order", xlim=(0.5, len(layers) + 0.5)
+                )
+                axes.locator_params("x", integer=True, min_n_ticks=1)
+            plots.legend(figure, left)
+        return figure
+
+    def __repr__(self) -> str:
+        return f"{self.title}\n{self.indices.round(3)}"
+
+    def _estimate(self, summary: Summary) -> xr.Dataset:
+        from scipy.stats import t
+
+        trials = self.responses.sizes["trial"]
+        mean = self.responses.mean("trial", skipna=False, keep_attrs=True)
+        with np.errstate(all="ignore"):  # a silent layer has no ratios
+            value = summary(mean)
+            margin = xr.full_like(value, np.nan, float)
+            if trials > 1:
+                without = summary((trials * mean - self.responses) / (trials - 1))
+                margin = t.ppf(0.975, trials - 1) * np.sqrt(trials - 1) * without.std("trial", skipna=False)
+            found = {"value": value.assign_attrs(long_name=value.name), "low": value - margin, "high": value + margin}
+        return xr.Dataset(found)
+
+
+def each(function: Callable[..., float], curve: xr.DataArray, axis: str) -> xr.DataArray:
+    """`function(levels, values)` for every curve along an axis."""
+    levels = curve[axis].values
+    return xr.apply_ufunc(lambda y: function(levels, y), curve, input_core_dims=[[axis]], vectorize=True)
+
+
+def contrast_index(larger: xr.DataArray, smaller: xr.DataArray) -> xr.DataArray:
+    return (larger - smaller) / (larger + smaller)
+
+
+def _label(array: xr.DataArray) -> str:
+    name = str(array.attrs.get("long_name", array.name))
+    return name[0].upper() + name[1:] + (f" ({array.attrs['units']})" if "units" in array.attrs else "")

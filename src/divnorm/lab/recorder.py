@@ -1,0 +1,135 @@
+"""Shows a model one chunk of frames, and collects what its layers did. Every recording goes through this."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.lab.reductions import Reduce, Reduction
+from divnorm.scan import Frames
+from divnorm.temporal import Temporal, evaluating, taps
+from divnorm.temporal.carry import Carry
+from divnorm.temporal.layers import has_channels_last
+from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
+from divnorm.temporal.outputs import activation
+
+Model = Callable[[Tensor], Any]
+"""Anything that takes [batch, time, ...]."""
+Names = str | Iterable[str] | None
+
+_NUMBERS_AT_A_TIME = 1 << 18  # of input, so that what a layer makes of it stays in the cache
+_FEWEST_FRAMES = 32  # with fewer, passing the state on would cost more than the frames themselves
+
+
+class Recorder:
+    """With no `layers`, it records every mechanism, or the output of a model that has none."""
+
+    def __init__(
+        self,
+        model: Model,
+        layers: Names,
+        reduce: Reduce,
+        *,
+        state: bool = False,
+        fields: Mapping[str, Mapping[str, Tensor]] | None = None,
+    ) -> None:
+        self.model = getattr(model, "_orig_mod", model)  # taps would only make torch.compile start again
+        self.module = self.model if isinstance(self.model, nn.Module) else nn.Identity()
+        chosen = mechanisms_in(self.module) if layers is None else find(self.module, layers)
+        self.layers = chosen or find(self.module, OUTPUT)
+        if state and not any(has_state(layer.module) for layer in self.layers):
+            raise ValueError("None of these layers has a state. Name a mechanism, or leave out state=True.")
+        self.reduce, self.state, self.fields = reduce, state, fields
+        self.streams = isinstance(self.model, Temporal)
+        self.reductions: dict[str, Reduction] = {}
+        self._pieces: dict[tuple[str, int, str], list[Tensor]] = defaultdict(list)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        watching = [taps.Tap(x.module, x.call, output=partial(self._on_output, x)) for x in self._inner_layers()]
+        if self.state:
+            with_state = [layer for layer in self.layers if has_state(layer.module)]
+            watching += [taps.Tap(x.module, x.call, around=partial(self._on_call, x)) for x in with_state]
+        with evaluating(self.model), taps.attached(watching):
+            yield
+
+    def shape_of_chunks(self, frame_size: int, time: int) -> tuple[int, int]:
+        """How many sequences and frames to show at a time."""
+        frames = max(_NUMBERS_AT_A_TIME // max(frame_size, 1), 1)
+        return max(frames // time, 1), max(frames, _FEWEST_FRAMES) if self.streams else time
+
+    def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
+        """Each recording as [batch, time, ...], on the CPU."""
+        like = next(self.module.parameters(), chunk if chunk.is_floating_point() else torch.zeros(()))
+        has_weights = any(x.dim() > 1 for x in self.module.parameters()) or not chunk.is_floating_point()
+        chunk = chunk.to(like.device, like.dtype if has_weights else chunk.dtype)
+        self._pieces.clear()
+        output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)
+        for layer in self.layers:
+            if layer.module is self.module:
+                sequence = activation(output if self.module is self.model else _as_tensors(output))
+                if sequence.shape[:2] != chunk.shape[:2]:
+                    raise ValueError(
+                        f"The model must give [batch, time, ...], and gave {list(sequence.shape)} for "
+                        f"{list(chunk.shape)}. Put a model for single frames in dn.Sequential, or use dn.adapt."
+                    )
+                self._keep(layer, 1, "", Frames.of(sequence))
+        return dict(self._collected(chunk.shape[:2]))
+
+    def _inner_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.module is not self.module]
+
+    def _on_output(self, layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
+        self._keep(layer, memory.call, "", frames)
+        return frames
+
+    def _on_call(self, layer: Layer, respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
+        """A kernel gives only the last state, so this goes frame by frame."""
+        own, responses = Carry(carry.state), []
+        for frame in drive.split(1, 1):
+            responses.append(respond(frame, own))
+            for part, value in _parts(own.state):
+                self._keep(layer, memory.call, part, Frames(value, len(value), 1))
+        carry.state = own.state
+        return torch.cat(responses, 1)
+
+    def _keep(self, layer: Layer, call: int, part: str, frames: Frames) -> None:
+        if (key := f"{layer.name}#{call}") not in self.reductions:
+            fields = self.fields and (self.fields.get(key) or self.fields[layer.name])
+            is_last = has_channels_last(self.module, layer.module, frames.rows.dim() - 1)
+            self.reductions[key] = Reduction(self.reduce, is_last, fields or None)
+        reduced = frames._replace(rows=self.reductions[key](frames.rows).cpu())
+        self._pieces[layer.name, call, part].append(reduced.sequence())
+
+    def _collected(self, shape: torch.Size) -> Iterator[tuple[str, Tensor]]:
+        for layer in self.layers:
+            own = sorted((key for key in self._pieces if key[0] == layer.name), key=lambda key: (key[1], bool(key[2])))
+            if not own:
+                raise ValueError(f"The layer {layer.name} did not run. Choose one that does.")
+            for key in own:
+                (_, call, part), pieces = key, self._pieces[key]
+                if {len(x) for x in pieces} != {shape[0]} or sum(x.shape[1] for x in pieces) != shape[1]:
+                    raise ValueError(
+                        f"The layer {layer.name} does not get each frame once. Give each place in the model a "
+                        "mechanism of its own."
+                    )
+                name = f"{layer.name}#{call}" if layer.call is None and own[-1][1] > 1 else layer.name
+                self.reductions[name + part] = self.reductions[f"{layer.name}#{call}"]
+                yield name + part, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+
+def _parts(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(state, Tensor):
+        yield prefix, state
+    else:
+        for name, part in zip(getattr(state, "_fields", range(len(state))), state, strict=True):
+            yield from _parts(part, f"{prefix}.{name}")
+
+
+def _as_tensors(output: Any) -> Any:
+    """A plain function may answer in NumPy."""
+    return torch.as_tensor(output) if hasattr(output, "__array__") else output

@@ -1,0 +1,97 @@
+"""`dn.record`: responses and state, by layer and time."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from divnorm.lab.fields import receptive_fields
+from divnorm.lab.recorder import Model, Names, Recorder
+from divnorm.lab.reductions import Reduce, check_reduce
+from divnorm.stimuli import Task, batches
+from divnorm.temporal.base import check_sequence
+from divnorm.temporal.carry import Carry
+
+MOST_BYTES = 16 << 30
+
+
+def record(
+    model: Model,
+    frames: Tensor | Task,
+    layers: Names = None,
+    *,
+    reduce: Reduce = None,
+    regions: Mapping[str, Any] | None = None,
+    state: bool = False,
+    seed: int = 0,
+) -> dict[str, xr.DataArray]:
+    """What layers do, as arrays by (batch, time, ...), with dropout off. The model sees a few frames at a time.
+
+    Args:
+        frames: [batch, time, ...], or a task, which gives a sequence for each of its images.
+        layers: Names or patterns, where "output" is the model's. By default, every mechanism.
+        reduce: What to keep of each frame: the "mean" of its units, their mean "magnitude", the mean of each of its
+            "channels", or what a function makes of [frames, ...]. By default, all.
+        regions: Parts of the image by name, as for `receptive_fields`. Means are then over each one's units.
+        state: Also record each mechanism's state after every frame, as in `name.feedback`.
+        seed: That of a task.
+    """
+    check_reduce(reduce, by_region=regions is not None)
+    count, parts = _parts(frames, seed)
+    first = next(parts)
+    layers = layers if layers is None or isinstance(layers, str | int) else list(layers)
+    fields = None if regions is None else _separate_fields(model, first, regions, layers)
+    recorder, time, done = Recorder(model, layers, reduce, state=state, fields=fields), first.shape[1], 0
+    sequences, span = recorder.shape_of_chunks(first[0, 0].numel(), time)
+    results: dict[str, Tensor] = {}
+    with recorder.running():
+        for some in (some for part in chain([first], parts) for some in part.split(sequences)):
+            carry = Carry()
+            for start in range(0, time, span):
+                carry.wanted = start + span < time
+                played = recorder.play(some[:, start : start + span], carry)
+                results = results or _allocated(played, count, time)
+                for name, values in played.items():
+                    results[name][done : done + len(some), start : start + span] = values
+            done += len(some)
+
+    labels = {"batch": np.arange(count), "time": np.arange(time), **({"region": [*regions]} if regions else {})}
+    return {
+        name: xr.DataArray(x.numpy(), labels, ["batch", "time", *recorder.reductions[name].axes(x.dim() - 2)], name)
+        for name, x in results.items()
+    }
+
+
+def _parts(frames: Tensor | Task, seed: int) -> tuple[int, Iterator[Tensor]]:
+    if hasattr(frames, "images") and not isinstance(frames, Tensor):
+        return len(frames.images), (batch.frames for batch in batches(frames, seed=seed))
+    check_sequence(frames)
+    if not frames.numel():
+        raise ValueError(f"There is nothing to record in a sequence of shape {list(frames.shape)}.")
+    return len(frames), iter([frames])
+
+
+def _separate_fields(
+    model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names
+) -> dict[str, dict[str, Tensor]]:
+    fields = receptive_fields(model, frames, regions, layers)
+    for layer, own in fields.items():
+        for region in (region for region, units in own.items() if not units.any()):
+            raise ValueError(
+                f"No unit of the layer {layer} sees the region {region} and no other. Record an earlier layer, "
+                "or regions that lie further apart."
+            )
+    return fields
+
+
+def _allocated(played: dict[str, Tensor], count: int, time: int) -> dict[str, Tensor]:
+    if (size := count * time * sum(x[0, 0].nbytes for x in played.values())) > MOST_BYTES:
+        raise ValueError(
+            f"This recording would take {size / 2**30:,.0f} GiB, and the limit is {MOST_BYTES >> 30}. "
+            "Pass reduce='mean' or reduce='channels', or record fewer layers or sequences."
+        )
+    return {name: torch.empty(count, time, *x.shape[2:], dtype=x.dtype, device="cpu") for name, x in played.items()}

@@ -1,0 +1,65 @@
+"""Divisive normalization as a layer (Lange 2023, eq. 1.1, after Carandini & Heeger 2012)."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from divnorm.units import Numbers, Positive, RangedParameters, Reach, checked_reach, neighbourhood_sum, power
+
+
+class Normalization(RangedParameters):
+    """Divides each unit of [batch, channels, ...] by its neighbours. It has no memory, and goes in any network.
+
+        R_i = L_i^n_i / (σ_i^n_i + Σ_{k≠i} L_k^n_k)        L = relu(input)
+
+    Args:
+        channels: Each has its own exponent n and semi-saturation constant σ.
+        space: How many units the pool spans along each axis but the channels': an odd number, or "all".
+        features: How many channels it spans: an odd number, or "all".
+        include_self: Whether the sum has the unit itself too, which keeps every response below 1.
+        channel_dim: The channels' axis: 1, or -1 for tokens.
+        learn: Whether the parameters are learned, or the names of those that are.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        exponent: Numbers = 2.0,
+        sigma: Numbers = 1.0,
+        *,
+        space: Reach = 3,
+        features: Reach = "all",
+        include_self: bool = False,
+        channel_dim: int = 1,
+        learn: bool | Collection[str] = True,
+    ) -> None:
+        super().__init__({"exponent": Positive(exponent), "sigma": Positive(sigma)}, channels, learn)
+        self.space, self.features = checked_reach("space", space), checked_reach("features", features)
+        self.include_self, self.channel_dim = bool(include_self), channel_dim
+
+    def forward(self, drive: Tensor) -> Tensor:
+        axis = self.channel_dim % max(drive.dim(), 1)
+        if axis == 0 or drive.shape[axis] != self.channels:
+            raise ValueError(
+                f"This layer expects {self.channels} channels on axis {self.channel_dim}, but its input has shape "
+                f"{list(drive.shape)}. Change channels or channel_dim, or put the layer in a dn.Sequential."
+            )
+        dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
+        exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
+        raised = power(drive.to(dtype).relu(), exponent)
+        pool = self._pool(raised, axis) if self.include_self else self._others(raised, axis)
+        response = raised / (sigma.pow(exponent) + pool).clamp_min(torch.finfo(dtype).tiny ** 0.5)
+        return response.to(drive.dtype) if drive.is_floating_point() else response
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("channels", "space", "features", "include_self", "channel_dim")}
+
+    def _pool(self, raised: Tensor, axis: int) -> Tensor:
+        return neighbourhood_sum(raised, self.space, self.features, axis)
+
+    def _others(self, raised: Tensor, axis: int) -> Tensor:
+        """The unit's own term may dwarf the rest, so it is taken out again in double precision."""
+        precise = raised if raised.device.type == "mps" else raised.double()
+        return (self._pool(precise, axis) - precise).relu().to(raised.dtype)

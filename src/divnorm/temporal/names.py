@@ -1,0 +1,92 @@
+"""Finds a model's layers by the names that users give."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from divnorm.temporal.base import Temporal
+
+OUTPUT = "output"
+"""Names the model itself, unless one of its layers is called so."""
+
+
+class Layer(NamedTuple):
+    name: str
+    module: nn.Module
+    call: int | None = None
+    """Which of the module's calls is meant, from 1, or None for all."""
+
+
+def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
+    """What each name stands for. In a model from `adapt`, that of an adapted module stands for its mechanisms."""
+    model = getattr(model, "_orig_mod", model)  # under torch.compile
+    walked = list(_walk(model, "", in_order=True))
+    places: dict[nn.Module, list[tuple[str, bool]]] = {}
+    for name, module, in_order in walked:
+        places.setdefault(module, []).append((name, in_order))
+
+    found: dict[str, list[Layer]] = {}
+    for name, module, _ in walked:
+        own = places[module]
+        is_told_apart = len(own) > 1 and all(in_order for _, in_order in own)  # by its places in Sequentials
+        found[name] = [Layer(name, module, own.index((name, True)) + 1 if is_told_apart else None)]
+        if (stem := name.partition("#")[0]) != name:
+            found[stem] = [*(layer for layer in found[stem] if "#" in layer.name), *found[name]]
+    found.setdefault(OUTPUT, [Layer(OUTPUT, model)])
+    return found
+
+
+def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
+    """The layers with these names or patterns. `name#2` is the second call of a module that runs at several places."""
+    known, found = layers_of(model), {}
+    for name in [names] if isinstance(names, str | int) else names:
+        stem, _, call = str(name).partition("#")
+        if str(name) not in known and call.isdecimal() and len(known.get(stem, ())) == 1:
+            layers = [Layer(name, known[stem][0].module, int(call))]
+        else:
+            layers = [layer for match in matching(str(name), known) for layer in known[match]]
+        found |= {layer.name: layer for layer in layers}
+    return list(found.values())
+
+
+def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> list[Layer]:
+    """The layers that have a state of their own: all, or those in and `within` some layers."""
+    every = {x.name: x for layers in layers_of(model).values() for x in layers if has_state(x.module)}
+    if within is None:
+        return list(every.values())
+    found = {}
+    for outer in within:
+        inside = [x for x in every.values() if outer.name == OUTPUT or x.name.startswith(f"{outer.name}.")]
+        found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}
+    return list(found.values())
+
+
+def has_state(module: nn.Module) -> bool:
+    is_network = isinstance(module, nn.Sequential) or any(isinstance(x, Temporal) for x in [*module.modules()][1:])
+    return isinstance(module, Temporal) and not is_network
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The name itself, or those that fit it as a pattern with `*`. It is an error if there are none."""
+    if found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]:
+        return found
+    holding = sorted((name for name in names if pattern.lower() in name.lower()), key=len)[:3]
+    near = list(dict.fromkeys([*holding, *difflib.get_close_matches(pattern, names, 5, 0.5)]))[:5]
+    hint = f"The nearest names are {', '.join(near)}" if near else f"The first names are {', '.join([*names][:8])}"
+    raise ValueError(f"The model has no layer called {pattern!r}. {hint}.")
+
+
+def _walk(module: nn.Module, prefix: str, in_order: bool) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each inner module, with whether the order of its names is that of its calls."""
+    if sites := getattr(module, "mechanisms", None) if isinstance(module, Temporal) else None:
+        yield from _walk(module.model, prefix, in_order=False)  # type: ignore[arg-type]
+        yield from ((prefix + name, mechanism, False) for name, mechanism in sites.items())
+        return
+    in_order = in_order and isinstance(module, nn.Sequential)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield prefix + name, child, in_order
+            yield from _walk(child, f"{prefix}{name}.", in_order)
