@@ -8,6 +8,7 @@ from divnorm.lab.grating_protocols import contrast_response, cross_orientation, 
 from divnorm.lab.indices import c50, summation_field, suppression_index
 from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
 from divnorm.lab.measurement import Measurement
+from divnorm.lab.presentation import present
 from divnorm.lab.recording import record
 from divnorm.lab.subtraction import subtraction_weight
 from divnorm.lab.temporal_protocols import alternation, duration, oddball, repetition
@@ -35,6 +36,7 @@ __all__ = [
     "freeze",
     "morph_aftereffect",
     "oddball",
+    "present",
     "receptive_fields",
     "record",
     "repetition",

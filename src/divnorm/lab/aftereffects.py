@@ -48,7 +48,7 @@ def tilt_aftereffect(
     """Test gratings at `TILTS` from a drifting adapter, with a trial for each of the adapter's `orientations`.
 
     The gratings fill a disc in frames of [channels, height, width]. By default four cycles span it. Responses are
-    the reported tilt less the true one. `repulsion` is their mean away from the adapter, for tilts of 7.5 to 30 degrees.
+    the reported tilt less the true one. `repulsion` is their mean away from the adapter, up to tilts of 30 degrees.
     """
     if len(frame_shape) < 2 or not len(orientations):
         raise ValueError("Give the shape of a frame, such as (3, 224, 224), and at least one orientation.")

@@ -21,7 +21,7 @@ Model = Callable[[Tensor], Any]
 """Anything that takes [batch, time, ...]."""
 Names = str | Iterable[str] | None
 
-_NUMBERS_AT_A_TIME = 1 << 18  # of input, so that what a layer makes of it stays in the cache
+_NUMBERS_AT_A_TIME = 1 << 17  # of input, so that what a layer makes of it stays in the cache
 _FEWEST_FRAMES = 32  # with fewer, passing the state on would cost more than the frames themselves
 
 

@@ -7,7 +7,6 @@ among vectors. Times are in frames, or in milliseconds if `frame_ms` is given.
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
@@ -209,9 +208,9 @@ def _trials(images: Tensor, blank: Blank, needed: int = 1) -> Tensor:
 
 
 def _shown(
-    model: Model, images: Tensor, scripts: list[Script] | Any, layers: Names, axis: str, last: int = 0
+    model: Model, images: Tensor, scripts: Sequence[Script], layers: Names, axis: str, last: int = 0
 ) -> xr.DataArray:
-    """Responses by (layer, trial, script, time), in each script's `last` frames or in all. NaN follows a script's end."""
+    """By (layer, trial, script, time), in each script's `last` frames or in all. NaN follows a script's end."""
     shown = present(model, images, scripts, layers)
     values = np.full((len(shown[0]), len(images), len(scripts), last or max(map(len, scripts))), np.nan)
     for number, recording in enumerate(shown):

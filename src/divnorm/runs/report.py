@@ -35,6 +35,8 @@ class Findings:
     plates: list[Plate] = field(default_factory=list)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
+    remarks: dict[str, list[str]] = field(default_factory=dict)
+    """Paragraphs under their headings."""
 
 
 def _inert(cell: Any) -> Any:

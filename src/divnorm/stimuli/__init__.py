@@ -1,18 +1,20 @@
 """Images, gratings, the sequences that tasks make, and readers of users' files."""
 
 from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
+from divnorm.stimuli.catalogue import TASKS
 from divnorm.stimuli.datasets import DATASETS, datasets_in, load_dataset
 from divnorm.stimuli.gratings import Grating, display
 from divnorm.stimuli.images import Dataset, LabelledImages
-from divnorm.stimuli.noise import NoiseTask
+from divnorm.stimuli.noise import NoiseTask, QuadrantNoiseTask
 from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObjectProbe
-from divnorm.stimuli.photographs import random_patches, read_image
+from divnorm.stimuli.photographs import random_patches, read_frames, read_image, sample_photographs
 from divnorm.stimuli.replacement import ReplacementTask
 from divnorm.stimuli.scenes import Scene, SceneTask, quadrant_mask
 from divnorm.stimuli.task import Batch, Task, batches
 
 __all__ = [
     "DATASETS",
+    "TASKS",
     "Augmentation",
     "AugmentedTask",
     "Batch",
@@ -22,6 +24,7 @@ __all__ = [
     "NoiseTask",
     "NovelObjectTask",
     "OneObjectProbe",
+    "QuadrantNoiseTask",
     "ReplacementTask",
     "Scene",
     "SceneTask",
@@ -33,5 +36,7 @@ __all__ = [
     "load_dataset",
     "quadrant_mask",
     "random_patches",
+    "read_frames",
     "read_image",
+    "sample_photographs",
 ]

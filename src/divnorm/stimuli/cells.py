@@ -5,7 +5,7 @@ from os import PathLike
 import pandas as pd
 
 from divnorm.errors import DataError
-from divnorm.stimuli.tables import read_table
+from divnorm.stimuli.tables import one_spelling, read_table
 
 EXPERIMENTS = {
     "diameter_deg": "size",
@@ -27,9 +27,6 @@ def read_cells(path: str | PathLike[str]) -> pd.DataFrame:
         raise DataError(f"Line {line} of {path} has no dataset. Name the cell on every row.")
     if table.empty:
         raise DataError(f"{path} has no rows with both x and y.")
-    # Labels that differ only in letter case are one label, spelt as it first was.
-    labels = {
-        name: table[name].groupby(table[name].str.lower()).transform("first") for name in ("dataset", "condition")
-    }
+    labels = {name: one_spelling(table[name]) for name in ("dataset", "condition")}
     curves = table.assign(experiment=names.map(EXPERIMENTS), **labels)
     return curves.groupby(["experiment", "dataset", "condition", "x"], as_index=False).y.mean()

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from divnorm.stimuli.images import LabelledImages
+from divnorm.stimuli.scenes import BACKGROUND
 from divnorm.stimuli.task import Batch
 
 
@@ -40,19 +42,22 @@ class NoiseTask:
         images = self.images.luminance(which)
         contrast = np.array(self.contrasts, np.float32)[rng.integers(len(self.contrasts), size=(len(which), 1, 1, 1))]
         mean = torch.from_numpy(images).mean((1, 2, 3), keepdim=True).numpy()
-        noise = self._noise(images.shape, rng)
+        level, noise = self._level(mean), self._noise(images.shape, rng)
 
         frames = np.empty((len(images), 3, *images.shape[1:]), np.float32)
-        np.add(noise, mean, out=frames[:, 0])
-        frames[:, 1] = mean
+        np.add(noise, level, out=frames[:, 0])
+        frames[:, 1] = level
         if self.fresh:
             noise = self._noise(images.shape, rng)
         if self.shift:
             noise = np.roll(noise, self.shift, axis=(2, 3))
         images *= contrast
-        images += (1 - contrast) * mean
+        images += (1 - contrast) * mean + (level - mean)
         np.add(images, noise, out=frames[:, 2])
         return Batch(torch.from_numpy(frames).clamp_(0, 1), torch.from_numpy(self.images.labels[which]).long())
+
+    def _level(self, mean: NDArray[np.float32]) -> NDArray[np.float32]:
+        return mean
 
     def _noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:
         if self.variance is not None:
@@ -63,3 +68,15 @@ class NoiseTask:
         noise = np.multiply(bits, np.float32(1 / 0xFFFF))
         noise += self.offset - 0.5
         return noise
+
+
+@dataclass(frozen=True)
+class QuadrantNoiseTask(NoiseTask):
+    """The noise task for a novel-object network: on its grey, in the top left quadrant of its frame."""
+
+    def batch(self, which: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        frames, labels = super().batch(which, rng)
+        return Batch(functional.pad(frames, (0, frames.shape[-1], 0, frames.shape[-2]), value=BACKGROUND), labels)
+
+    def _level(self, mean: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.full_like(mean, BACKGROUND)

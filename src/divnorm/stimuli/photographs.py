@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn import functional
 
 from divnorm.errors import DataError
 
@@ -39,17 +41,40 @@ def image_files(folder: str | os.PathLike[str]) -> list[Path]:
     return sorted(files, key=lambda file: (file.with_suffix("").as_posix().lower(), file))
 
 
-def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """An image as [height, width], upright. Transparent parts are mid-grey, and gamma is left as stored."""
+def sample_photographs() -> list[Path]:
+    """Eight that scikit-image installs."""
+    names = "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png coins.png brick.png"
+    return [Path(str(resources.files("skimage.data") / name)) for name in names.split()]
+
+
+def read_image(path: str | os.PathLike[str], *, colour: bool = False) -> Tensor:
+    """An image as [height, width], or in `colour` as [3, height, width].
+
+    It is upright, its transparent parts are mid-grey, and gamma is left as stored.
+    """
     try:
-        pixels: NDArray[Any] = _unit_range(_decode(Path(path)))
+        pixels: NDArray[Any] = np.atleast_3d(_unit_range(_decode(Path(path))))
     except Exception as error:  # each decoder fails in ways of its own
         raise DataError(f"{path} cannot be used: {error}. Mend or remove that file.") from error
-    if pixels.ndim == 3:
-        channels = pixels.shape[2]
-        grey = pixels[..., :3] @ _LUMA if channels >= 3 else pixels[..., 0]
-        pixels = grey if channels % 2 else 0.5 + pixels[..., -1] * (grey - 0.5)
-    return torch.from_numpy(pixels).clamp(0, 1)
+    channels = pixels.shape[2]
+    shades = pixels[..., :1] if channels < 3 else pixels[..., :3] if colour else (pixels[..., :3] @ _LUMA)[..., None]
+    image = torch.from_numpy(shades if channels % 2 else 0.5 + pixels[..., -1:] * (shades - 0.5)).clamp(0, 1)
+    return image.movedim(-1, 0).expand(3, -1, -1).contiguous() if colour else image[..., 0]
+
+
+def read_frames(files: Sequence[str | os.PathLike[str]], shape: Sequence[int]) -> Tensor:
+    """[files, *shape], for a shape of (1 or 3, height, width). Each image is cropped about its centre, and resized."""
+    channels, height, width = shape
+    if channels not in (1, 3):
+        raise DataError(f"Image files give 1 or 3 channels, and frames of shape {list(shape)} need {channels}.")
+    frames = []
+    for file in files:
+        image = read_image(file, colour=True) if channels == 3 else read_image(file)[None]
+        scale = min(image.shape[1] / height, image.shape[2] / width)
+        for axis, extent in (1, max(round(scale * height), 1)), (2, max(round(scale * width), 1)):
+            image = image.narrow(axis, (image.shape[axis] - extent) // 2, extent)
+        frames.append(functional.interpolate(image[None], (height, width), mode="bilinear", antialias=True))
+    return torch.cat(frames).clamp(0, 1)
 
 
 def random_patches(

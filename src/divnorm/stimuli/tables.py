@@ -55,6 +55,11 @@ def read_table(
     return table
 
 
+def one_spelling(labels: pd.Series) -> pd.Series:
+    """Labels that differ only in letter case are one label, spelt as it first was."""
+    return labels.groupby(labels.str.lower()).transform("first")
+
+
 def _rows(text: str, required: list[str], file: Path) -> tuple[str, list[str], dict[int, list[str]]]:
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)

@@ -111,8 +111,10 @@ class Finding:
         )
         if self.verdict in ("static", "silent", "diverges"):
             return
-        alone = "and not at all" if self.verdict == "inherits" else f"and {_change(self.own_depth)}"
-        yield f"Its response to a held image {_change(self.depth)}, {alone} with all other adaptation frozen."
+        own = "stays level" if self.verdict == "inherits" else _change(self.own_depth)
+        yield f"Its response to a held image {_change(self.depth)}."
+        if self.own_course is not self.course:
+            yield f"With all other adaptation frozen, it {own}."
         if self.oscillates:
             peaks = courses.rebounds(self.course)
             yield f"It oscillates, rebounding first at frame {peaks[0]} and last at frame {peaks[-1]}."
@@ -172,8 +174,9 @@ class Audit(Mapping[str, Finding]):
         is_worse = scores.fresh.high < scores.baseline.low
         return (
             f"{text} It answers {scores.task.accuracy:.0%} of the task correctly, and {scores.jittered.accuracy:.0%} "
-            f"when the frames jitter by a pixel. With the earlier frames drawn anew it gets {scores.fresh.accuracy:.0%}, "
-            f"{'which is below the' if is_worse else 'against'} {scores.baseline.accuracy:.0%} without adaptation."
+            "when the frames jitter by a pixel. With the earlier frames drawn anew it gets "
+            f"{scores.fresh.accuracy:.0%}, {'which is below the' if is_worse else 'against'} {scores.baseline.accuracy:.0%} "
+            "without adaptation."
         )
 
     @property

@@ -1,0 +1,93 @@
+"""`divnorm audit`: from a saved network to its findings, and their report."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from divnorm import lab
+from divnorm.errors import RunError
+from divnorm.lab.plots import style
+from divnorm.runs.folder import run_folder
+from divnorm.runs.report import Findings, Plate, write_report
+from divnorm.stimuli import TASKS, Task, batches, load_dataset
+from divnorm.store.files import digest
+from divnorm.store.models import load
+from divnorm.temporal import Temporal
+
+CAPTION = (
+    "Mean magnitudes over each layer's units, for images from the task. Middle: every mechanism outside the layer is "
+    "held at rest, so what changes is the layer's own doing. Right: the image again, some blank frames after it was held."
+)
+
+
+def audit_file(
+    model: str,
+    *,
+    task: str | None = None,
+    dataset: str | None = None,
+    data: Path | None = None,
+    layers: list[str] | None = None,
+    baseline: str | None = None,
+    sequences: int = 1000,
+    seed: int = 0,
+    out: Path | None = None,
+) -> lab.Audit:
+    """Audit a saved or shipped network on the test images. Its notes give the task and data set by default."""
+    network, other = load(model), baseline and load(baseline)
+    notes = getattr(network, "notes", {})
+    task, dataset = task or notes.get("task"), dataset or notes.get("dataset")
+    if task not in TASKS:
+        problem = f"There is no task called {task!r}" if task else f"{model} does not note its task"
+        raise RunError(f"{problem}. Give --task one of {', '.join(TASKS)}.")
+    if dataset is None:
+        raise RunError(f"{model} does not note its data set. Give --dataset cifar10, fashion-mnist or digits.")
+    if sequences < 2 or seed < 0:
+        raise RunError("--sequences must be at least 2, and --seed at least 0.")
+    chosen = TASKS[task](load_dataset(dataset, data).test)
+    networks = {name: own for name, own in ((model, network), (baseline, other)) if own}
+    for name, own in networks.items():
+        _check_fit(name, own, chosen, f"the task {task} on {dataset}")
+
+    configuration: dict[str, Any] = {
+        "audit": [digest(own.state_dict()) for own in networks.values()],
+        "task": repr(chosen),
+        "layers": layers,
+        "sequences": sequences,
+        "seed": seed,
+    }
+    with run_folder(out, configuration) if out else nullcontext():
+        try:
+            found = lab.audit(network, chosen, layers, baseline=other or None, sequences=sequences, seed=seed)
+        except ValueError as error:
+            raise RunError(str(error)) from error
+        if out:
+            report = Findings(
+                title=f"Audit of {Path(model).name}",
+                summary=found.summary,
+                method={
+                    "Task": f"{task}, on the test images of {dataset}, seed {seed}",
+                    "Without adaptation": Path(baseline).name if baseline else "The same network, frozen at rest",
+                },
+                remarks={"Findings": [str(finding) for finding in found.values()]},
+                plates=[Plate("audit", "The probes", CAPTION, found.plot())],
+                tables={"audit": found.table},
+            )
+            with style():
+                write_report(out, report.title, [report])
+    return found
+
+
+def _check_fit(name: str | None, network: nn.Module, task: Task, description: str) -> None:
+    if not isinstance(network, Temporal):
+        raise RunError(f"{name} is a {type(network).__name__}, which does not take sequences. Audit a dn.Sequential.")
+    batch = next(batches(task, 1))
+    try:
+        with lab.evaluating(network):
+            lab.answers(network, batch)
+    except (RuntimeError, ValueError) as error:
+        raise RunError(
+            f"{name} cannot take frames of shape {list(batch.frames.shape[2:])}, as in {description} ({error}). "
+            "Give the --task and --dataset that it was made for."
+        ) from error

@@ -1,0 +1,98 @@
+"""`dn.fit_recordings`: from a CSV file to a ranking of mechanisms, and its report."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
+
+import torch
+
+from divnorm.errors import RunError
+from divnorm.lab.fitting import RecordingFits, Stack, fit_area, usual_models
+from divnorm.lab.plots import style
+from divnorm.runs.folder import run_folder
+from divnorm.runs.progress import progress_bar
+from divnorm.runs.recording_report import findings
+from divnorm.runs.report import write_report
+from divnorm.stimuli.time_courses import TimeCourses, read_time_courses
+from divnorm.store.files import digest
+from divnorm.temporal import Mechanism
+
+Models = Iterable[str] | Mapping[str, Mechanism | Stack] | None
+
+
+def fit_recordings(
+    file: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    models: Models = None,
+    smoothing_ms: float | None = None,
+    starts: int = 8,
+    seed: int = 0,
+) -> RecordingFits:
+    """Fit mechanisms to the time courses in a tidy CSV file, and rank them by cross-validated R².
+
+    Each area gets one set of parameters and a latency, and each of its experiments a gain.
+
+    Args:
+        file: With the columns condition, time_s, stimulus and response, and if need be area and experiment.
+        out: A folder for the report.
+        models: Names of the usual models, or mechanisms and lists of them by names of your own. By default all the usual.
+        smoothing_ms: The standard deviation of the Gaussian with which the data were smoothed. By default it is fitted.
+        starts: How many points each fit starts from.
+    """
+    if not 1 <= starts <= 1000 or not 0 <= seed < 1 << 32:
+        raise RunError(f"starts must be from 1 to 1,000, and seed from 0 to {(1 << 32) - 1}, not {starts} and {seed}.")
+    areas = read_time_courses(file)
+    shortest = min(1e3 * data.step * data.times.shape[1] for data in areas.values())
+    if smoothing_ms is not None and not 0 <= smoothing_ms < shortest:
+        raise RunError(
+            f"The smoothing must be from 0 ms to the recording's {math.floor(shortest)}, not {smoothing_ms}."
+        )
+    models = models if models is None or isinstance(models, str | Mapping) else list(models)
+    jobs = [(area, data, *model) for area, data in areas.items() for model in _stacks(models, data).items()]
+    settings = {"smoothing": smoothing_ms, "starts": starts, "seed": seed}
+    folder = None if out is None else Path(out).expanduser()
+    identity = {
+        "fit": "recordings",
+        "areas": {area: _checksum(data) for area, data in areas.items()},
+        "models": {name: repr(stack) for _, _, name, stack in jobs},
+    }
+
+    with run_folder(folder, identity | settings) if folder else nullcontext():
+        parts = []
+        with progress_bar() as bar:
+            line = bar.add_task("Fitting", total=len(jobs), note="")
+            for area, data, name, stack in jobs:
+                bar.update(line, note=f"{area}: {name}")
+                parts.append(fit_area(area, data, name, stack, smoothing_ms, starts, seed))
+                bar.advance(line)
+        fits = RecordingFits.joined(parts)
+        if folder:
+            with style():
+                found = findings(fits, Path(file).name, areas, smoothing_ms, starts)
+                write_report(folder, found.title, [found])
+    return fits
+
+
+def _stacks(models: Models, data: TimeCourses) -> dict[str, Stack]:
+    usual = usual_models(data.step)
+    if isinstance(models, Mapping) and models:
+        return {name: [x] if isinstance(x, Mechanism) else list(x) for name, x in models.items()}
+    spellings = {_letters(name): name for name in usual}
+    names = list(usual if models is None else [models] if isinstance(models, str) else models)
+    if not names or (unknown := [name for name in names if _letters(name) not in spellings]):
+        problem = f"There is no model called {unknown[0]!r}" if names else "No model is chosen"
+        raise RunError(f"{problem}. Choose from: {', '.join(usual)}.")
+    return {name: usual[name] for name in (spellings[_letters(name)] for name in names)}
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalpha, str(name).lower()))
+
+
+def _checksum(data: TimeCourses) -> str:
+    names = zip(data.experiments, data.conditions, strict=True)
+    arrays = torch.stack([torch.from_numpy(x) for x in (data.times, data.stimulus, data.response)], 1)
+    return digest({repr(name): x for name, x in zip(names, arrays, strict=True)})
