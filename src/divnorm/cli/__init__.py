@@ -35,6 +35,7 @@ def run(
     model: str | None = None,
     images: Path | None = None,
     after: Words = None,
+    size: int | None = None,
 ) -> None:
     """Run a study and write its report. The same command resumes a run that was stopped.
 
@@ -56,11 +57,12 @@ def run(
             microsoft/resnet-50.
         images: For pretrained, a folder of your own pictures, in place of the sample photographs.
         after: For pretrained, the names or patterns of the modules to adapt after. By default every activation.
+        size: For pretrained, the side of the images in pixels. By default the model's own, or 224.
     """
     out = out or Path("runs", f"{study}-quick" if quick else study)
     options = {"seed": seed, "data": data, "dataset": dataset, "epochs": epochs, "recordings": recordings}
     flags = {"quick": quick, "variants": variants, "retrain": retrain, "cumulative": cumulative}
-    for findings in run_study(study, out, model=model, images=images, after=after, **options, **flags):
+    for findings in run_study(study, out, model=model, images=images, after=after, size=size, **options, **flags):
         held = sum(claim.holds for claim in findings.claims)
         print(f"{findings.title}: {held} of {len(findings.claims)} claims hold")
     print(f"Report: {out / 'report.html'}")
@@ -176,7 +178,8 @@ def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
     """Time divnorm beside its rivals on this machine.
 
     Args:
-        cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference and respond. By default all.
+        cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference and respond.
+            By default all.
         out: A CSV file for the results.
         quick: Time fewer rounds, and leave out torch.compile and Pyro, which take minutes.
     """

@@ -1,7 +1,7 @@
-"""Which units can see a part of the image.
+"""Where in the image each unit looks.
 
-The part is filled with NaN, which every sum and pool passes on whatever its weights. So the answer follows from the
-geometry alone, in any architecture.
+A row or a column of the image is filled with NaN, which every sum and pool passes on whatever its weights. The units
+that turn NaN are those that see it. So the answer follows from the geometry alone, in any architecture.
 """
 
 from collections.abc import Mapping
@@ -20,24 +20,46 @@ from divnorm.temporal.names import mechanisms_in
 def receptive_fields(
     model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names = None
 ) -> dict[str, dict[str, Tensor]]:
-    """For each layer and region, a mask of the units that see some of that region and none of the others.
+    """For each layer and region, a mask of the units whose receptive fields are centred in it.
+
+    A unit that sees the image from edge to edge has no centre, and is in no region.
 
     Args:
         frames: Any input, [batch, time, ...]. Only its shape matters.
-        regions: Boolean masks over a frame, such as [height, width], or tuples of slices for its last axes.
+        regions: Boolean masks [height, width], or pairs of slices. For frames that are vectors, [length].
     """
     check_sequence(frames)
-    if not regions:
-        raise ValueError("regions is empty. Give at least one name with its mask.")
-    marked = torch.zeros(len(regions), 1, *frames.shape[2:], dtype=torch.result_type(frames, 0.5))
-    for frame, (name, region) in zip(marked[:, 0], regions.items(), strict=True):
-        frame.masked_fill_(mask_of(region, frame.shape, f"The region {name}"), torch.nan)
-
+    if not regions or frames.dim() < 3:
+        raise ValueError("Give at least one region by name, and frames that have an axis for it.")
+    image = frames.shape[2:][-2:]
+    masks = {name: mask_of(region, image, f"The region {name}") for name, region in regions.items()}
     recorder = Recorder(model, layers, None)
     bypasses = [taps.Tap(x.module, around=lambda _, __, drive, ___: drive) for x in mechanisms_in(recorder.module)]
     with taps.suspended(), taps.attached(bypasses), recorder.running():
-        seen = {layer: x[:, 0].isnan() for layer, x in recorder.play(marked, Carry(wanted=False)).items()}
-    return {layer: dict(zip(regions, sees & (sees.sum(0) == 1), strict=True)) for layer, sees in seen.items()}
+        spans = [_spans(recorder, frames, axis) for axis in range(-len(image), 0)]
+
+    fields = {}
+    for layer in spans[0]:
+        own = [(*along[layer], extent) for along, extent in zip(spans, image, strict=True)]
+        has_centre = torch.stack([(first <= last) & (last - first < max(n - 1, 1)) for first, last, n in own]).all(0)
+        # A centre that falls between two pixels must have both in the region.
+        centres = [tuple(((first + last + up) // 2).clamp(0, n - 1) for first, last, n in own) for up in (0, 1)]
+        fields[layer] = {name: has_centre & mask[centres[0]] & mask[centres[1]] for name, mask in masks.items()}
+    return fields
+
+
+def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Tensor, Tensor]]:
+    """The first and last pixel along an axis that each unit sees. The first is the larger if it sees none."""
+    extent, spans = frames.shape[axis], {}
+    for lines in torch.arange(extent).split(recorder.shape_of_chunks(frames[0, 0].numel(), 1)[0]):
+        marked = torch.zeros(len(lines), 1, *frames.shape[2:], dtype=torch.result_type(frames, 0.5))
+        marked.movedim(axis, 1)[torch.arange(len(lines)), lines] = torch.nan
+        for layer, responses in recorder.play(marked, Carry(wanted=False)).items():
+            sees, line = responses[:, 0].isnan(), lines.int().view(-1, *[1] * (responses.dim() - 2))
+            first, last = (extent - (sees * (extent - line)).amax(0)), (sees * (line + 1)).amax(0) - 1
+            before = spans.get(layer, (first, last))
+            spans[layer] = first.minimum(before[0]), last.maximum(before[1])
+    return spans
 
 
 def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from divnorm.lab.fields import mask_of
+from divnorm.lab.reductions import by_place
 from divnorm.scan import Frames
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry, map_state
@@ -65,22 +67,24 @@ def ablate(
 
 
 def swap(model: nn.Module, layer: Names, first: Any, second: Any, *, start: int = 0, stop: int | None = None) -> Block:
-    """Give each of two sets of units the other's mean magnitude, in every sample, frame and channel.
+    """Give each of two sets of places the other's mean magnitude, in every sample, frame and channel.
 
     Each keeps its pattern. One that is silent stays so, and silences the other.
     """
 
     def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
-        masks = _mask(first, x), _mask(second, x)
-        if (masks[0] & masks[1]).any() or not all(mask.any() for mask in masks):
-            raise ValueError("A swap needs two masks that are not empty and do not overlap.")
-        # Units on a single axis are places, with no channels.
-        places = [axis for axis in range(2, x.dim()) if x.dim() == 3 or axis != _channel_axis(model, own, x)]
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        size, counts = precise.abs(), [mask[None, None].sum(places, keepdim=True).clamp_min(1) for mask in masks]
-        one, other = ((size * mask).sum(places, keepdim=True) / n for mask, n in zip(masks, counts, strict=True))
-        had = torch.where(masks[0], one, torch.where(masks[1], other, 1))
-        return _rescaled(precise, had, torch.where(masks[0], other, torch.where(masks[1], one, 1))).to(x.dtype)
+        is_last = x.dim() < 4 or has_channels_last(model, own.module, x.dim() - 2)
+        masks = by_place(torch.stack([_mask(first, x), _mask(second, x)]), is_last)
+        inside = masks[..., 0]
+        if (masks != masks[..., :1]).any() or inside.all(0).any() or not inside.any(1).all():
+            raise ValueError("A swap needs two masks that are not empty, do not overlap, and treat all channels alike.")
+        rows = by_place(x.flatten(0, 1), is_last).to(torch.promote_types(x.dtype, torch.float32))
+        shares = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
+        means = (shares[:2] / inside.sum(1, keepdim=True)) @ rows.abs()
+        is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # or the ratio would overflow
+        ratios = (means.flip(1) / means.masked_fill(is_silent, 1)).masked_fill(is_silent, 1)
+        swapped = (rows * (shares.T @ functional.pad(ratios, (0, 0, 0, 1), value=1))).to(x.dtype)
+        return swapped.view(x.shape) if is_last else swapped.view(x.movedim(2, -1).shape).movedim(-1, 2)
 
     return _changing(model, layer, change, start, stop)
 
@@ -93,7 +97,8 @@ def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = 
         size = precise.abs().mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
         wanted = size[:, :1] if memory.kept is None else memory.kept
         memory.kept = wanted.detach()  # the graph of an earlier chunk may be gone
-        return _rescaled(precise, size, wanted).to(x.dtype)
+        # Dividing first keeps a response that has all but vanished from overflowing the ratio.
+        return (precise / size.masked_fill(size == 0, 1) * wanted).to(x.dtype)
 
     return _changing(model, layer, change, start, stop)
 
@@ -135,11 +140,6 @@ def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop
         return Frames.of(changed)
 
     return taps.attached(taps.Tap(x.module, x.call, output=partial(output, x)) for x in find(model, layers))
-
-
-def _rescaled(x: Tensor, had: Tensor, wanted: Tensor) -> Tensor:
-    """Dividing first keeps a response that has all but vanished from overflowing the ratio."""
-    return x / had.masked_fill(had == 0, 1) * wanted
 
 
 def _mask(where: Any, sequence: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def record(
     count, parts = _parts(frames, seed)
     first = next(parts)
     layers = layers if layers is None or isinstance(layers, str | int) else list(layers)
-    fields = None if regions is None else _separate_fields(model, first, regions, layers)
+    fields = None if regions is None else _filled_fields(model, first, regions, layers)
     recorder, time, done = Recorder(model, layers, reduce, state=state, fields=fields), first.shape[1], 0
     sequences, span = recorder.shape_of_chunks(first[0, 0].numel(), time)
     results: dict[str, Tensor] = {}
@@ -75,15 +75,15 @@ def _parts(frames: Tensor | Task, seed: int) -> tuple[int, Iterator[Tensor]]:
     return len(frames), iter([frames])
 
 
-def _separate_fields(
+def _filled_fields(
     model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names
 ) -> dict[str, dict[str, Tensor]]:
     fields = receptive_fields(model, frames, regions, layers)
     for layer, own in fields.items():
         for region in (region for region, units in own.items() if not units.any()):
             raise ValueError(
-                f"No unit of the layer {layer} sees the region {region} and no other. Record an earlier layer, "
-                "or regions that lie further apart."
+                f"No unit of the layer {layer} is centred in the region {region}. Record an earlier layer, whose units "
+                "see less than the whole image, or a larger region."
             )
     return fields
 

@@ -39,12 +39,12 @@ class Reduction:
         if self.reduce == "magnitude" and not rows.amin() >= 0:
             rows = rows.abs()
         if self.fields is not None:
-            means = self._weights.to(rows) @ self._by_place(rows)
+            means = self._weights.to(rows) @ by_place(rows, self.channels_last)
             return means if self.reduce == "channels" else means.mean(-1)
         if self.reduce is None or rows.dim() == 1:
             return rows.clone()  # the next layer may work in place
         if self.reduce == "channels":
-            return rows.clone() if rows.dim() == 2 else self._by_place(rows).mean(1)
+            return rows.clone() if rows.dim() == 2 else by_place(rows, self.channels_last).mean(1)
         return rows.mean(tuple(range(1, rows.dim())))
 
     def axes(self, rank: int) -> list[str]:
@@ -61,11 +61,12 @@ class Reduction:
     @cached_property
     def _weights(self) -> Tensor:
         assert self.fields is not None
-        inside = self._by_place(torch.stack([*self.fields.values()])).any(-1)
+        inside = by_place(torch.stack([*self.fields.values()]), self.channels_last).any(-1)
         return inside.double() / inside.sum(1, keepdim=True)
 
-    def _by_place(self, rows: Tensor) -> Tensor:
-        """[frames, places, channels]. Units on a single axis count as places."""
-        if rows.dim() < 3:
-            return rows.reshape(len(rows), -1, 1)
-        return (rows if self.channels_last else rows.movedim(1, -1)).flatten(1, -2)
+
+def by_place(rows: Tensor, channels_last: bool) -> Tensor:
+    """[frames, places, channels]. Units on a single axis count as places."""
+    if rows.dim() < 3:
+        return rows.reshape(len(rows), -1, 1)
+    return (rows if channels_last else rows.movedim(1, -1)).flatten(1, -2)

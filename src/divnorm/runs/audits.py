@@ -18,7 +18,7 @@ from divnorm.temporal import Temporal
 
 CAPTION = (
     "Mean magnitudes over each layer's units, for images from the task. Middle: every mechanism outside the layer is "
-    "held at rest, so what changes is the layer's own doing. Right: the image again, some blank frames after it was held."
+    "held at rest, so what changes is the layer's own doing. Right: the held image again, after blank frames."
 )
 
 

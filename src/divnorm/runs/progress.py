@@ -1,7 +1,22 @@
 """Progress bars, on standard error."""
 
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_Item = TypeVar("_Item")
+
+
+def tracked(items: Mapping[str, _Item], label: str) -> Iterator[tuple[str, _Item]]:
+    """The items under a bar, which names the one in progress."""
+    with progress_bar() as bar:
+        line = bar.add_task(label, total=len(items), note="")
+        for name, item in items.items():
+            bar.update(line, note=name)
+            yield name, item
+            bar.update(line, advance=1, note="")
 
 
 def progress_bar(*, shown: bool = True) -> Progress:

@@ -12,7 +12,7 @@ from divnorm.errors import RunError
 from divnorm.lab.fitting import RecordingFits, Stack, fit_area, usual_models
 from divnorm.lab.plots import style
 from divnorm.runs.folder import run_folder
-from divnorm.runs.progress import progress_bar
+from divnorm.runs.progress import tracked
 from divnorm.runs.recording_report import findings
 from divnorm.runs.report import write_report
 from divnorm.stimuli.time_courses import TimeCourses, read_time_courses
@@ -38,7 +38,7 @@ def fit_recordings(
     Args:
         file: With the columns condition, time_s, stimulus and response, and if need be area and experiment.
         out: A folder for the report.
-        models: Names of the usual models, or mechanisms and lists of them by names of your own. By default all the usual.
+        models: Names of the usual models, or mechanisms and lists of them by your own names. By default all.
         smoothing_ms: The standard deviation of the Gaussian with which the data were smoothed. By default it is fitted.
         starts: How many points each fit starts from.
     """
@@ -51,24 +51,21 @@ def fit_recordings(
             f"The smoothing must be from 0 ms to the recording's {math.floor(shortest)}, not {smoothing_ms}."
         )
     models = models if models is None or isinstance(models, str | Mapping) else list(models)
-    jobs = [(area, data, *model) for area, data in areas.items() for model in _stacks(models, data).items()]
+    jobs = {
+        f"{area}: {name}": (area, data, name, stack)
+        for area, data in areas.items()
+        for name, stack in _stacks(models, data).items()
+    }
     settings = {"smoothing": smoothing_ms, "starts": starts, "seed": seed}
     folder = None if out is None else Path(out).expanduser()
     identity = {
         "fit": "recordings",
         "areas": {area: _checksum(data) for area, data in areas.items()},
-        "models": {name: repr(stack) for _, _, name, stack in jobs},
+        "models": {name: repr(stack) for _, _, name, stack in jobs.values()},
     }
 
     with run_folder(folder, identity | settings) if folder else nullcontext():
-        parts = []
-        with progress_bar() as bar:
-            line = bar.add_task("Fitting", total=len(jobs), note="")
-            for area, data, name, stack in jobs:
-                bar.update(line, note=f"{area}: {name}")
-                parts.append(fit_area(area, data, name, stack, smoothing_ms, starts, seed))
-                bar.advance(line)
-        fits = RecordingFits.joined(parts)
+        fits = RecordingFits.joined(fit_area(*job, smoothing_ms, starts, seed) for _, job in tracked(jobs, "Fitting"))
         if folder:
             with style():
                 found = findings(fits, Path(file).name, areas, smoothing_ms, starts)

@@ -37,7 +37,7 @@ def findings(
             _ranking(fits.scores, ranking, score),
         )
     ]
-    for number, area in enumerate(list(areas)[:_MOST_AREAS], start=1):  # a file's name never comes from the user's text
+    for number, area in enumerate(list(areas)[:_MOST_AREAS], start=1):  # no file is named by the user's text
         caption = f"The stimulus is on in the shaded spans. At most {_MOST_CONDITIONS} conditions are drawn."
         plates.append(Plate(f"area-{number}", f"{area}: {best}", caption, _curves(curves[curves.area == area])))
     missing = sum(int(np.isnan(data.response).sum()) for data in areas.values())
@@ -53,7 +53,7 @@ def findings(
             "Model": "One set of parameters and a latency for each area, and a gain for each experiment",
             "Smoothing": "Fitted" if smoothing_ms is None else f"A Gaussian with an SD of {smoothing_ms:g} ms",
             "Fit": f"Least squares from {starts} starts",
-            "Validation": "Each condition is predicted by a fresh fit to the others. R² is over an experiment's samples.",
+            "Validation": "Each condition is predicted by a fresh fit to the others. R² is by experiment.",
         },
         plates=plates,
         tables={

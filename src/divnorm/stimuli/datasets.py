@@ -80,6 +80,10 @@ SOURCES = {
 DATASETS = (*SOURCES, "digits")
 
 
+def title_of(data: Dataset) -> str:
+    return SOURCES[data.name].title if data.name in SOURCES else data.name
+
+
 def load_dataset(name: str, folder: str | os.PathLike[str] | None = None) -> Dataset:
     """Read "cifar10" or "fashion-mnist", or draw the built-in "digits".
 

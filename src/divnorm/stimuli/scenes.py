@@ -104,6 +104,15 @@ class TimedTask(SceneTask):
             raise ValueError(f"time must be a whole number of frames, at least 1, not {self.time!r}.")
 
 
+def still(images: LabelledImages, quadrant: int, contrast: float) -> Tensor:
+    """[images, channels, 2 × height, 2 × width]: each image alone in a frame."""
+    which = np.arange(len(images))[:, None]
+    zeros = np.zeros_like(which)
+    return Scene(1, which, zeros + quadrant, np.full_like(which, contrast, np.float32), zeros, zeros + 1).paint(images)[
+        :, 0
+    ]
+
+
 def quadrant_mask(quadrant: int, shape: Sequence[int]) -> Tensor:
     """[height, width], for frames whose shape ends so. Quadrants are numbered from 0 in reading order."""
     (row, column), (height, width) = divmod(quadrant, 2), shape[-2:]

@@ -1,5 +1,6 @@
 """The studies that `divnorm run` offers. Listing them imports nothing heavy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from importlib import import_module
 from os import PathLike
@@ -23,6 +24,13 @@ class Options:
     epochs: int | None = None
     variants: bool = False
     recordings: str | PathLike[str] | None = None
+    retrain: bool = False
+    cumulative: bool = False
+    model: Any = None
+    """An id, a path, or from Python a torch module for images from 0 to 1."""
+    images: str | PathLike[str] | None = None
+    after: Sequence[Any] | None = None
+    size: int | None = None
 
 
 class Study(Protocol):
@@ -42,12 +50,21 @@ class Listing(NamedTuple):
     """Those that it takes besides `quick` and `seed`."""
 
 
+_TRAINING = ("data", "dataset", "epochs", "retrain")
 STUDIES = {
-    "tour": Listing("The other studies in a few minutes, offline"),
+    "tour": Listing("Dynamics, noise suppression and the surround in a few minutes, offline"),
     "dynamics": Listing("One divisive unit under steps of input (Lange 2023, Figures 1.1 and 1.2)"),
     "noise-suppression": Listing(
         "Networks that learn to cancel recurring noise (Lange 2023, Figure 3.1 and section 3.2)",
         ("data", "dataset", "epochs", "variants"),
+    ),
+    "novel-object": Listing("Adaptation makes new objects salient (Lange 2023, Figures 3.2 and 3.3)", _TRAINING),
+    "adaptation-depth": Listing(
+        "Adaptation in every layer, for objects that move (Lange 2023, Figure 3.4)", (*_TRAINING, "cumulative")
+    ),
+    "resensitization": Listing("Recovery and aftereffects, when objects are replaced", _TRAINING),
+    "pretrained": Listing(
+        "The temporal protocols on a pretrained network, by layer", ("data", "model", "images", "after", "size")
     ),
     "surround": Listing(
         "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)", ("data", "recordings")
@@ -66,12 +83,13 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Find
             "seed",
             *STUDIES[name].options,
         ):
-            takers = " and ".join(other for other, study in STUDIES.items() if option.name in study.options)
+            takers = ", ".join(other for other, study in STUDIES.items() if option.name in study.options)
             raise RunError(f"The study {name} has no use for --{option.name}, which is for {takers}.")
     if not 0 <= chosen.seed < 1 << 32:
         raise RunError(f"--seed must be from 0 to {(1 << 32) - 1}, not {chosen.seed}.")
-    if chosen.epochs is not None and chosen.epochs < 1:
-        raise RunError(f"--epochs must be at least 1, not {chosen.epochs}.")
+    for flag, count in ("epochs", chosen.epochs), ("size", chosen.size):
+        if count is not None and count < 1:
+            raise RunError(f"--{flag} must be at least 1, not {count}.")
 
     from divnorm.lab.plots import style
     from divnorm.runs.folder import run_folder
@@ -81,5 +99,5 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Find
     folder = Path(out).expanduser()
     with run_folder(folder, {"study": name, **study.configuration}), style():
         findings = study.run(folder)
-        write_report(folder, findings[0].title if len(findings) == 1 else f"The divnorm {name}", findings)
+        write_report(folder, findings[0].title if len(findings) == 1 else f"divnorm: {name}", findings)
     return findings

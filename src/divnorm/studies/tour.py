@@ -1,6 +1,6 @@
-"""A first look at divnorm: every study, small enough to run offline in a few minutes."""
+"""A first look at divnorm: the studies that are small enough to run offline in a few minutes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,5 +23,9 @@ class Tour:
 def prepare(options: Options) -> Tour:
     small = Options(quick=True, seed=options.seed, dataset="digits", epochs=1 if options.quick else None)
     return Tour(
-        [dynamics.prepare(small), noise_suppression.prepare(small), surround.Surround(seed=options.seed, brief=True)]
+        [
+            dynamics.prepare(small),
+            replace(noise_suppression.prepare(small), control=False),
+            surround.Surround(seed=options.seed, brief=True),
+        ]
     )

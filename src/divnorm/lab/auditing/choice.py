@@ -56,7 +56,7 @@ def blanks_for(task: Task, frames: Tensor) -> Tensor:
 def contests(
     model: nn.Module, task: Task, layers: Sequence[str], sequences: int, seed: int
 ) -> tuple[Contest | None, dict[str, Contest]]:
-    """Without a swap, and with one in each layer that has units for each image alone.
+    """Without a swap, and with one in each layer that has units centred on each image.
 
     An answer names an image if it is what the network says to that image alone, so no labels are needed.
     """

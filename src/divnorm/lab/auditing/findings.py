@@ -171,11 +171,11 @@ class Audit(Mapping[str, Finding]):
         text = f"This network {words.get(self.verdict, self.verdict)}."
         if (scores := self.behaviour) is None:
             return text
-        is_worse = scores.fresh.high < scores.baseline.low
+        relation = "which is below the" if scores.fresh.high < scores.baseline.low else "against"
         return (
             f"{text} It answers {scores.task.accuracy:.0%} of the task correctly, and {scores.jittered.accuracy:.0%} "
             "when the frames jitter by a pixel. With the earlier frames drawn anew it gets "
-            f"{scores.fresh.accuracy:.0%}, {'which is below the' if is_worse else 'against'} {scores.baseline.accuracy:.0%} "
+            f"{scores.fresh.accuracy:.0%}, {relation} {scores.baseline.accuracy:.0%} "
             "without adaptation."
         )
 

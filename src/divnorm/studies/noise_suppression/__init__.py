@@ -11,16 +11,18 @@ from divnorm.errors import DataError
 from divnorm.runs.report import Findings
 from divnorm.runs.training import train
 from divnorm.stimuli import Dataset, NoiseTask, datasets_in, load_dataset
-from divnorm.stimuli.datasets import SOURCES
+from divnorm.stimuli.datasets import SOURCES, title_of
 from divnorm.store.models import save
 from divnorm.studies import Options
+from divnorm.studies.audits import Audits
+from divnorm.studies.models import EPOCH_SIZE, MODELS, THESIS_MODELS
 from divnorm.studies.noise_suppression import figures, measurements
 from divnorm.studies.noise_suppression.claims import claims
-from divnorm.studies.noise_suppression.models import MODELS, THESIS_MODELS
 from divnorm.temporal import Sequential
 from divnorm.temporal.networks import noise_network
 
-THESIS_EPOCHS, EPOCH_SIZE = 20, 60_000  # section 2.1, for both data sets
+THESIS_EPOCHS = 20  # section 2.1, for both data sets
+CONTROL = "lateral"
 QUICK_EPOCHS, QUICK_TEST_IMAGES = 4, 2_000
 
 
@@ -31,6 +33,8 @@ class NoiseSuppression:
     epochs: int = THESIS_EPOCHS
     epoch_size: int = EPOCH_SIZE
     seed: int = 0
+    control: bool = True
+    """Whether to train lateral recurrence beside the `models`. It changes none of their results."""
 
     @property
     def configuration(self) -> dict[str, Any]:
@@ -46,23 +50,26 @@ class NoiseSuppression:
 
     def run(self, folder: Path) -> list[Findings]:
         networks, histories = {}, {}
-        for name in self.models:
+        for name in (*self.models, *[CONTROL] * self.control):
             networks[name], histories[name] = self._train(name, folder)
+        audits = Audits.of(networks, NoiseTask(self.data.test), self.seed)
         tables = {
             "accuracy": measurements.accuracies(networks, self.data.test, self.seed),
             "parameters": measurements.parameters(networks),
             "first-layer": measurements.first_layer(networks, self.data.test, self.seed),
+            "audit": audits.table,
             "training": measurements.training(histories),
         }
         findings = Findings(
-            title=f"Noise suppression on {_title(self.data)}",
+            title=f"Noise suppression on {title_of(self.data)}",
             summary="Networks see a noise pattern, a blank, and then an image in the same noise. Adaptation "
             "after the first convolution is their only memory. The tests ask whether it helps, and whether it "
             "helps by adapting or by subtracting one frame from another. After Lange (2023), sections 3.1 and 3.2.",
             method=self._method(),
             plates=figures.plates(networks, tables, self.data, self.seed),
             tables=tables,
-            claims=claims(tables, self.data.name),
+            claims=[*claims(tables, self.data.name), *audits.claims({"additive": "subtracts"})],
+            remarks=audits.remarks,
         )
         return [findings]
 
@@ -79,6 +86,12 @@ class NoiseSuppression:
             checkpoint=folder / "checkpoints" / f"{name}.safetensors",
             progress=MODELS[name].label,
         )
+        network.notes = {
+            "task": "noise",
+            "dataset": self.data.name,
+            "epochs": self.epochs,
+            "epoch_size": self.epoch_size,
+        }
         save(network, folder / "models" / f"{name}.safetensors")
         return network, history
 
@@ -86,7 +99,7 @@ class NoiseSuppression:
         budget = f"{self.epochs} × {self.epoch_size:,} sequences"
         thesis = f"{THESIS_EPOCHS} × {EPOCH_SIZE:,} sequences"
         return {
-            "Data": f"{_title(self.data)}: {len(self.data.train):,} training and {len(self.data.test):,} test images",
+            "Data": f"{title_of(self.data)}: {len(self.data.train):,} training and {len(self.data.test):,} test images",
             "Budget": f"{budget}, as in the thesis" if budget == thesis else f"{budget} (the thesis: {thesis})",
             "Training": f"Adam at 0.001, batches of 64, contrast 0.2 or 1, seed {self.seed}",
             "Intervals": "Wilson's 95% over test images, with dropout off. They do not cover other training seeds.",
@@ -100,7 +113,7 @@ def prepare(options: Options) -> NoiseSuppression:
         data = Dataset(data.name, data.classes, data.train, data.test[:QUICK_TEST_IMAGES])
     return NoiseSuppression(
         data,
-        models=tuple(MODELS) if options.variants else THESIS_MODELS,
+        models=tuple(name for name in MODELS if name != CONTROL) if options.variants else THESIS_MODELS,
         epochs=options.epochs or (QUICK_EPOCHS if options.quick else THESIS_EPOCHS),
         seed=options.seed,
     )
@@ -116,7 +129,3 @@ def _default_dataset(options: Options) -> str:
         remedies = " ".join(source.remedy for source in SOURCES.values())
         raise DataError(f"No data set was found in {options.data}. {remedies}")
     return preferred if preferred in present else present[0]
-
-
-def _title(data: Dataset) -> str:
-    return SOURCES[data.name].title if data.name in SOURCES else data.name

@@ -1,13 +1,12 @@
 """The thesis's statements about the task, as criteria. Accuracies are in percent, and differences in points."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import pandas as pd
 
 from divnorm.runs.claims import Claim
-from divnorm.studies.noise_suppression.measurements import HIGH, LOW, MATCHED_VARIANCE, UNSEEN
-from divnorm.studies.noise_suppression.models import MODELS, PUBLISHED
+from divnorm.studies.models import labelled
+from divnorm.studies.noise_suppression.measurements import HIGH, LOW, MATCHED_VARIANCE, PUBLISHED, UNSEEN
 
 
 class _Results:
@@ -32,14 +31,12 @@ def claims(tables: Mapping[str, pd.DataFrame], dataset: str) -> list[Claim]:
     results = {model: _Results(tables, model) for model in tables["accuracy"].model.unique()}
     baseline, on_cifar = results.pop("none"), dataset == "cifar10"
     found = {"none": list(_baseline(baseline)) if on_cifar else []}
+    if control := results.pop("lateral", None):
+        found["lateral"] = list(_lateral(control, results["additive"], baseline))
     for model, own in results.items():
         particular = _additive(own, on_cifar) if model == "additive" else _divisive(own, results["additive"])
         found[model] = [*_adaptation(own, baseline), *particular]
-    return [
-        replace(claim, id=f"{model}/{claim.id}", claim=f"{MODELS[model].label}: {claim.claim}")
-        for model, own_claims in found.items()
-        for claim in own_claims
-    ]
+    return [claim for model, own in found.items() for claim in labelled(model, own)]
 
 
 def _baseline(own: _Results) -> Iterator[Claim]:
@@ -80,6 +77,15 @@ def _adaptation(own: _Results, baseline: _Results) -> Iterator[Claim]:
         high=5,
     )
     yield Claim("shift", "relies on the noise staying in place.", "Loss at 1 px, points", own.cost("shift", 1), low=5)
+
+
+def _lateral(own: _Results, additive: _Results, baseline: _Results) -> Iterator[Claim]:
+    """The control of Vinken et al. (2020), who found that recurrence learns the task and generalizes less."""
+    gain = own.percent("contrast", LOW) - baseline.percent("contrast", LOW)
+    yield Claim("low-contrast-gain", "beats no adaptation at low contrast.", "Gain, points", gain, low=10)
+    worst = [max(x.cost("mean", -0.2), x.cost("mean", 0.2)) for x in (own, additive)]
+    quantity = "Worst loss at a mean of ±0.2, less the additive model's, points"
+    yield Claim("generalizes-less", "suffers more from noise of another mean.", quantity, worst[0] - worst[1], low=2)
 
 
 def _additive(own: _Results, on_cifar: bool) -> Iterator[Claim]:

@@ -14,10 +14,9 @@ from divnorm.lab import plots
 from divnorm.runs.report import Plate
 from divnorm.runs.training import STEPS_PER_ROW
 from divnorm.stimuli import Dataset, NoiseTask, batches
-from divnorm.studies.noise_suppression.measurements import HIGH, LOW, Networks, feature_maps
-from divnorm.studies.noise_suppression.models import MODELS, PUBLISHED
-
-_CHANCE = 10
+from divnorm.studies import diagrams
+from divnorm.studies.models import MODELS
+from divnorm.studies.noise_suppression.measurements import HIGH, LOW, PUBLISHED, Networks, feature_maps
 
 
 def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[Plate]:
@@ -55,44 +54,13 @@ def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset
 
 
 def _task(network: nn.Sequential, data: Dataset, seed: int) -> Figure:
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = diagrams.blank_figure(4)
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(3, 2)).flat
-    left.suptitle(f"a  A sequence (class: {data.classes[data.test.labels[0]]})", x=0.01, ha="left", size="large")
+    diagrams.part(left, f"a  A sequence (class: {data.classes[data.test.labels[0]]})")
     for row, contrast in zip(left.subplots(2, 3), (HIGH, LOW), strict=True):
         frames = next(batches(NoiseTask(data.test, (contrast,)), 1, seed)).frames[0]
-        for axes, frame, title in zip(row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), strict=True):
-            axes.imshow(frame.movedim(0, -1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-            axes.set_title(title, loc="center")
-            axes.axis("off")
-
-    right.suptitle("b  The network", x=0.1, ha="left", size="large")
-    first, *others = (
-        f"Convolution {layer.kernel_size[0]}×{layer.kernel_size[1]}, {layer.out_channels} maps"
-        for layer in network
-        if isinstance(layer, nn.Conv2d)
-    )
-    stages = [
-        first,
-        "ReLU, adaptation",
-        *(f"Max-pool\n{name}, ReLU" for name in others),
-        "Dropout\nLinear 1024, linear 10",
-    ]
-    axes = right.subplots()
-    axes.set(xlim=(-1, 1), ylim=(len(stages) - 0.5, -0.5))
-    axes.axis("off")
-    arrow = {"arrowstyle": "->", "color": plots.GREY, "shrinkA": 0, "shrinkB": 0}
-    for place, stage in enumerate(stages):
-        box = {
-            "boxstyle": "round,pad=0.4",
-            "facecolor": "#CFE6F5" if place == 1 else "0.95",
-            "edgecolor": plots.GREY,
-        }
-        axes.text(0, place, stage, ha="center", va="center", bbox=box)
-        if place:
-            axes.annotate("", (0, place - 0.33), (0, place - 0.67), arrowprops=arrow)
-    loop = {**arrow, "color": plots.BLUE, "connectionstyle": "arc3,rad=-1.8"}
-    axes.annotate("", (0.39, 1.15), (0.39, 0.85), arrowprops=loop)
-    axes.text(0.56, 1, "next frame", va="center", color=plots.BLUE)
+        diagrams.filmstrip(row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), cmap="gray", vmax=1)
+    diagrams.network(diagrams.part(right, "b  The network").subplots(), network)
     return figure
 
 
@@ -118,8 +86,8 @@ def _accuracy(table: pd.DataFrame) -> Figure:
     h.set(title="h  Fresh noise", xlabel="Noise in the test frame")
 
     for axes in figure.axes:
-        axes.axhline(_CHANCE, color="black", linestyle=":", linewidth=0.8)
-    figure.legend(*c.get_legend_handles_labels(), loc="outside upper center", ncols=len(MODELS))
+        axes.axhline(diagrams.CHANCE, color="black", linestyle=":", linewidth=0.8)
+    plots.legend(figure, c)
     return figure
 
 
@@ -184,5 +152,5 @@ def _training(table: pd.DataFrame) -> Figure:
         axes.set_title(title)
     for axes in grid[3:]:
         axes.set_xlabel("Epoch")
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(MODELS))
+    plots.legend(figure, grid[0])
     return figure

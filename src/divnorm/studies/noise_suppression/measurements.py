@@ -9,10 +9,13 @@ from torch import Tensor
 from divnorm import lab
 from divnorm.runs.progress import progress_bar
 from divnorm.stimuli import LabelledImages, NoiseTask, batches
-from divnorm.studies.noise_suppression.models import MODELS
+from divnorm.studies.models import MODELS
 from divnorm.temporal import Additive, Mechanism, Sequential
 
 Networks = Mapping[str, Sequential]
+
+PUBLISHED = {"alpha": 0.43, "beta": 4.14, "weight": 1.015}
+"""What the thesis's additive model learned on CIFAR-10 (section 3.2), and α(1-α)β at those values."""
 
 LOW, HIGH = NoiseTask.contrasts
 UNSEEN = (0.4, 0.6, 0.8)
