@@ -7,17 +7,21 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from divnorm.bench import inference, layers, networks
+from divnorm.bench import fits, inference, lab, layers, networks
 from divnorm.bench.timing import Result
 from divnorm.errors import RunError
 from divnorm.store.files import write_atomically
 
 CASES = {
     "network": networks.training_steps,
+    "depth": networks.every_layer_steps,
     "layer": layers.layer_alone,
     "user": layers.user_mechanism,
     "batches": networks.batch_making,
     "memory": networks.peak_memory,
+    "record": lab.recording,
+    "adapt": lab.adapted_resnet,
+    "fit": fits.delayed_normalization,
     "inference": inference.posteriors,
     "respond": inference.responses,
 }

@@ -66,27 +66,33 @@ def compiled_in_chunks(cell: nn.Module, frames: int = 20) -> Callable[[Tensor], 
 
 
 class FrameLoop(nn.Module):
-    """A copy of a network that runs frame by frame. With `last`, the layers after adaptation run only once."""
+    """A copy of a network that runs frame by frame. With `last`, the layers after the first mechanism run only once."""
 
     def __init__(self, network: Sequential, *, last: bool, channels_last: bool = False) -> None:
         super().__init__()
-        convolution, mechanism, *rest = copy.deepcopy(network)
-        assert isinstance(mechanism, Mechanism)
+        convolution, mechanism, *rest = (
+            plain_cell(x) if isinstance(x, Mechanism) else x for x in copy.deepcopy(network)
+        )
         if channels_last:  # whoever tunes the layout also rectifies after the pool, on a quarter of the units
             for i in range(len(rest) - 1):
                 if isinstance(rest[i], nn.ReLU) and isinstance(rest[i + 1], nn.MaxPool2d):
                     rest[i : i + 2] = rest[i + 1], rest[i]
-        self.convolution, self.cell, self.rest = convolution, plain_cell(mechanism), nn.Sequential(*rest)
+        self.convolution, self.cell, self.rest = convolution, mechanism, nn.Sequential(*rest)
         self.last, self.layout = last, torch.channels_last if channels_last else torch.contiguous_format
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
         g = r = frames.new_zeros(())
-        outputs = []
+        outputs, later = [], {layer: (g, r) for layer in self.rest if isinstance(layer, PlainAdditive | PlainDivisive)}
         for frame in frames.unbind(1):
             g, r = self.cell(self.convolution(frame.contiguous(memory_format=self.layout)), g, r)
             if not self.last:
-                outputs.append(self.rest(r))
+                x = r
+                for layer in self.rest:
+                    if layer in later:
+                        later[layer] = layer(x, *later[layer])
+                    x = later[layer][1] if layer in later else layer(x)
+                outputs.append(x)
         return self.rest(r)[:, None] if self.last else torch.stack(outputs, 1)
 
 

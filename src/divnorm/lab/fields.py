@@ -50,7 +50,8 @@ def receptive_fields(
 
 def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Tensor, Tensor]]:
     """The first and last pixel along an axis that each unit sees. The first is the larger if it sees none."""
-    extent, spans = frames.shape[axis], {}
+    extent = frames.shape[axis]
+    spans: dict[str, tuple[Tensor, Tensor]] = {}
     for lines in torch.arange(extent).split(recorder.shape_of_chunks(frames[0, 0].numel(), 1)[0]):
         marked = torch.zeros(len(lines), 1, *frames.shape[2:], dtype=torch.result_type(frames, 0.5))
         marked.movedim(axis, 1)[torch.arange(len(lines)), lines] = torch.nan

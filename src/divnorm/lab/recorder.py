@@ -37,7 +37,7 @@ class Recorder:
         state: bool = False,
         fields: Mapping[str, Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self.model = getattr(model, "_orig_mod", model)  # taps would only make torch.compile start again
+        self.model: Any = getattr(model, "_orig_mod", model)  # taps would only make torch.compile start again
         self.module = self.model if isinstance(self.model, nn.Module) else nn.Identity()
         chosen = mechanisms_in(self.module) if layers is None else find(self.module, layers)
         self.layers = chosen or find(self.module, OUTPUT)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,7 +80,10 @@ class Unit:
 
     def _best(self, grating: Grating, **levels: np.ndarray) -> Grating:
         """Of diameters, the first that comes within 5% of the largest rise above the blank."""
-        options = [replace(grating, **dict(zip(levels, map(float, x), strict=True))) for x in product(*levels.values())]
+        changes: list[dict[str, Any]] = [
+            dict(zip(levels, map(float, x), strict=True)) for x in product(*levels.values())
+        ]
+        options = [replace(grating, **change) for change in changes]
         shown = (torch.stack([display(replace(option, phase=phase)) for phase in _PHASES]) for option in options)
         rises = torch.stack([self(images).max() for images in shown]) - self(torch.full((1, 1, 1), 0.5))
         if not rises.max() > 0:
@@ -121,4 +125,4 @@ class Unit:
             seen[0] if has_channels_last(self.model, self.layer.module, seen[0].dim() - 1) else seen[0].movedim(1, -1)
         )
         position = [extent // 2 for extent in rows.shape[1:-1]] if self.position is None else self.position
-        return rows[(slice(None), *position)].cpu()
+        return rows.movedim(0, -2)[tuple(position)].cpu()

@@ -81,8 +81,8 @@ def _curves(table: pd.DataFrame) -> Figure:
     rows = math.ceil(len(conditions) / columns)
     figure, grid = plots.panels(rows, columns, height=0.9 + 1.6 * rows, sharey=True, sharex=True)
     for axes, ((_, name), own) in zip(grid, conditions, strict=False):
-        shade = {"transform": axes.get_xaxis_transform(), "color": "0.9", "linewidth": 0}
-        axes.fill_between(own.time_s, 0, own.stimulus / table.stimulus.max(), **shade)
+        strength = own.stimulus / table.stimulus.max()
+        axes.fill_between(own.time_s, 0, strength, transform=axes.get_xaxis_transform(), color="0.9", linewidth=0)
         axes.plot(own.time_s, own.response, color="black", linewidth=1, label="Recorded")
         axes.plot(own.time_s, own.fitted, color=plots.BLUE, linewidth=1.2, label="Fitted")
         axes.plot(own.time_s, own.held_out, "--", color=plots.ORANGE, linewidth=1, label="Predicted when held out")

@@ -28,10 +28,12 @@ def fused(
     window: Window = NO_POOL,
     last: bool = False,
     keep_state: bool = False,
+    in_place: bool = False,
 ) -> tuple[Frames, Sequence[Tensor] | None]:
     """What `loop` gives, max-pooled by `window`, for all frames or only the `last`.
 
     With a convolution `before`, the frames are its input: already padded, and in no need of gradients.
+    `in_place` may overwrite the frames. It goes with neither gradients nor any option that changes their shape.
     """
     # The kernels see each frame in the order of its memory, and convolve or pool with the channels last.
     moved = before is not None or window != NO_POOL or is_channels_last(frames.rows)
@@ -57,6 +59,7 @@ def fused(
         rows=runs.view(frames.batch, frames.time),
         skipped=frames.time - 1 if last else 0,
         keep_state=keep_state,
+        in_place=in_place,
     )
     stacked = torch.stack(list(parameters)) if parameters else source.new_zeros(0)
     stacked = stacked.view(len(stacked), *[1] * (source.dim() - stacked.dim()), *stacked.shape[1:])

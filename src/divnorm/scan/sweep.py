@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     skipped: int
     """How many of the first frames get no response."""
     keep_state: bool
+    in_place: bool
 
 
 class Sweep:
@@ -73,7 +74,7 @@ class Sweep:
 
     def forward(self) -> tuple[Tensor, Tensor | None]:
         """The response and the final state."""
-        response = simd.empty(self.response_shape, self.dtype)
+        response = self.arguments["source"] if self.plan.in_place else simd.empty(self.response_shape, self.dtype)
         final = simd.empty(self.state_shape, self.dtype) if self.plan.keep_state else None
         self._launch(kernels.forward, pages=1, response=response, final=final)
         return response, final

@@ -52,7 +52,7 @@ class TwoObjectProbe(TimedTask):
         super().__post_init__()
         if self.onset not in range(self.time):
             raise ValueError(f"onset must be a frame from 0 to {self.time - 1}, not {self.onset!r}.")
-        if np.shape(self.contrasts) != (2,):
+        if not isinstance(self.contrasts, tuple | list) or len(self.contrasts) != 2:
             raise ValueError(f"Give two contrasts, for the first object and the second, not {self.contrasts!r}.")
         _check_contrasts(*self.contrasts)
 

@@ -48,6 +48,6 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, tuple[int, 
     if steps.get("do_normalize", True) and "image_mean" in steps:
         model.register_forward_pre_hook(Standardize(steps["image_mean"], steps["image_std"]))
     size = (steps.get("do_center_crop") and steps.get("crop_size")) or steps.get("size") or 224
-    sides = size if isinstance(size, dict) else {"shortest_edge": size}
+    sides: Any = size if isinstance(size, dict) else {"shortest_edge": size}
     height, width = (sides.get(side, sides.get("shortest_edge", 224)) for side in ("height", "width"))
     return model, (getattr(config, "num_channels", 3), height, width)

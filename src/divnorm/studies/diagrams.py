@@ -1,6 +1,7 @@
 """The drawings that the studies of networks share."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,11 @@ def part(figure: SubFigure, title: str) -> SubFigure:
 
 def network(axes: Axes, layers: nn.Sequential, marks: Mapping[int, str] | None = None) -> None:
     """A box for each stage, top down. `marks` are words beside the activations, which are counted from 0."""
-    stages, activations = [], []
-    for before, layer, after in zip([None, *layers], layers, layers[1:], strict=False):
+    stages: list[str] = []
+    activations = []
+    for layer, after in pairwise(layers):
         if isinstance(layer, nn.Conv2d):
-            size, pool = "×".join(map(str, layer.kernel_size)), "Max-pool, c" if before else "C"
+            size, pool = "×".join(map(str, layer.kernel_size)), "Max-pool, c" if stages else "C"
             stages += [f"{pool}onvolution {size}, {layer.out_channels} maps"]
             stages += ["ReLU, adaptation" if isinstance(after, Mechanism) else "ReLU"]
             activations.append(len(stages) - 1)

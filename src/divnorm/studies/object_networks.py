@@ -159,7 +159,7 @@ def _training(table: pd.DataFrame) -> Figure:
     for (name, quantity), rows in table.groupby(["model", "quantity"], sort=False):
         layer, _, kind = quantity.rpartition(".")
         if kind in titles:
-            style = {"color": MODELS[name].colour, "linestyle": dashes[layer], "linewidth": 1}
+            style: dict[str, Any] = {"color": MODELS[name].colour, "linestyle": dashes[layer], "linewidth": 1}
             grid[list(titles).index(kind)].plot(rows.epoch, rows.value, label=MODELS[name].label, **style)
     for axes, title in zip(grid, titles.values(), strict=True):
         axes.update_datalim([(0, 0)])

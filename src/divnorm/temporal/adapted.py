@@ -22,8 +22,8 @@ from divnorm.temporal.outputs import change_activation, has_axes, last_frame
 _NUMBERS_AT_A_TIME = 1 << 24  # in the widest activation, when no gradients are kept
 _FEWEST_FRAMES = 8  # with fewer, passing the state on would cost more than the frames themselves
 
-Visit = Callable[[str, int, Tensor], Tensor]
-"""(module's name, which call of it, activation) -> what the model goes on with"""
+Visit = Callable[[str, int, Tensor, bool], Tensor]
+"""(module's name, which call of it, activation, whether that may be overwritten) -> what the model goes on with"""
 
 
 class Site(NamedTuple):
@@ -85,7 +85,7 @@ class Adapted(Temporal):
         folded = chunk.shape[:2]
         jobs = dict(zip(self._sites, zip(self.adaptation.values(), carries, strict=True), strict=True))
 
-        def visit(name: str, call: int, drive: Tensor) -> Tensor:
+        def visit(name: str, call: int, drive: Tensor, is_spare: bool) -> Tensor:
             if (name, call) not in jobs:
                 raise RuntimeError(
                     f"{name} runs more often than it did for the example, so its call {call} has no mechanism. "
@@ -94,6 +94,7 @@ class Adapted(Temporal):
             site, (mechanism, carry) = self._sites[name, call], jobs[name, call]
             if site.must_be_positive:
                 check_positive(site.name, drive)
+            carry.may_overwrite = is_spare and not kinds.is_watched(mechanism)
             response = mechanism(drive.movedim(site.batch_axis, 0).unflatten(0, folded), carry=carry)
             response = response.flatten(0, 1).movedim(0, site.batch_axis)
             return response.contiguous() if drive.is_contiguous() else response  # the model may call view()
@@ -162,8 +163,11 @@ class SiteHooks:
         visitor = self._visitor()
         visitor.calls[self.name] += 1
         target, visitor.overwritten = visitor.overwritten, None
-        changed = change_activation(output, lambda x: visitor.visit(self.name, visitor.calls[self.name], x))
-        return changed if target is None or output is not arguments[0] else target.copy_(changed)
+        is_spare = type(module) in kinds.ACTIVATIONS and len(module._forward_hooks) == 1
+        changed = change_activation(output, lambda x: visitor.visit(self.name, visitor.calls[self.name], x, is_spare))
+        if target is None or output is not arguments[0]:
+            return changed
+        return target.copy_(changed)  # which costs nothing if it is there already
 
     def _visitor(self) -> _Visitor:
         if (visitor := _visitor.get()) is None:

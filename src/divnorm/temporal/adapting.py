@@ -100,7 +100,7 @@ def _rehearse(model: nn.Module, example: Tensor, rows: int, must_be_positive: bo
     seen: dict[tuple[str, int], _Seen] = {}
     signed: dict[str, Tensor] = {}
 
-    def visit(name: str, call: int, activation: Tensor) -> Tensor:
+    def visit(name: str, call: int, activation: Tensor, _: bool) -> Tensor:
         seen[name, call] = _Seen(activation.shape, activation.device)
         signed.setdefault(f"{name}#{call}" if call > 1 else name, activation.amin())
         return activation

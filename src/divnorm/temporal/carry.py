@@ -16,6 +16,8 @@ class Carry:
     state: Any = None
     wanted: bool = True
     """Whether the call must leave its final state here."""
+    may_overwrite: bool = False
+    """Whether the caller has no more use for its input, so that the response can take that memory."""
 
 
 class NetworkState(NamedTuple):

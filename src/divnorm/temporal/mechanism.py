@@ -113,11 +113,13 @@ class Mechanism(RangedParameters, Temporal):
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
         if program := self.program(drive):
-            return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry).sequence()
+            in_place = carry.may_overwrite and not torch.is_grad_enabled()
+            return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
 
         dtype, shape = _working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, dtype)
-        state = state or [drive.new_full(shape, value, dtype=dtype) for value in self._rest()]
+        like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
+        state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
         carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)

@@ -41,7 +41,8 @@ def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
 
 def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
     """The layers with these names or patterns. `name#2` is the second call of a module that runs at several places."""
-    known, found = layers_of(model), {}
+    known = layers_of(model)
+    found: dict[str, Layer] = {}
     for name in [names] if isinstance(names, str | int) else names:
         stem, _, call = str(name).partition("#")
         if str(name) not in known and call.isdecimal() and len(known.get(stem, ())) == 1:
@@ -57,7 +58,7 @@ def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> li
     every = {x.name: x for layers in layers_of(model).values() for x in layers if has_state(x.module)}
     if within is None:
         return list(every.values())
-    found = {}
+    found: dict[str, Layer] = {}
     for outer in within:
         inside = [x for x in every.values() if outer.name == OUTPUT or x.name.startswith(f"{outer.name}.")]
         found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}

@@ -37,16 +37,16 @@ class PowerLaw(Mechanism):
         traces: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        kept: Any = (
-            1 - np.geomspace(1 - _SLOWEST, 1 - _FASTEST, 2 if traces is None else traces) if alphas is None else alphas
-        )
+        spread = 1 - np.geomspace(1 - _SLOWEST, 1 - _FASTEST, 2 if traces is None else traces)
+        kept: Any = spread if alphas is None else alphas
         if isinstance(kept, float | int) or not len(kept) or traces not in (None, len(kept)):
             raise ValueError("Give alphas as a list with an entry for each trace, or else a number of traces from 1.")
         self.traces = len(kept)
-        super().__init__(**{f"alpha{k}": Fraction(x) for k, x in enumerate(kept, start=1)}, beta=beta, **known(options))
+        named: dict[str, Any] = {f"alpha{k}": Fraction(x) for k, x in enumerate(kept, start=1)}
+        super().__init__(**named, beta=beta, **known(options))
 
     @property
-    def State(self) -> Any:  # type: ignore[override]
+    def State(self) -> Any:
         return _state_with(self.traces)
 
     def step(self, drive: Tensor, state: Any, p: Any) -> tuple[Tensor, Any]:

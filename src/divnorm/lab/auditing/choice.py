@@ -41,9 +41,11 @@ class Contest(NamedTuple):
 
 def behaviour(model: nn.Module, task: Task, baseline: nn.Module | None, sequences: int, seed: int) -> Behaviour:
     fresh = replace(task, fresh=True) if isinstance(task, NoiseTask) else _OthersPast(task)
-    scores = [accuracy(model, own, seed, sequences) for own in (task, _Jittered(task), fresh)]
+    usual, jittered, anew = (accuracy(model, own, seed, sequences) for own in (task, _Jittered(task), fresh))
     with freeze(model) if baseline is None and mechanisms_in(model) else nullcontext():
-        return Behaviour(*scores, accuracy(model if baseline is None else baseline, fresh, seed, sequences))
+        return Behaviour(
+            usual, jittered, anew, accuracy(model if baseline is None else baseline, fresh, seed, sequences)
+        )
 
 
 def blanks_for(task: Task, frames: Tensor) -> Tensor:
@@ -87,7 +89,8 @@ def _two_images(task: Task, count: int, seed: int) -> tuple[Tensor, Tensor, Tens
     """Frames that show two images, and the masks of those: two objects, or else the halves of two of the task's."""
     if isinstance(task, SceneTask):
         both = next(batches(TwoObjectProbe(task.images, 1, onset=0, contrasts=(0.7, 0.7)), count, seed)).frames[:, 0]
-        return both, *(scenes.quadrant_mask(x, both.shape) for x in (scenes.TOP_LEFT, scenes.BOTTOM_RIGHT))
+        old, new = (scenes.quadrant_mask(x, both.shape) for x in (scenes.TOP_LEFT, scenes.BOTTOM_RIGHT))
+        return both, old, new
     frames = next(batches(task, count, seed)).frames[:, -1]
     left = torch.arange(frames.shape[-1]) < frames.shape[-1] / 2
     return torch.where(left, frames, frames.roll(1, 0)), left, ~left

@@ -49,17 +49,16 @@ def fit_area(
     An experiment's only condition is never left out, since nothing else would give its gain.
     """
     milliseconds, count = 1e3 * data.step, len(data.conditions)
-    with torch.no_grad():
-        problem = Problem(stack, data, None if smoothing_ms is None else smoothing_ms / milliseconds)
-        held = [number for number, name in enumerate(data.experiments) if data.experiments.count(name) > 1]
-        training = 1 - torch.eye(count + 1, dtype=torch.float64)[[count, *held], :count]
-        points = search(problem, training, starts, seed)
-        gains = problem.gains(problem.products(points, slopes=False), training)[0]
-        by_condition = gains @ problem.membership
-        fitted = (problem.shapes(points[:1])[0] * by_condition[0, :, None]).numpy()
-        held_out = np.full_like(fitted, np.nan)
-        for point, gain, number in zip(points[1:], by_condition[1:], held, strict=True):
-            held_out[number] = (problem.shapes(point[None])[0, number] * gain[number]).numpy()
+    problem = Problem(stack, data, None if smoothing_ms is None else smoothing_ms / milliseconds)
+    held = [number for number, name in enumerate(data.experiments) if data.experiments.count(name) > 1]
+    training = 1 - torch.eye(count + 1, dtype=torch.float64)[[count, *held], :count]
+    points = search(problem, training, starts, seed)
+    gains = problem.gains(problem.products(points, slopes=False), training)[0]
+    by_condition = gains @ problem.membership
+    fitted = (problem.shapes(points[:1])[0] * by_condition[0, :, None]).numpy()
+    held_out = np.full_like(fitted, np.nan)
+    for point, gain, number in zip(points[1:], by_condition[1:], held, strict=True):
+        held_out[number] = (problem.shapes(point[None])[0, number] * gain[number]).numpy()
 
     labels = {"area": area, "model": model}
     curves = pd.DataFrame(

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from divnorm.lab.fitting.problem import Local, Problem
+from divnorm.lab.fitting.problem import Problem
 
 TOLERANCE = 1e-6  # of the loss, in one step
 _SCREENED = 64  # random points for each start
 _FIRST_STEPS, _FINALISTS, _MOST_STEPS = 12, 2, 150
-_LONGEST_STEP = 2.0
+_LONGEST_STEP, _FIRST_DAMPING = 2.0, 1e-3
 
 
 def search(problem: Problem, training: Tensor, starts: int, seed: int) -> Tensor:
@@ -38,10 +38,8 @@ def descend(problem: Problem, points: Tensor, training: Tensor, steps: int = _MO
     """Where each point ends, and its loss there."""
     low, high = torch.tensor([axis.bounds for axis in problem.axes], dtype=torch.float64).T
     points, here = points.clone(), problem.local(points, training)
-    damping, live = torch.full_like(here.loss, 1e-2), here.loss.isfinite().nonzero()[:, 0]
+    damping, live = torch.full_like(here.loss, _FIRST_DAMPING), here.loss.isfinite().nonzero()[:, 0]
     for _ in range(steps):
-        if not len(live):
-            break
         start, (loss, gradient, curvature) = points[live], (x[live] for x in here)
         is_free = ~(((start <= low) & (gradient > 0)) | ((start >= high) & (gradient < 0)))
         sizes = curvature.diagonal(dim1=1, dim2=2)
@@ -50,12 +48,18 @@ def descend(problem: Problem, points: Tensor, training: Tensor, steps: int = _MO
         step = -torch.linalg.solve_ex(system, gradient * is_free)[0].nan_to_num()
         step /= (step.abs().amax(1, keepdim=True) / _LONGEST_STEP).clamp_min(1)
         trial = (start + step).clamp(low, high)
+        # A step that promises next to nothing, although it is hardly damped, is not worth trying.
+        promise = -(step * (2 * gradient + (curvature @ step[..., None])[..., 0])).sum(1)
+        goes_on = (promise > TOLERANCE * loss) | (damping[live] > _FIRST_DAMPING)
+        live, trial, loss = live[goes_on], trial[goes_on], loss[goes_on]
+        if not len(live):
+            break
 
-        there: Local = problem.local(trial, training[live])
+        there = problem.local(trial, training[live])
         is_better = there.loss < loss
         for known, found in zip((points, *here), (trial, *there), strict=True):
             known[live[is_better]] = found[is_better]
         has_settled = ((loss - there.loss).abs() <= TOLERANCE * loss.abs()) | (damping[live] > 1e6)
-        damping[live] *= torch.where(is_better, 0.25, 5.0)
+        damping[live] *= torch.where(is_better, 0.2, 6.0)
         live = live[~has_settled]
     return points, here.loss

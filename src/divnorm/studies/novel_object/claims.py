@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ def _salience(tables: Tables, model: str) -> Iterator[Claim]:
     yield Claim("all-maps", "every feature map fades.", "Share of the active maps, %", share, low=100)
 
     field = partial(value, tables["fields"], "activity", model=model, contrast=1.0)
-    peak = np.mean([field(onset=x, frame=x, object="second") for x in ONSETS])
+    peak = fmean([field(onset=x, frame=x, object="second") for x in ONSETS])
     yield Claim("same-peak", "a new object's response starts as high as the first one's did.", "Ratio", peak, 0.8, 1.2)
     lead = min(
         field(onset=x, frame=t, object="second") - field(onset=x, frame=t, object="first")

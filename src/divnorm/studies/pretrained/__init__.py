@@ -66,7 +66,7 @@ class Pretrained:
         table = noise_accuracy(networks, self.objects.data.test[:PROBE_IMAGES], self.objects.seed)
         claims = []
         for name in ADAPTING:
-            noisy = {"variance": list(_VARIANCES[1:])}
+            noisy: dict[str, Any] = {"variance": list(_VARIANCES[1:])}
             own = value(table, model=name, fresh=False, **noisy)
             gain, lead = (
                 own - value(table, model="none", fresh=False, **noisy),

@@ -1,6 +1,7 @@
 """The figures of the study of resensitization."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -49,8 +50,8 @@ def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list
 
 def _twins(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     for trained_on, rows in table.groupby("trained_on", sort=False):
-        options = {"marker": "o"} if trained_on == NEW else {"linestyle": "--", "label": None}
-        diagrams.by_model(axes, rows, x, y, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"marker": "o"} if trained_on == NEW else {"linestyle": "--", "label": None}
+        diagrams.by_model(axes, rows, x, y, **options)
 
 
 def _accuracy(tables: Tables) -> Figure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from divnorm.studies.object_scores import accuracy_by, answers
 from divnorm.temporal import Sequential
 
 NEW, ORIGINAL = "replacement", "novel-object"
-CONDITIONS = {"noise": {"noise": 0.05}, "contrast drift": {"contrast_drift": 0.3}}
+CONDITIONS: dict[str, Any] = {"noise": {"noise": 0.05}, "contrast drift": {"contrast_drift": 0.3}}
 RECOVERY_GAPS = (0, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96)
 AFTEREFFECT_GAPS = (0, 2, 6, 16)
 ADAPTER_FRAMES, CONTRAST = 10, 0.7
@@ -31,7 +32,7 @@ def tables(networks: Mapping[str, Networks], images: LabelledImages, seed: int) 
         others = [
             answers(own, ReplacementTask(images[:PROBE_IMAGES], **x), seed, name).assign(condition=name)
             for name, x in CONDITIONS.items()
-        ]  # type: ignore[arg-type]
+        ]
         parts = {
             "accuracy": [accuracy_by(x, "condition") for x in (clean.assign(condition="clean"), *others)],
             "by-idle": [accuracy_by(clean, "idle")],
