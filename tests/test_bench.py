@@ -8,7 +8,7 @@ from helpers import assert_same, with_gradients
 import divnorm as dn
 from divnorm.bench import layers, rivals
 from divnorm.cli import main
-from divnorm.temporal.networks import noise_network
+from divnorm.temporal.networks import noise_network, novel_object_network
 
 
 @pytest.mark.parametrize("kind", [dn.Additive, dn.Divisive])
@@ -21,6 +21,19 @@ def test_rivals_have_the_same_output_and_gradients(kind, last, rival, tuned):
     other = rival(network, last=last, channels_last=tuned).double().eval()
     ours = with_gradients(network(frames)[:, -1 if last else 0 :], *network.parameters())
     assert_same(with_gradients(other(frames), *other.parameters()), ours)
+
+
+@pytest.mark.parametrize("kind", [dn.Additive, dn.Divisive])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_the_loop_adapts_in_every_layer_too(kind, tuned):
+    network, frames = (
+        novel_object_network(kind(), every_layer=True).double().eval(),
+        torch.rand(1, 4, 1, 56, 56).double(),
+    )
+    other = rivals.FrameLoop(network, last=False, channels_last=tuned).double().eval()
+    assert_same(
+        with_gradients(other(frames), *other.parameters()), with_gradients(network(frames), *network.parameters())
+    )
 
 
 def test_the_command_writes_its_table(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The code in the docs runs, and their links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,18 @@ def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.pretrained
+def test_the_example_that_downloads_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = re.findall(r"```py(?:thon)?\n(.*?)```", PAGES[ROOT / "docs" / "adapt.md"], re.DOTALL), {}
+    exec("\n".join(blocks), names)
+    assert len(names["net"].mechanisms) == 12
+
+
+def test_the_api_reference_is_current():
+    assert PAGES[ROOT / "docs" / "api.md"] == runpy.run_path(ROOT / "docs" / "api.py")["page"](), "Run docs/api.py"
 
 
 def test_links_exist_and_every_page_is_in_the_readme():

@@ -160,7 +160,7 @@ def audit(
         dataset: cifar10, fashion-mnist or digits. By default the one that a study trained it on.
         data: A folder that holds the data set.
         layers: Names or patterns. By default every mechanism and activation.
-        baseline: A network trained without adaptation. By default the same one, frozen at rest.
+        baseline: A network trained without adaptation, to compare with. By default the study's own.
         sequences: How many to score.
         seed: Decides the sequences.
         out: A folder for a report.

@@ -66,10 +66,20 @@ def ablate(
     return _changing(model, layer, change, start, stop)
 
 
-def swap(model: nn.Module, layer: Names, first: Any, second: Any, *, start: int = 0, stop: int | None = None) -> Block:
+def swap(
+    model: nn.Module,
+    layer: Names,
+    first: Any,
+    second: Any,
+    *,
+    by_channel: bool = True,
+    start: int = 0,
+    stop: int | None = None,
+) -> Block:
     """Give each of two sets of places the other's mean magnitude, in every sample, frame and channel.
 
-    Each keeps its pattern. One that is silent stays so, and silences the other.
+    Each keeps its pattern. One that is silent stays so, and silences the other. Without `by_channel`, one
+    factor serves all channels, so that each also keeps its mix of features.
     """
 
     def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
@@ -81,6 +91,7 @@ def swap(model: nn.Module, layer: Names, first: Any, second: Any, *, start: int 
         rows = by_place(x.flatten(0, 1), is_last).to(torch.promote_types(x.dtype, torch.float32))
         shares = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
         means = (shares[:2] / inside.sum(1, keepdim=True)) @ rows.abs()
+        means = means if by_channel else means.mean(-1, keepdim=True)
         is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # or the ratio would overflow
         ratios = (means.flip(1) / means.masked_fill(is_silent, 1)).masked_fill(is_silent, 1)
         swapped = (rows * (shares.T @ functional.pad(ratios, (0, 0, 0, 1), value=1))).to(x.dtype)

@@ -1,24 +1,9 @@
 """Does a layer subtract what it saw before? (Lange 2023, section 3.2.)"""
 
-from typing import NamedTuple
-
+import torch
 from torch import Tensor, nn
 
 from divnorm.temporal import evaluating
-
-
-class Subtraction(NamedTuple):
-    weight: float
-    fit: float
-    """The share of what the adapter removes that this weight explains. It is low where the adapter divides."""
-
-    @staticmethod
-    def between(added: Tensor, adapted: Tensor, rested: Tensor) -> "Subtraction":
-        """From what an adapter added to the response, and the responses to a test after it and after a blank."""
-        unrectified = (adapted != 0) & (rested != 0)
-        added, removed = added[unrectified].double(), (rested - adapted)[unrectified].double()
-        weight = added @ removed / (added @ added)
-        return Subtraction(float(weight), float(weight * (added @ removed) / (removed @ removed)))
 
 
 def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
@@ -31,4 +16,21 @@ def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
     """
     with evaluating(layers):
         adapted, rested = layers(frames).double(), layers(frames[:, [1, 1, 2]]).double()
-    return Subtraction.between(adapted[:, 0] - rested[:, 0], adapted[:, 2], rested[:, 2]).weight
+    return weight_between(adapted[:, 0] - rested[:, 0], adapted[:, 2], rested[:, 2])
+
+
+def weight_between(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
+    """That weight, from what the adapter added and the responses to the test after it and after a blank."""
+    unrectified = (adapted != 0) & (rested != 0)
+    added, removed = added[unrectified].double(), (rested - adapted)[unrectified].double()
+    return float(added @ removed / (added @ added))
+
+
+def gain_loss(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
+    """The share by which an adapter shrinks the difference between the responses to two tests, each [2, ...].
+
+    Subtracting leaves that difference alone, and dividing does not. Units count by how much the adapter drove them.
+    """
+    weights = added.double().square() * torch.cat([adapted, rested]).ne(0).all(0)
+    after, before = (x.double().diff(dim=0)[0] for x in (adapted, rested))
+    return float(1 - (weights * after * before).sum() / (weights * before * before).sum())

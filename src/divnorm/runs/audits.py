@@ -13,7 +13,7 @@ from divnorm.runs.folder import run_folder
 from divnorm.runs.report import Findings, Plate, write_report
 from divnorm.stimuli import TASKS, Task, batches, load_dataset
 from divnorm.store.files import digest
-from divnorm.store.models import load
+from divnorm.store.models import SHIPPED, load
 from divnorm.temporal import Temporal
 
 CAPTION = (
@@ -34,9 +34,13 @@ def audit_file(
     seed: int = 0,
     out: Path | None = None,
 ) -> lab.Audit:
-    """Audit a saved or shipped network on the test images. Its notes give the task and data set by default."""
-    network, other = load(model), baseline and load(baseline)
+    """Audit a saved or shipped network on the test images. Its notes give the task, data set and baseline."""
+    network = load(model)
     notes = getattr(network, "notes", {})
+    if baseline is None and (twin := Path(notes.get("baseline", "")).name):
+        beside = Path(model).expanduser().with_name(f"{twin}.safetensors")
+        baseline = twin if model in SHIPPED else str(beside) if beside.is_file() else None
+    other = None if baseline is None else load(baseline)
     task, dataset = task or notes.get("task"), dataset or notes.get("dataset")
     if task not in TASKS:
         problem = f"There is no task called {task!r}" if task else f"{model} does not note its task"
@@ -59,7 +63,7 @@ def audit_file(
     }
     with run_folder(out, configuration) if out else nullcontext():
         try:
-            found = lab.audit(network, chosen, layers, baseline=other or None, sequences=sequences, seed=seed)
+            found = lab.audit(network, chosen, layers, baseline=other, sequences=sequences, seed=seed)
         except ValueError as error:
             raise RunError(str(error)) from error
         if out:
@@ -68,7 +72,7 @@ def audit_file(
                 summary=found.summary,
                 method={
                     "Task": f"{task}, on the test images of {dataset}, seed {seed}",
-                    "Without adaptation": Path(baseline).name if baseline else "The same network, frozen at rest",
+                    **({"Without adaptation": Path(baseline).name} if baseline else {}),
                 },
                 remarks={"Findings": [str(finding) for finding in found.values()]},
                 plates=[Plate("audit", "The probes", CAPTION, found.plot())],

@@ -55,19 +55,19 @@ def _behaviour(step: Step, states: int, parameters: int, dtype: torch.dtype) -> 
 
 
 class _StandIn:
-    """Takes a tensor's place, and logs what is done to it."""
+    """Takes a tensor's place, and logs what is done to it. No attribute may hide one of a tensor's methods."""
 
     device = torch.device("cpu")
 
     def __init__(self, log: list[Hashable], dtype: torch.dtype, origin: Hashable) -> None:
-        self.log, self.dtype, self.number = log, dtype, len(log)
+        self.entries, self.dtype, self.number = log, dtype, len(log)
         log.append(origin)
 
     def after(self, operation: Any, /, *operands: Any, **options: Any) -> "_StandIn":
         if not torch.is_grad_enabled():
-            self.log.append(_NEEDS_TRACE)  # this may be an autograd.Function, with a backward pass of its own
+            self.entries.append(_NEEDS_TRACE)  # this may be an autograd.Function, with a backward pass of its own
         names = map(_name, (self, *operands, *options.values()))
-        return _StandIn(self.log, self.dtype, (operation, *options, *names))
+        return _StandIn(self.entries, self.dtype, (operation, *options, *names))
 
     def __getattr__(self, method: str) -> Callable[..., "_StandIn"]:
         if not callable(getattr(Tensor, method)):
@@ -75,7 +75,7 @@ class _StandIn:
         return partial(self.after, method)
 
     def __bool__(self) -> bool:
-        self.log.append(_NEEDS_TRACE)
+        self.entries.append(_NEEDS_TRACE)
         raise TypeError("A stand-in has no value.")
 
     @classmethod

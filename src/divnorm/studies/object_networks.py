@@ -110,7 +110,7 @@ class ObjectNetworks:
         network.notes = {
             "task": self.recipe.task,
             "dataset": self.data.name,
-            "frame_shape": shape,
+            "baseline": f"{self.study}-none",
             **budget,
             "history": history.round(5).to_dict("list"),
         }
@@ -149,7 +149,8 @@ def training_plate(table: pd.DataFrame) -> Plate:
     caption = (
         "Accuracy is on the training sequences, with dropout on. A curve that still moves would go on with more epochs."
     )
-    return Plate("training", "The course of training", caption, _training(table[table.step % STEPS_PER_ROW == 0]))
+    is_whole = (table.step % STEPS_PER_ROW == 0) | (table.step < STEPS_PER_ROW)  # a short last row is noisy
+    return Plate("training", "The course of training", caption, _training(table[is_whole]))
 
 
 def _training(table: pd.DataFrame) -> Figure:

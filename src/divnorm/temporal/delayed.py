@@ -27,6 +27,8 @@ class DelayedNormalization(Mechanism):
         linear: Tensor  # L
         pool: Tensor  # P
 
+    derived = "fast", "slow"
+
     def __init__(
         self,
         tau1: Numbers = 1.0,
@@ -43,12 +45,15 @@ class DelayedNormalization(Mechanism):
             **known(options),
         )
 
+    def derive(self, p: Any) -> tuple[Tensor, Tensor]:
+        """The share that each filter keeps from one frame to the next."""
+        return (-1 / p.tau1).exp(), (-1 / p.tau2).exp()
+
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        fast, slow = (-1 / p.tau1).exp(), (-1 / p.tau2).exp()
-        smoothed = fast * state.smoothed + (1 - fast) * drive
-        linear = fast * state.linear + (1 - fast) * state.smoothed
-        pool = slow * state.pool + (1 - slow) * linear
+        smoothed = p.fast * state.smoothed + (1 - p.fast) * drive
+        linear = p.fast * state.linear + (1 - p.fast) * state.smoothed
+        pool = p.slow * state.pool + (1 - p.slow) * linear
         # In units of the larger term below, no power overflows or leaves 0 / 0.
-        larger, smaller = pool.maximum(p.sigma), pool.minimum(p.sigma)
-        response = power(linear / larger, p.exponent) / (1 + power(smaller / larger, p.exponent))
+        unit, smaller = pool.maximum(p.sigma).reciprocal(), pool.minimum(p.sigma)
+        response = power(linear * unit, p.exponent) / (1 + power(smaller * unit, p.exponent))
         return response, self.State(smoothed, linear, pool)

@@ -58,6 +58,8 @@ class Mechanism(RangedParameters, Temporal):
 
     State: Any
     rectify = True
+    derived: tuple[str, ...] = ()
+    """The names of what `derive` gives."""
     is_elementwise = True
     """False spares a step that mixes units the attempt to trace it."""
     takes_signed_drive = False
@@ -91,6 +93,10 @@ class Mechanism(RangedParameters, Temporal):
         It must have no side effects.
         """
         raise NotImplementedError(f"{type(self).__name__} must define step(drive, state, p).")
+
+    def derive(self, p: Any) -> Sequence[Tensor]:
+        """Costly functions of the parameters alone, computed once for each call. The step finds them in `p` too."""
+        return ()
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "channel_dim": self.channel_dim, **({} if self.rectify else {"rectify": False})}
@@ -148,7 +154,7 @@ class Mechanism(RangedParameters, Temporal):
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        p = _Named(self.ranges, parameters)
+        p = _Named([*self.ranges, *self.derived], parameters)
         if self.rectify:
             return self._one_sided(drive, state, p)
         half = len(state) // 2
@@ -173,7 +179,7 @@ class Mechanism(RangedParameters, Temporal):
     def _program(self, dtype: torch.dtype) -> scan.Program | scan.NotFusable:
         program: scan.Program | scan.NotFusable = scan.NotFusable("it mixes units")
         if self.is_elementwise:
-            program = scan.program_for(self._step, self._rest(), len(self.ranges), dtype)
+            program = scan.program_for(self._step, self._rest(), len(self.ranges) + len(self.derived), dtype)
         if isinstance(program, scan.NotFusable):
             self._check_parameter_use()
         return program
@@ -187,6 +193,7 @@ class Mechanism(RangedParameters, Temporal):
     def _aligned(self, frame: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """The parameters, shaped to broadcast against a frame."""
         values = [value.to(dtype) for value in self.natural_values().values()]
+        values += self.derive(_Named(self.ranges, values))
         if self.channels is None:
             return values
         rank, given = len(frame) + 2, 2 if self.channel_dim is None else self.channel_dim

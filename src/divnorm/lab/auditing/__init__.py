@@ -32,7 +32,7 @@ def audit(
 
     Args:
         layers: By default every mechanism, and in a `dn.Sequential` every activation function.
-        baseline: A network trained without adaptation. By default, this one with its state frozen at rest.
+        baseline: A network trained without adaptation, to compare with.
         sequences: How many to score. The probes of layers use the first 32, and the swaps the first 256.
     """
     if min(sequences, len(task.images)) < 2:

@@ -1,7 +1,6 @@
 """The audit's probes of what a network answers."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 
 from divnorm.lab.behaviour import Accuracy, accuracy
 from divnorm.lab.fields import receptive_fields
-from divnorm.lab.interventions import freeze, swap
+from divnorm.lab.interventions import swap
 from divnorm.lab.presentation import present
 from divnorm.stimuli import Batch, LabelledImages, NoiseTask, SceneTask, Task, TwoObjectProbe, batches, scenes
-from divnorm.temporal.names import OUTPUT, mechanisms_in
+from divnorm.temporal.names import OUTPUT
 
 _ONSET = 8
 _ROUND = ((0, 0), (0, 1), (1, 1), (1, 0))  # any two of these are one pixel apart
@@ -28,8 +27,10 @@ class Behaviour(NamedTuple):
     """With each frame a pixel away from the three before it."""
     fresh: Accuracy
     """At the last frame, when the earlier ones are drawn anew."""
-    baseline: Accuracy
-    """That of the network without adaptation, on the same fresh sequences."""
+    rested: Accuracy
+    """At the last frame, when the earlier ones are blank, so that there is nothing to adapt to."""
+    baseline: Accuracy | None
+    """That of a network trained without adaptation, on the fresh sequences."""
 
 
 class Contest(NamedTuple):
@@ -41,11 +42,11 @@ class Contest(NamedTuple):
 
 def behaviour(model: nn.Module, task: Task, baseline: nn.Module | None, sequences: int, seed: int) -> Behaviour:
     fresh = replace(task, fresh=True) if isinstance(task, NoiseTask) else _OthersPast(task)
-    usual, jittered, anew = (accuracy(model, own, seed, sequences) for own in (task, _Jittered(task), fresh))
-    with freeze(model) if baseline is None and mechanisms_in(model) else nullcontext():
-        return Behaviour(
-            usual, jittered, anew, accuracy(model if baseline is None else baseline, fresh, seed, sequences)
-        )
+    tasks: tuple[Task, ...] = task, _Jittered(task), fresh, _BlankPast(task)
+    usual, jittered, anew, rested = (accuracy(model, own, seed, sequences) for own in tasks)
+    return Behaviour(
+        usual, jittered, anew, rested, None if baseline is None else accuracy(baseline, fresh, seed, sequences)
+    )
 
 
 def blanks_for(task: Task, frames: Tensor) -> Tensor:
@@ -60,7 +61,8 @@ def contests(
 ) -> tuple[Contest | None, dict[str, Contest]]:
     """Without a swap, and with one in each layer that has units centred on each image.
 
-    An answer names an image if it is what the network says to that image alone, so no labels are needed.
+    An answer names an image if it is what the network says to that image alone, so no labels are needed. The
+    swap is over all channels together, since one by channel would also exchange the images' features.
     """
     both, old, new = _two_images(task, sequences, seed)
     blanks = blanks_for(task, both)
@@ -80,7 +82,7 @@ def contests(
     swapped = {}
     for name, fields in receptive_fields(model, images, {"old": old, "new": new}, layers).items():
         if all(units.any() for units in fields.values()):
-            with swap(model, name, *fields.values(), start=_ONSET):
+            with swap(model, name, fields["old"], fields["new"], by_channel=False, start=_ONSET):
                 swapped[name] = contest()
     return contest(), swapped
 
@@ -117,4 +119,15 @@ class _OthersPast(_Altered):
     def batch(self, which: scenes.Whole, rng: np.random.Generator) -> Batch:
         frames, labels = self.task.batch(which, rng)
         others = self.task.batch(rng.integers(len(self.images), size=len(which)), rng).frames
-        return Batch(torch.cat([others[:, :-1], frames[:, -1:]], 1), labels.reshape(len(labels), -1)[:, -1])
+        return _after(others, Batch(frames, labels))
+
+
+class _BlankPast(_Altered):
+    def batch(self, which: scenes.Whole, rng: np.random.Generator) -> Batch:
+        batch = self.task.batch(which, rng)
+        return _after(blanks_for(self.task, batch.frames[:, -1])[:, None].expand_as(batch.frames), batch)
+
+
+def _after(past: Tensor, batch: Batch) -> Batch:
+    """The batch's last frame and its answer, after another past."""
+    return Batch(torch.cat([past[:, :-1], batch.frames[:, -1:]], 1), batch.labels.reshape(len(past), -1)[:, -1])

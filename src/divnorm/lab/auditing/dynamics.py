@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from divnorm.lab.presentation import present
-from divnorm.lab.subtraction import Subtraction
+from divnorm.lab.subtraction import gain_loss, weight_between
 
 HELD = 24
 GAPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
 SHORT_GAPS = (1, 0, 2)  # the first is the thesis's
 
-BLANK, TEST, SHIFTED, UNRELATED = range(4)
+BLANK, TEST, SHIFTED, UNRELATED, FAINT = range(5)
 Curves = dict[str, NDArray[np.float64]]
 
 
@@ -28,11 +28,17 @@ class Recovery(NamedTuple):
     """At each of the `GAPS` after that, the response to the image over what it is after blanks alone."""
 
 
+class Subtraction(NamedTuple):
+    weight: float
+    gain_loss: float
+    """0 if the adapter only subtracts, and up to 1 if it divides."""
+
+
 def probe_images(tests: Tensor, blanks: Tensor) -> Tensor:
-    """[trials, 4, ...]: a blank, the test image, that image moved by one pixel, and another trial's."""
+    """[trials, 5, ...]: a blank, the test image, it moved by a pixel, another trial's, and it at half contrast."""
     axes = tuple(range(1, tests.dim()))[-2:]
     shifted = tests.roll([1] * len(axes), axes) if axes else tests
-    return torch.stack([blanks, tests, shifted, tests.roll(1, 0)], 1)
+    return torch.stack([blanks, tests, shifted, tests.roll(1, 0), (tests + blanks) / 2], 1)
 
 
 def held_course(model: nn.Module, images: Tensor, layers: Sequence[str]) -> Curves:
@@ -53,16 +59,18 @@ def recovery(model: nn.Module, images: Tensor, layers: Sequence[str]) -> Recover
 
 
 def subtractions(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dict[str, dict[int, Subtraction]]:
-    """By the blank frames between adapter and test. These are unrelated, or dividing would pass for subtracting."""
-    scripts = [[first, *[BLANK] * gap, TEST] for gap in SHORT_GAPS for first in (UNRELATED, BLANK)]
-    adapter, blank, *tests = present(model, images, [[UNRELATED], [BLANK], *scripts], layers, None, last=True)
-    return {
-        name: {
-            gap: Subtraction.between(adapter[name] - blank[name], adapted[name], rested[name])
-            for gap, adapted, rested in zip(SHORT_GAPS, tests[::2], tests[1::2], strict=True)
+    """By the blank frames between adapter and test. The adapter is faint, so that it silences few units."""
+    cases = product(SHORT_GAPS, (FAINT, BLANK), (TEST, UNRELATED))
+    scripts = [[FAINT], [BLANK], *([first, *[BLANK] * gap, test] for gap, first, test in cases)]
+    adapter, blank, *tests = present(model, images, scripts, layers, None, last=True)
+    found = {}
+    for name in adapter:
+        added, by_gap = adapter[name] - blank[name], torch.stack([x[name] for x in tests]).unflatten(0, (-1, 2, 2))
+        found[name] = {
+            gap: Subtraction(weight_between(added, adapted[0], rested[0]), gain_loss(added, adapted, rested))
+            for gap, (adapted, rested) in zip(SHORT_GAPS, by_gap, strict=True)
         }
-        for name in adapter
-    }
+    return found
 
 
 def exactness(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dict[str, float]:
@@ -73,8 +81,8 @@ def exactness(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dict[s
     for name in shown[0]:
         by_gap = np.reshape([_mean(own[name]) for own in shown], (len(SHORT_GAPS), 3))
         exact, shifted, unrelated = max(by_gap, key=lambda own: abs(own[2] - own[0]))
-        is_specific = abs(unrelated - exact) > 1e-4 * unrelated
-        found[name] = float((shifted - exact) / (unrelated - exact)) if is_specific else math.nan
+        is_specific = abs(unrelated - exact) > 1e-3 * unrelated
+        found[name] = float(np.clip((shifted - exact) / (unrelated - exact), 0, 1)) if is_specific else 0.0
     return found
 
 

@@ -13,16 +13,15 @@ from numpy.typing import NDArray
 
 from divnorm.lab import courses, plots
 from divnorm.lab.auditing.choice import Behaviour, Contest
-from divnorm.lab.auditing.dynamics import GAPS
-from divnorm.lab.subtraction import Subtraction
+from divnorm.lab.auditing.dynamics import GAPS, Subtraction
 
 Verdict = Literal["adapts", "subtracts", "facilitates", "inherits", "static", "silent", "diverges"]
 
 NOTABLE = 0.05
 """The smallest change of a response that counts."""
 CANCELLING = (0.8, 1.2)
-"""The subtraction weights that cancel an adapter, if they explain at least `LINEAR` of what it removes."""
-LINEAR = 0.8
+"""The subtraction weights that cancel an adapter, if it lowers the gain by no more than `MOST_GAIN_LOSS`."""
+MOST_GAIN_LOSS = 0.2
 _PREFERENCE = 0.1
 
 
@@ -31,7 +30,7 @@ def changes(course: NDArray[np.float64]) -> bool:
 
 
 def cancels(found: Subtraction) -> bool:
-    return CANCELLING[0] <= found.weight <= CANCELLING[1] and found.fit >= LINEAR
+    return CANCELLING[0] <= found.weight <= CANCELLING[1] and not found.gain_loss > MOST_GAIN_LOSS
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,10 @@ class Finding:
 
     @property
     def magnitude_decides(self) -> bool | None:
-        """Whether the swap reverses the network's preference. None if it has none, or no swap is possible."""
+        """Whether the swap reverses the network's preference, or at least halves it. None without either of them."""
         if self.contest is None or self.swapped is None or abs(self.contest.new - self.contest.old) < _PREFERENCE:
             return None
-        return (self.contest.new - self.contest.old) * (self.swapped.new - self.swapped.old) < 0
+        return (self.swapped.new - self.swapped.old) / (self.contest.new - self.contest.old) <= 0.5
 
     @property
     def verdict(self) -> Verdict:
@@ -122,13 +121,12 @@ class Finding:
             yield f"It has not recovered after {GAPS[-1]} blank frames."
         elif not math.isnan(self.recovery_time):
             yield f"Its recovery time is {self.recovery_time:.1f} frames."
-        if not math.isnan(self.subtraction.fit):
-            yield (
-                f"The image of {self.subtraction_gap + 1} frame{'s' * (self.subtraction_gap > 0)} ago is subtracted "
-                f"with weight {self.subtraction.weight:.2f}, which explains {self.subtraction.fit:.0%} of its effect."
-            )
-        if not math.isnan(self.exactness):
-            yield f"A one-pixel shift undoes {self.exactness:.0%} of the effect that is particular to an image."
+        weight, gain_loss = self.subtraction
+        if not math.isnan(weight):
+            ago = f"{self.subtraction_gap + 1} frames" if self.subtraction_gap else "1 frame"
+            gain = "" if math.isnan(gain_loss) else f", and lowers the gain by {gain_loss:z.0%}"
+            yield f"An image of {ago} ago is taken away with weight {weight:z.2f}{gain}."
+        yield f"A one-pixel shift undoes {self.exactness:z.0%} of the effect that is particular to an image."
         if self.contest and self.swapped and self.magnitude_decides is not None:
             yield (
                 f"Magnitude here {'causes' if self.magnitude_decides else 'does not decide'} the choice: a new image "
@@ -171,12 +169,16 @@ class Audit(Mapping[str, Finding]):
         text = f"This network {words.get(self.verdict, self.verdict)}."
         if (scores := self.behaviour) is None:
             return text
-        relation = "which is below the" if scores.fresh.high < scores.baseline.low else "against"
+        controls = {"after blank frames": scores.rested, "of the network without adaptation": scores.baseline}
+        comparisons = [
+            f"{'below' if scores.fresh.high < other.low else 'against'} the {other.accuracy:.0%} {name}"
+            for name, other in controls.items()
+            if other
+        ]
         return (
             f"{text} It answers {scores.task.accuracy:.0%} of the task correctly, and {scores.jittered.accuracy:.0%} "
             "when the frames jitter by a pixel. With the earlier frames drawn anew it gets "
-            f"{scores.fresh.accuracy:.0%}, {relation} {scores.baseline.accuracy:.0%} "
-            "without adaptation."
+            f"{scores.fresh.accuracy:.0%}, {' and '.join(comparisons)}."
         )
 
     @property
@@ -186,7 +188,7 @@ class Audit(Mapping[str, Finding]):
         return pd.DataFrame(
             {
                 **{name: getattr(finding, name) for name in (*names.split(), "magnitude_decides")},
-                "subtraction_fit": finding.subtraction.fit,
+                "gain_loss": finding.subtraction.gain_loss,
                 "new_wins": finding.contest.new if finding.contest else math.nan,
                 "new_wins_swapped": finding.swapped.new if finding.swapped else math.nan,
             }

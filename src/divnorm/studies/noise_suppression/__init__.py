@@ -88,6 +88,7 @@ class NoiseSuppression:
         )
         network.notes = {
             "task": "noise",
+            "baseline": "none",
             "dataset": self.data.name,
             "epochs": self.epochs,
             "epoch_size": self.epoch_size,

@@ -1,0 +1,125 @@
+"""The studies of objects and of pretrained networks, on budgets that a test can afford."""
+
+import gzip
+import json
+import struct
+
+import pandas as pd
+import pytest
+import torch
+
+import divnorm as dn
+from divnorm import lab
+from divnorm.cli import main
+from divnorm.stimuli import NovelObjectTask, load_dataset
+from divnorm.store.models import SHIPPED
+from divnorm.studies import Options, object_networks
+from divnorm.studies.object_networks import RECIPES, ObjectNetworks
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """A few digits, in the files of Fashion-MNIST."""
+    folder, images = tmp_path_factory.mktemp("data"), load_dataset("digits").test
+    order = images.labels.argsort(kind="stable")[:: len(images) // 20]
+    for split in "train", "t10k":
+        for name, array in ("images-idx3", images.pixels[order, 0]), ("labels-idx1", images.labels[order].astype("u1")):
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            (folder / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    return folder
+
+
+def run(folder, *arguments):
+    assert main(["run", *map(str, arguments), "--out", str(folder)]) == 0
+    claims = json.loads((folder / "claims.json").read_bytes())
+    assert len({claim["id"] for claim in claims}) == len(claims)
+    return {claim["id"]: claim["measured"] for claim in claims}, (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_shipped_networks_are_small_and_note_their_budgets():
+    assert sum(file.stat().st_size for file in SHIPPED.values()) < 15e6
+    for study, recipe in RECIPES.items():
+        for name in "none", "additive", "divisive":
+            network = dn.load(f"{study}-{name}")
+            assert network.notes["task"] == recipe.task
+            assert (
+                network.notes["history"]["epoch"][-1]
+                == network.notes["epochs"]
+                >= (3 if study == "novel-object" else 1)
+            )
+            assert sum(isinstance(x, dn.Mechanism) for x in network) == (name != "none") * (
+                4 if recipe.every_layer else 1
+            )
+
+
+def test_novel_object_draws_every_panel_without_training(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(object_networks, "train", None)
+    claims, page = run(tmp_path, "novel-object", "--data", data)
+    network = dn.load("novel-object-additive")
+    assert f"{network.notes['epochs']} × 60,000 sequences (the thesis: 10 × 60,000)" in page
+    assert all(f"Figure 3.{panels}" in page for panels in ("2a, b", "2c–e", "3a, b", "3c", "3d", "3e–g"))
+    reported = pd.read_csv(tmp_path / "tables" / "by-frame.csv").query("model == 'additive'").percent.mean()
+    task = NovelObjectTask(load_dataset("fashion-mnist", data).test)
+    assert reported == pytest.approx(100 * lab.accuracy(network, task).accuracy)
+    assert claims["additive/all-maps"] == 100
+
+
+def test_adaptation_depth_retrains_and_says_how(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(object_networks, "QUICK_EPOCH_SIZE", 8)
+    claims, page = run(tmp_path, "adaptation-depth", "--data", data, "--retrain", "--quick", "--cumulative")
+    assert "1 × 8 sequences (the thesis: 50 × 60,000)" in page
+    assert "They build up" in page
+    assert (
+        dn.load(tmp_path / "models" / "adaptation-depth-additive.safetensors").notes["task"] == "augmented-cumulative"
+    )
+    # Untrained, each layer settles at 1 / (1 + β) of its own input.
+    assert claims["additive/layer-0"] == pytest.approx(50, abs=6)
+    assert claims["additive/layer-2"] == pytest.approx(50, abs=6)
+
+
+def test_resensitization_finds_no_aftereffect_without_adaptation(data, tmp_path):
+    run(tmp_path, "resensitization", "--data", data)
+    bias = pd.read_csv(tmp_path / "tables" / "aftereffect.csv").groupby("model").bias.apply(lambda x: x.abs().max())
+    assert bias["none"] == 0 < bias["additive"]
+    times = pd.read_csv(tmp_path / "tables" / "recovery-time.csv").query("model == 'additive'").set_index("trained_on")
+    alpha = dn.load("novel-object-additive")[1].alpha
+    assert times.value["novel-object"] == pytest.approx(-1 / alpha.log().item(), rel=0.25)
+
+
+def test_pretrained_runs_on_a_local_model_and_the_users_images(data, tmp_path):
+    from PIL import Image
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 2}
+    ViTForImageClassification(ViTConfig(image_size=16, patch_size=4, **sizes)).save_pretrained(tmp_path / "vit")
+    steps = {"size": {"height": 16, "width": 16}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (tmp_path / "vit" / "preprocessor_config.json").write_text(json.dumps(steps))
+    for number, shape in enumerate([(20, 31), (9, 9, 3), (40, 17, 4)]):
+        Image.fromarray(torch.randint(256, shape).byte().numpy()).save(tmp_path / f"{number}.png")
+    options = "--data", data, "--model", tmp_path / "vit", "--images", tmp_path, "--quick"
+    _, page = run(tmp_path / "out", "pretrained", *options)
+    assert "At 2 places, of which 2 are recorded. Signed activations keep their sign" in page
+    assert "The noise task without retraining" in page
+    indices = pd.read_csv(tmp_path / "out" / "tables" / "pretrained-indices.csv").set_index("index")
+    assert (indices.value["summation_exponent"] < 1).all()
+
+
+def test_the_default_budgets_are_those_of_the_thesis():
+    studies = [ObjectNetworks.prepare(x, Options(dataset="digits", retrain=True)) for x in RECIPES]
+    assert [(x.recipe.epochs, x.epoch_size) for x in studies] == [(10, 60_000), (50, 60_000), (10, 60_000)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["novel-object", "--epochs", "2"], "Add --retrain"),
+        (["novel-object", "--dataset", "digits"], "Add --retrain"),
+        (["resensitization", "--cumulative"], "no use for --cumulative"),
+        (["pretrained", "--model", "."], "cannot be loaded"),
+        (["pretrained", "--model", "novel-object-none", "--size", "56", "--after", "44"], "nearest names are 4"),
+    ],
+)
+def test_a_mistake_is_explained_and_leaves_no_folder(arguments, message, data, tmp_path, capsys):
+    assert main(["run", *arguments, "--data", str(data), "--out", str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
