@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -147,6 +148,28 @@ def test_tokens_tuples_and_signs(batch_first):
         assert_same([net(tokens)[1:]], [net(tokens[1:])])
         assert not torch.allclose(net(tokens)[:, 1], model(tokens[:, 1]))
     assert dn.record(net, tokens)["layer.activation"].dims == ("batch", "time", "token", "channel")
+
+
+def test_maps_with_the_channels_last():
+    from transformers import ConvNextConfig, ConvNextModel
+
+    model, frames = (
+        ConvNextModel(ConvNextConfig(num_stages=1, hidden_sizes=[3], depths=[1])),
+        torch.rand(1, 2, 3, 20, 20),
+    )
+    net = dn.adapt(model, partial(dn.Additive, rectify=False), after=["*.act", "*.layers.0"], example=frames)
+    assert [(x.channels, x.channel_dim) for x in net.mechanisms.values()] == [(12, -1), (3, None)]
+    assert dn.record(net, frames, "*.pwconv1", reduce="channels").popitem()[1].shape == (1, 2, 12)
+    assert lab.Unit(model, "*.act", 11, (3, 20, 20))(torch.rand(2, 5, 5)).shape == (2,)
+
+
+def test_a_single_number_is_a_mean_over_the_frames():
+    model, frames = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(3)), torch.rand(2, 4, 3)
+    model.register_forward_hook(lambda _, inputs, output: (output, inputs[0].mean()))
+    net = dn.adapt(model, dn.Additive(), example=frames)
+    assert net(frames)[1].item() == pytest.approx(frames.mean().item())
+    with pytest.raises(ValueError, match=r"pass x\[:, None\]"):
+        net(frames[:, 0])
 
 
 def test_a_sign_that_the_example_hides_is_caught_later():

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_the_numbers_are_those_of_the_equations(task):
     assert (finding.verdict, finding.oscillates, finding.magnitude_decides) == ("adapts", False, None)
     assert finding.depth == pytest.approx(1 / (1 + 1), abs=1e-3)
     assert finding.recovery_time == pytest.approx(-1 / math.log(0.8), rel=1e-3)
-    assert finding.subtraction == pytest.approx((0.8 * 0.2, 0), abs=1e-4)
+    assert finding.subtraction == pytest.approx((0.8 * 0.2, 0), abs=1e-3)
     assert finding.exactness == pytest.approx(1, abs=0.1)
 
 
@@ -56,6 +57,9 @@ def test_the_numbers_are_those_of_the_equations(task):
     ("layer", "verdict", "oscillates"),
     [
         (dn.Additive(0.43, 4.14), "subtracts", True),
+        (dn.Additive(0.43, 6), "subtracts", True),
+        (dn.Additive(0.5, -1), "diverges", False),
+        (dn.DelayedNormalization(30, 3, 5), "facilitates", False),
         (Memory(1), "subtracts", False),
         (Memory(0.3), "adapts", False),
         (Memory(30, divides=True), "adapts", False),
@@ -95,6 +99,20 @@ def test_inheriting_is_told_from_adapting(task):
     found = dn.audit(behind_a_threshold(Memory(1), nn.ReLU(), dn.Additive(0.5, 0), dn.Additive(0.8, 0.5)), task)
     assert found.table.verdict.tolist() == ["subtracts", "inherits", "inherits", "adapts"]
     assert (found["4"].depth, found["4"].own_depth) == pytest.approx((1, 1 / 3), abs=2e-3)
+
+
+def test_a_mechanism_is_judged_alone_whatever_comes_before_it(task):
+    class Fading(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = behind_a_threshold(dn.Additive(0.9, 0), dn.DelayedNormalization(), dn.Additive(0.8, 1))
+
+        def forward(self, frames):
+            return self.net(frames * 0.95 ** torch.arange(frames.shape[1]).view(-1, 1, 1, 1))
+
+    assert dn.audit(Fading(), task).table.verdict.tolist() == ["inherits", "adapts", "adapts"]
+    named = dn.Sequential(OrderedDict(first=Memory(0.3), output=nn.ReLU()))
+    assert dn.audit(named, task)["output"].verdict == "inherits"
 
 
 def test_a_layer_that_pools_does_not_need_exact_repeats(task):

@@ -1,6 +1,7 @@
 """The further mechanisms and the normalization layer, against their equations."""
 
 import copy
+import pickle
 from functools import partial
 
 import numpy as np
@@ -82,7 +83,10 @@ def test_each_matches_its_loop_streams_and_saves(kind, rectify, tmp_path):
     layer, drive = kind(rectify=rectify).double(), video(3, 4, 5).requires_grad_()
     assert_layer_matches_loop(layer, drive)
     early, state = layer.stream(drive[:, :3])
-    assert_same([torch.cat([early, layer.stream(drive[:, 3:], dn.detach(state))[0]], 1)], [layer(drive)])
+    assert_same(
+        [torch.cat([early, layer.stream(drive[:, 3:], pickle.loads(pickle.dumps(dn.detach(state))))[0]], 1)],
+        [layer(drive)],
+    )
     network = dn.Sequential(nn.Conv2d(3, 3, 1).double(), layer, nn.MaxPool2d(2))
     dn.save(network, tmp_path / "model")
     with dn.reference_loop():

@@ -28,7 +28,7 @@ def test_a_real_network_adapts_streams_trains_and_saves(name, sites, tmp_path):
     assert len(net.mechanisms) == sites
 
     with torch.no_grad():
-        original, adapted = model(frames[0]).logits, net(frames).logits[0]
+        original, adapted = model(pixel_values=frames[0]).logits, net(frames).logits[0]
         assert "cat" in model.config.id2label[original[0].argmax().item()]
         assert torch.equal(idle(frames).logits[0], original)
         assert torch.equal(adapted[0], original[0])
@@ -40,6 +40,7 @@ def test_a_real_network_adapts_streams_trains_and_saves(name, sites, tmp_path):
         dn.save(net, tmp_path / "net")
         assert torch.equal(dn.load(tmp_path / "net", into=idle)(frames).logits[0], adapted)
 
+    assert lab.Unit(model, next(iter(net.mechanisms)), 0, shape).centre == pytest.approx([112, 112], abs=9)
     first = next(iter(dn.record(net, frames, reduce="magnitude").values()))[0]
     assert first[1] / first[0] == pytest.approx(1 - 0.04 * 0.7, rel=1e-4)
     net(frames[:, :2], last=True).logits.square().mean().backward()

@@ -78,7 +78,7 @@ def test_receptive_fields_follow_the_geometry_whatever_the_weights():
     nn.init.zeros_(net[0].weight)
     with lab.ablate(net, "0"):
         fields = lab.receptive_fields(net, torch.zeros(1, 9, 1, 56, 56), {"it": region}, ["1", "3", "5"])
-    assert torch.equal(fields["1"]["it"][1, 2:-2, 2:-2], region[2:-2, 2:-2])
+    assert torch.equal(fields["1"]["it"][1], region)
     # Unit i of the last map sees pixels 4i - 2 to 4i + 11, so its centre lies between 4i + 4 and 4i + 5.
     assert torch.equal(fields["3"]["it"][0, 1:-1, 1:-1], (region[4::4, 4::4] & region[5::4, 5::4])[1:11, 1:11])
     assert not fields["5"]["it"].any()
@@ -141,6 +141,31 @@ def test_freezing_holds_the_state(start, net, frames, chunking):
     assert_same([tensor(recorded["1.feedback"])[:, -1]], [state.layers[0].feedback])
 
 
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_last_frame_alone_gets_the_same_intervention(name, net, frames):
+    first = dn.Sequential(*net[:3], nn.Flatten())
+    with CHANGES[name][0](first, "1"):
+        assert_same([first(frames=frames, last=True)], [first(frames)[:, -1]])
+
+
+def test_a_copy_made_in_a_block_is_changed_only_once(net, frames):
+    whole = dn.Sequential(net[0], nn.Linear(14, 2).double())
+    with lab.rescale(whole, "1", 2):
+        twin = copy.deepcopy(whole)
+    with lab.rescale(twin, "1", 2):
+        assert len(twin[1]._forward_hooks) == 1
+        doubled = twin(frames)
+    assert_same([doubled], [2 * twin(frames)])
+
+
+def test_a_subclass_that_drops_the_state_is_not_streamed(net, frames, chunking):
+    class Centred(dn.Sequential):
+        def forward(self, frames, **options):
+            return super().forward(frames - 0.5)
+
+    assert_same([tensor(dn.record(Centred(*net), frames)["1"])], [net[:2](frames - 0.5)])
+
+
 def test_interventions_compose_in_order_and_end_with_an_exception(net, frames):
     rested, expected = net(frames), net[4:](2 * net[2:4](clamped(net[:2](frames) * (1 + 2 * MASK))))
     with lab.rescale(net, "1", 3, where=MASK), lab.clamp(net, "1"), lab.rescale(net, "3", 2):
@@ -201,6 +226,8 @@ def test_mistakes_are_explained(net, frames, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             dn.record(net, frames, **options)
+    with pytest.raises(ValueError, match="1#2 never ran"), lab.ablate(net, ["1", "1#2"], channels=torch.tensor(1)):
+        net(frames)
     monkeypatch.setattr(recording, "MOST_BYTES", 1000)
     with pytest.raises(ValueError, match="reduce='mean'"):
         dn.record(net, frames)

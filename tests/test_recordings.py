@@ -111,6 +111,7 @@ def test_a_file_as_spreadsheets_save_it(saved):
         (lambda x: x.drop(columns="stimulus"), "no header with the columns"),
         (lambda x: pd.concat([x, x.iloc[:1]]), "repeats a time of the condition short"),
         (lambda x: x.drop(index=[9, 10]), "stimulus of the condition short .* is missing at 0.045 s"),
+        (lambda x: x.drop(index=range(15)), "short .* starts later than the others"),
         (lambda x: x.assign(area=x.area.where(x.index > 0)), "Line 2 .* has no area"),
         (lambda x: x.assign(time_s=x.time_s.where(x.index != 5)), "Line 7 .* has no time_s"),
         (lambda x: x.assign(time_s=x.time_s.where(x.condition != "far", 1.3 * x.time_s)), "not evenly spaced"),
@@ -129,7 +130,7 @@ def test_the_command_keeps_names_as_text(saved, tmp_path, capsys):
     command = ["fit", "recordings", str(saved(table)), "--starts", "1", "--out", str(tmp_path / "out"), "--models"]
     assert main([*command, "additiv"]) == 1
     assert "Choose from: none, additive" in capsys.readouterr().err
-    assert main([*command, "none", "Power-Law"]) == 0
+    assert main([*command, "none,Power-Law"]) == 0
     assert "<script>" not in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     curves = pd.read_csv(tmp_path / "out" / "tables" / "curves.csv")
     assert (curves.area[0][:2], curves.condition.iloc[-1], curves.model[0]) == ("'=", "'@SUM(A1)", "power law")

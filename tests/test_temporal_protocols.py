@@ -61,6 +61,14 @@ def test_a_delayed_linear_model_sums_linearly_and_is_not_suppressed():
     assert index(lab.repetition(model, CHANNELS), "suppression") == pytest.approx(0, abs=1e-6)
 
 
+def test_a_late_layer_is_read_later():
+    def late(x):
+        return layer()(torch.cat([0 * x[:, :1].expand(-1, 3, -1), x], 1))[:, :-3]
+
+    for protocol in lab.oddball, lambda model, x: lab.morph_aftereffect(model, x[:2], x[2:4]):
+        np.testing.assert_allclose(protocol(late, CHANNELS).responses, protocol(layer(), CHANNELS).responses, atol=1e-6)
+
+
 def test_recovery_in_milliseconds():
     result = lab.repetition(layer(), CHANNELS, duration=500, gaps=[0, 19, 40, 80, 160], frame_ms=10)
     assert result.responses.gap.values.tolist() == [0, 20, 40, 80, 160]
@@ -128,7 +136,7 @@ def test_a_cnn_unit_is_measured_at_its_preferred_grating():
     ("call", "message"),
     [
         (lambda: lab.repetition(layer(), CHANNELS, duration=0.5), "give frame_ms"),
-        (lambda: lab.repetition(layer(), CHANNELS, gaps=[3], frame_ms=10), "0.3 frames"),
+        (lambda: lab.repetition(layer(), CHANNELS, duration=3, frame_ms=10), "0.3 frames"),
         (lambda: lab.duration(layer(), CHANNELS, durations=[10, 12], frame_ms=10), "differ by at least a frame"),
         (lambda: lab.oddball(layer(), CHANNELS[:2]), "at least 3 different images"),
         (lambda: lab.duration(lambda x: x[:, 0], CHANNELS), r"must give \[batch, time"),

@@ -4,7 +4,7 @@ A layer *reports* the place on the continuum whose response, after blanks in pla
 present one in direction. That reader knows nothing of the adapter, and is blind to a change of overall gain.
 
 The adapter lasts `adaptation` (20 frames), then comes a `gap` (1 frame), and the test is read after `duration`
-(2 frames). Other arguments are as for the temporal protocols.
+(1 frame). Other arguments are as for the temporal protocols.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.lab.measurement import Measurement
-from divnorm.lab.presentation import present
+from divnorm.lab.presentation import lags, present_aligned
 from divnorm.lab.recorder import Model, Names
 from divnorm.lab.temporal_protocols import Blank, blank_like
 from divnorm.lab.timing import Clock
@@ -148,22 +148,23 @@ def _run(
         raise TypeError(f"An aftereffect has no option {name!r}. Its options are {', '.join(Timing.__annotations__)}.")
     clock = Clock(timing.get("frame_ms"))
     adaptation = clock.frames("adaptation", timing.get("adaptation"), 20)
-    gap, duration = clock.frames("gap", timing.get("gap"), 1, 0), clock.frames("duration", timing.get("duration"), 2)
+    gap, duration = clock.frames("gap", timing.get("gap"), 1, 0), clock.frames("duration", timing.get("duration"), 1)
 
     def directions(trial: _Trial, adapter: Tensor | None) -> dict[str, Tensor]:
-        blank = blank_like(trial.tests, timing.get("blank"))[:1]
         images = torch.cat([trial.tests, blank, blank if adapter is None else adapter])
         before = [len(levels) + 1 + t % (len(images) - len(levels) - 1) for t in range(adaptation)] + [
             len(levels)
         ] * gap
-        shown = present(
-            model, images[None], [before + [x] * duration for x in range(len(levels))], layers, None, last=True
-        )
+        scripts = [before + [test] * duration for test in range(len(levels))]
+        shown = present_aligned(model, images[None], scripts, late, len(levels), reduce=None, last=True)
         rows = {name: torch.stack([own[name].flatten() for own in shown]) for name in shown[0]}
         return {name: x.div_(x.norm(dim=1, keepdim=True)) for name, x in rows.items()}
 
+    late: dict[str, int] = {}
     step, results = float(levels[1] - levels[0]), []
     for trial in trials:
+        blank = blank_like(trial.tests, timing.get("blank"))[:1]
+        late = late or lags(model, trial.tests[0], blank[0], layers)
         rested = directions(trial, None)
         for adapter in trial.adapters:
             results += [_compare(x, rested[name], step) for name, x in directions(trial, adapter).items()]

@@ -43,9 +43,15 @@ def receptive_fields(
         own = [(*along[layer], extent) for along, extent in zip(spans, image, strict=True)]
         has_centre = torch.stack([(first <= last) & (last - first < max(n - 1, 1)) for first, last, n in own]).all(0)
         # A centre that falls between two pixels must have both in the region.
-        centres = [tuple(((first + last + up) // 2).clamp(0, n - 1) for first, last, n in own) for up in (0, 1)]
+        centres = [tuple(((_twice_centre(*x) + up) // 2).clamp(0, x[2] - 1) for x in own) for up in (0, 1)]
         fields[layer] = {name: has_centre & mask[centres[0]] & mask[centres[1]] for name, mask in masks.items()}
     return fields
+
+
+def _twice_centre(first: Tensor, last: Tensor, extent: int) -> Tensor:
+    """A field that reaches into the padding is taken to be as wide as the widest."""
+    lost = (last - first).max() - (last - first)
+    return first + last + lost * ((last == extent - 1).int() - (first == 0).int())
 
 
 def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Tensor, Tensor]]:

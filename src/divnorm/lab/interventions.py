@@ -6,11 +6,12 @@ frames from the beginning of the sequence, or of the part of a stream that is in
 """
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,9 +19,9 @@ from torch.nn import functional
 from divnorm.lab.fields import mask_of
 from divnorm.lab.reductions import by_place
 from divnorm.scan import Frames
-from divnorm.temporal import taps
+from divnorm.temporal import Temporal, taps
 from divnorm.temporal.carry import Carry, map_state
-from divnorm.temporal.layers import has_channels_last
+from divnorm.temporal.layouts import has_channels_last
 from divnorm.temporal.names import Layer, find, mechanisms_in
 
 Names = str | Iterable[str]
@@ -46,12 +47,18 @@ def ablate(
     layer: Names,
     *,
     where: Any = None,
-    channels: Iterable[int] | int | None = None,
+    channels: Any = None,
     start: int = 0,
     stop: int | None = None,
 ) -> Block:
-    """Silence the layer, or only its units that are both `where` a mask is true and in some `channels`."""
-    chosen = None if channels is None else torch.tensor([*channels] if isinstance(channels, Iterable) else [channels])
+    """Silence the layer, or only its units that are both `where` a mask is true and among some `channels`."""
+    chosen = (
+        None
+        if channels is None
+        else torch.tensor(np.ravel(channels if isinstance(channels, Tensor) or np.isscalar(channels) else [*channels]))
+    )
+    if chosen is not None and chosen.dtype == torch.bool:
+        chosen = chosen.nonzero()[:, 0]
 
     def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
         silent = _mask(True if where is None else where, x)
@@ -133,7 +140,7 @@ def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> B
         carry.state = map_state(Tensor.clone, own.state) if carry.wanted else None
         return torch.cat(responses, 1) if free and held else responses[-1]
 
-    return taps.attached(taps.Tap(x.module, x.call, around=around) for x in frozen)
+    return _acting(model, {str(layer or "A mechanism"): [taps.Tap(x.module, x.call, around=around) for x in frozen]})
 
 
 def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop: int | None) -> Block:
@@ -150,7 +157,20 @@ def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop
             changed[:, first:last] = part
         return Frames.of(changed)
 
-    return taps.attached(taps.Tap(x.module, x.call, output=partial(output, x)) for x in find(model, layers))
+    names = [layers] if isinstance(layers, str | int) else list(layers)
+    made = {x.name: taps.Tap(x.module, x.call, output=partial(output, x)) for x in find(model, names)}
+    return _acting(model, {name: [made[x.name] for x in find(model, name)] for name in names})
+
+
+@contextmanager
+def _acting(model: nn.Module, by_name: dict[str, list[taps.Tap]]) -> Iterator[None]:
+    """A change to a layer that never runs would pass for a change that has no effect."""
+    whole = [taps.Tap(model)] if isinstance(model, Temporal) else []
+    with taps.attached([*dict.fromkeys(tap for own in by_name.values() for tap in own), *whole]):
+        yield
+    for name, own in by_name.items():
+        if any(tap.has_run for tap in whole) and not any(tap.has_run for tap in own):
+            raise ValueError(f"{name} never ran, so nothing was changed. Name a layer that the model calls.")
 
 
 def _mask(where: Any, sequence: Tensor) -> Tensor:

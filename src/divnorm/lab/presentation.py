@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ Script = Sequence[int]
 Recording = dict[str, Tensor]
 
 _USUAL_STRETCH = 8  # frames between two forks
+_LONGEST_LAG = 256
 
 
 def present(
@@ -36,6 +38,30 @@ def present(
     with recorder.running():
         parts = [_play_all(recorder, some, scripts, max(span // trials, 20), last) for some in images.split(trials)]
     return [{name: _joined([x[name] for x in own], 0) for name in own[0]} for own in zip(*parts, strict=True)]
+
+
+def lags(model: Model, image: Tensor, blank: Tensor, layers: Names) -> dict[str, int]:
+    """The frames until each layer tells an image from a blank, or 0 if it never does."""
+    found: dict[str, int | None] = {}
+    for frames in 1, 8, _LONGEST_LAG:
+        shown, rested = present(model, torch.stack([image, blank])[None], [[0] * frames, [1] * frames], layers)
+        differ = {name: (x[0] != rested[name][0]).nonzero() for name, x in shown.items()}
+        found = {name: int(x[0]) if len(x) else None for name, x in differ.items()}
+        if None not in found.values():
+            break
+    return {name: lag or 0 for name, lag in found.items()}
+
+
+def present_aligned(
+    model: Model, images: Tensor, scripts: Sequence[Script], late: dict[str, int], blank: int, **options: Any
+) -> list[Recording]:
+    """As `present`, with each layer's recording moved back by its `lags`. The image `blank` fills that time."""
+    results: list[Recording] = [dict.fromkeys(late, images) for _ in scripts]
+    for lag in set(late.values()):
+        longer, layers = [[*x, *[blank] * lag] for x in scripts], [name for name in late if late[name] == lag]
+        for result, shown in zip(results, present(model, images, longer, layers, **options), strict=True):
+            result |= {name: x if options.get("last") else x[:, lag:] for name, x in shown.items()}
+    return results
 
 
 def _play_all(recorder: Recorder, images: Tensor, scripts: Sequence[Script], span: int, last: bool) -> list[Recording]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from divnorm.lab.reductions import Reduce, Reduction
 from divnorm.scan import Frames
 from divnorm.temporal import Temporal, evaluating, taps
 from divnorm.temporal.carry import Carry
-from divnorm.temporal.layers import has_channels_last
+from divnorm.temporal.layouts import has_channels_last
 from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
 from divnorm.temporal.outputs import activation
 
@@ -44,7 +45,7 @@ class Recorder:
         if state and not any(has_state(layer.module) for layer in self.layers):
             raise ValueError("None of these layers has a state. Name a mechanism, or leave out state=True.")
         self.reduce, self.state, self.fields = reduce, state, fields
-        self.streams = isinstance(self.model, Temporal)
+        self.streams = isinstance(self.model, Temporal) and _takes_carry(self.model)
         self.reductions: dict[str, Reduction] = {}
         self._pieces: dict[tuple[str, int, str], list[Tensor]] = defaultdict(list)
 
@@ -68,7 +69,14 @@ class Recorder:
         has_weights = any(x.dim() > 1 for x in self.module.parameters()) or not chunk.is_floating_point()
         chunk = chunk.to(like.device, like.dtype if has_weights else chunk.dtype)
         self._pieces.clear()
-        output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)
+        try:
+            output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)
+        except (RuntimeError, ValueError) as error:
+            error.add_note(
+                f"The model was given [batch, time, ...] = {list(chunk.shape)}. A model for single frames needs "
+                "dn.adapt or dn.Sequential, and a single image needs a first axis: x[None]."
+            )
+            raise
         for layer in self.layers:
             if layer.module is self.module:
                 sequence = activation(output if self.module is self.model else _as_tensors(output))
@@ -120,6 +128,11 @@ class Recorder:
                 name = f"{layer.name}#{call}" if layer.call is None and own[-1][1] > 1 else layer.name
                 self.reductions[name + part] = self.reductions[f"{layer.name}#{call}"]
                 yield name + part, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+
+
+def _takes_carry(model: nn.Module) -> bool:
+    """A subclass's own `forward` may not pass a state on."""
+    return "carry" in signature(model.forward).parameters
 
 
 def _parts(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

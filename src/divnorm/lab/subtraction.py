@@ -26,11 +26,16 @@ def weight_between(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
     return float(added @ removed / (added @ added))
 
 
-def gain_loss(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
-    """The share by which an adapter shrinks the difference between the responses to two tests, each [2, ...].
+def divisiveness(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
+    """0 if an adapter subtracts, and 1 if it divides, from the responses to two tests, each [2, ...].
 
-    Subtracting leaves that difference alone, and dividing does not. Units count by how much the adapter drove them.
+    It is the share by which the adapter shrinks the difference between those responses, over the share by which
+    it shrinks them. Units count by how much the adapter drove them.
     """
     weights = added.double().square() * torch.cat([adapted, rested]).ne(0).all(0)
-    after, before = (x.double().diff(dim=0)[0] for x in (adapted, rested))
-    return float(1 - (weights * after * before).sum() / (weights * before * before).sum())
+
+    def loss(after: Tensor, before: Tensor) -> Tensor:
+        return 1 - (weights * after * before).sum() / (weights * before * before).sum()
+
+    adapted, rested = adapted.double(), rested.double()
+    return float(loss(adapted.diff(dim=0), rested.diff(dim=0)) / loss(adapted, rested))

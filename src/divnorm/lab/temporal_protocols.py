@@ -1,8 +1,9 @@
 """The classic experiments on adaptation, for any model that takes [batch, time, ...].
 
 `images` is [n, ...], ready for the model, and each gives one trial. A response is the mean magnitude of a layer's
-units. `layers` is as for `record`. `blank` is a frame or a number: by default mid-grey (0.5) among pictures, and 0
-among vectors. Times are in frames, or in milliseconds if `frame_ms` is given.
+units. `layers` is as for `record`. `blank` is a number, a colour or a frame: by default mid-grey (0.5) among
+pictures, and 0 among vectors. Times are in frames, or in milliseconds if `frame_ms` is given. A layer that answers
+some frames late is read that much later, and its responses carry that `lag`.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from divnorm.lab.courses import recovery_time
 from divnorm.lab.measurement import Measurement, contrast_index, each
-from divnorm.lab.presentation import Script, present
+from divnorm.lab.presentation import Script, lags, present_aligned
 from divnorm.lab.recorder import Model, Names
 from divnorm.lab.timing import Clock
 
@@ -196,7 +197,13 @@ def blank_like(images: Tensor, blank: Blank) -> Tensor:
     if not isinstance(images, Tensor) or not images.is_floating_point() or images.dim() < 1 or not len(images):
         raise ValueError("images must be a floating-point tensor of shape [n, ...], with n at least 1.")
     level = (0.5 if images.dim() > 2 else 0.0) if blank is None else blank
-    return torch.as_tensor(level).to(images).expand_as(images)
+    frame = torch.as_tensor(level).to(images)
+    frame = frame[:, None, None] if frame.dim() == 1 and images.dim() == 4 else frame  # a colour
+    if frame.dim() >= images.dim() or any(
+        x not in (1, y) for x, y in zip(frame.shape[::-1], images.shape[::-1], strict=False)
+    ):
+        raise ValueError(f"blank must be a number, a colour or a frame of shape {list(images.shape[1:])}.")
+    return frame.expand_as(images)
 
 
 def _trials(images: Tensor, blank: Blank, needed: int = 1) -> Tensor:
@@ -211,12 +218,13 @@ def _shown(
     model: Model, images: Tensor, scripts: Sequence[Script], layers: Names, axis: str, last: int = 0
 ) -> xr.DataArray:
     """By (layer, trial, script, time), in each script's `last` frames or in all. NaN follows a script's end."""
-    shown = present(model, images, scripts, layers)
+    late = lags(model, images[0, _IMAGE], images[0, _BLANK], layers)
+    shown = present_aligned(model, images, scripts, late, _BLANK)
     values = np.full((len(shown[0]), len(images), len(scripts), last or max(map(len, scripts))), np.nan)
     for number, recording in enumerate(shown):
         courses = torch.stack(list(recording.values()))[..., -last:]
         values[:, :, number, : courses.shape[-1]] = courses.numpy()
-    labels = {"layer": list(shown[0]), "trial": np.arange(len(images))}
+    labels = {"layer": list(shown[0]), "trial": np.arange(len(images)), "lag": ("layer", list(late.values()))}
     return xr.DataArray(values, labels, ["layer", "trial", axis, "time"], "response")
 
 

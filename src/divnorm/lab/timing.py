@@ -29,7 +29,7 @@ class Clock:
             raise ValueError(
                 f"{name} is {time}, which is not a whole number of frames. For milliseconds, give frame_ms."
             )
-        if not (exact == fewest == 0 or 0.5 <= exact <= MOST_FRAMES):
+        if not max(fewest - 0.5, 0) <= exact <= MOST_FRAMES:
             raise ValueError(
                 f"{name} is {exact:g} frames, and must be from {fewest} to {MOST_FRAMES:,}. Change it, or frame_ms."
             )

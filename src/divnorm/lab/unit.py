@@ -1,5 +1,6 @@
 """One unit of a convolutional network, as a cell for the grating protocols."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from torch.nn import functional
 from divnorm.scan import Frames
 from divnorm.stimuli import Grating, display
 from divnorm.temporal import Sequential, Temporal, evaluating, taps
-from divnorm.temporal.layers import has_channels_last
+from divnorm.temporal.layouts import has_channels_last, watching_layouts
 from divnorm.temporal.names import find
 
 _PHASES = (0, 90, 180, 270)
@@ -52,6 +53,9 @@ class Unit:
             )
         self.model, self.layer, self.channel, self.position = model, found[0], channel, position
         self.frame_shape, self.size = tuple(frame_shape), min(frame_shape[1:])
+        with evaluating(model), watching_layouts(model) as layouts:
+            rank = self._output(torch.zeros(1, *frame_shape)).dim() - 1
+        self.channels_last = layouts.get(self.layer.module, has_channels_last(model, self.layer.module, rank))
         self.centre, self.width = self._field()
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -109,6 +113,14 @@ class Unit:
 
     def _column(self, frames: Tensor) -> Tensor:
         """[n, channels] at the unit's place."""
+        rows = self._output(frames) if self.channels_last else self._output(frames).movedim(1, -1)
+        middle = [extent // 2 for extent in rows.shape[1:-1]]
+        if rows.dim() == 3:  # tokens: a square of patches, after any that stand for the whole image
+            side = math.isqrt(rows.shape[1])
+            middle = [rows.shape[1] - side**2 + side // 2 * (side + 1)]
+        return rows.movedim(0, -2)[tuple(middle if self.position is None else self.position)].cpu()
+
+    def _output(self, frames: Tensor) -> Tensor:
         seen = []
 
         def stop(output: Frames, _: taps.Memory) -> Frames:
@@ -121,8 +133,4 @@ class Unit:
             (self.model if is_temporal else Sequential(self.model))(frames.to(like)[:, None])
         if not seen:
             raise ValueError(f"The layer {self.layer.name} did not run. Choose one that does.")
-        rows = (
-            seen[0] if has_channels_last(self.model, self.layer.module, seen[0].dim() - 1) else seen[0].movedim(1, -1)
-        )
-        position = [extent // 2 for extent in rows.shape[1:-1]] if self.position is None else self.position
-        return rows.movedim(0, -2)[tuple(position)].cpu()
+        return seen[0]

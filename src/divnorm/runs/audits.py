@@ -17,8 +17,8 @@ from divnorm.store.models import SHIPPED, load
 from divnorm.temporal import Temporal
 
 CAPTION = (
-    "Mean magnitudes over each layer's units, for images from the task. Middle: every mechanism outside the layer is "
-    "held at rest, so what changes is the layer's own doing. Right: the held image again, after blank frames."
+    "Mean magnitudes over each layer's units, for images from the task. Middle: the layer's input is held steady, "
+    "so what changes is its own doing. Right: the held image again, after blank frames."
 )
 
 

@@ -1,6 +1,7 @@
 """`dn.fit_recordings`: from a CSV file to a ranking of mechanisms, and its report."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from os import PathLike
@@ -76,9 +77,13 @@ def fit_recordings(
 def _stacks(models: Models, data: TimeCourses) -> dict[str, Stack]:
     usual = usual_models(data.step)
     if isinstance(models, Mapping) and models:
-        return {name: [x] if isinstance(x, Mechanism) else list(x) for name, x in models.items()}
+        stacks: dict[str, Stack] = {name: list(x) if isinstance(x, Iterable) else [x] for name, x in models.items()}
+        if not all(isinstance(x, Mechanism) for stack in stacks.values() for x in stack):
+            raise TypeError("Each model must be a mechanism, such as dn.Additive(), or a list of them.")
+        return stacks
     spellings = {_letters(name): name for name in usual}
-    names = list(usual if models is None else [models] if isinstance(models, str) else models)
+    given = usual if models is None else [models] if isinstance(models, str) else models
+    names = [name for words in given for name in str(words).split(",") if name.strip()]
     if not names or (unknown := [name for name in names if _letters(name) not in spellings]):
         problem = f"There is no model called {unknown[0]!r}" if names else "No model is chosen"
         raise RunError(f"{problem}. Choose from: {', '.join(usual)}.")
@@ -86,7 +91,7 @@ def _stacks(models: Models, data: TimeCourses) -> dict[str, Stack]:
 
 
 def _letters(name: str) -> str:
-    return "".join(filter(str.isalpha, str(name).lower()))
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 def _checksum(data: TimeCourses) -> str:

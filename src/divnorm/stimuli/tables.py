@@ -56,8 +56,8 @@ def read_table(
 
 
 def one_spelling(labels: pd.Series) -> pd.Series:
-    """Labels that differ only in letter case are one label, spelt as it first was."""
-    return labels.groupby(labels.str.lower()).transform("first")
+    """Labels that differ only in letter case or in the encoding of accents are one label, spelt as it first was."""
+    return labels.groupby(labels.str.normalize("NFKC").str.lower()).transform("first")
 
 
 def _rows(text: str, required: list[str], file: Path) -> tuple[str, list[str], dict[int, list[str]]]:

@@ -46,11 +46,21 @@ def _area(table: pd.DataFrame, place: str) -> TimeCourses:
     courses = {key: rows.sort_values("time_s") for key, rows in table.groupby(["experiment", "condition"], sort=False)}
     for (_, name), rows in courses.items():
         if len(rows) < 2 or rows.response.nunique() < 1:
-            raise DataError(f"The condition {name} in {place} needs two samples and a response. Mend or remove it.")
+            raise DataError(
+                f"The condition {name!r} on line {rows.index[0]}, in {place}, needs two samples and a response."
+            )
         for line in rows.index[rows.time_s.duplicated()]:
             raise DataError(
                 f"Line {line} repeats a time of the condition {name} in {place}. Average the trials, or name them "
                 "as conditions of their own."
+            )
+    begins = table.groupby("experiment").time_s.min()
+    for (experiment, name), rows in courses.items():
+        is_late = rows.time_s.iloc[0] > begins[experiment] + np.diff(rows.time_s).min() / 2
+        if is_late and rows.stimulus.iloc[0] > 0:
+            raise DataError(
+                f"The condition {name} in {place} starts later than the others, with its stimulus already on. "
+                "Keep its first rows with their stimulus, and leave only their response empty."
             )
     usual = np.median(np.concatenate([np.diff(rows.time_s) for rows in courses.values()]))
     places = [np.append(0, np.maximum(np.round(np.diff(x.time_s) / usual), 1).cumsum()) for x in courses.values()]

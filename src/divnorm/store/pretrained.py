@@ -18,10 +18,10 @@ class Standardize:
     mean: Any
     deviation: Any
 
-    def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        images, *others = arguments
+    def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+        images = arguments[0] if arguments else options.pop("pixel_values")
         mean, deviation = (images.new_tensor(x).view(-1, 1, 1) for x in (self.mean, self.deviation))
-        return (images - mean) / deviation, *others
+        return ((images - mean) / deviation, *arguments[1:]), options
 
 
 def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, tuple[int, int, int]]:
@@ -46,7 +46,7 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, tuple[int, 
         ) from error
 
     if steps.get("do_normalize", True) and "image_mean" in steps:
-        model.register_forward_pre_hook(Standardize(steps["image_mean"], steps["image_std"]))
+        model.register_forward_pre_hook(Standardize(steps["image_mean"], steps["image_std"]), with_kwargs=True)
     size = (steps.get("do_center_crop") and steps.get("crop_size")) or steps.get("size") or 224
     sides: Any = size if isinstance(size, dict) else {"shortest_edge": size}
     height, width = (sides.get(side, sides.get("shortest_edge", 224)) for side in ("height", "width"))

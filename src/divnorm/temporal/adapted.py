@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,15 +37,20 @@ class Site(NamedTuple):
 
 
 class Adapted(Temporal):
-    """A model for [batch, ...] turned into one for [batch, time, ...]. Every tensor in its output gains a time axis."""
+    """A model for [batch, ...] turned into one for [batch, time, ...]. Its outputs gain the time axis too."""
 
     State = NetworkState
 
     def __init__(
-        self, model: nn.Module, sites: Mapping[tuple[str, int], Site], mechanisms: list[Mechanism], growth: float
+        self,
+        model: nn.Module,
+        sites: Mapping[tuple[str, int], Site],
+        mechanisms: list[Mechanism],
+        rank: int,
+        growth: float,
     ) -> None:
         super().__init__()
-        self.model, self._sites, self._growth = model, dict(sites), growth
+        self.model, self._sites, self._rank, self._growth = model, dict(sites), rank, growth
         keys = (f"/{site.name.replace('.', '/')}" for site in sites.values())  # torch allows no dots
         self.adaptation = nn.ModuleDict(dict(zip(keys, mechanisms, strict=True)))
         self.adaptation.train(model.training)
@@ -58,6 +64,11 @@ class Adapted(Temporal):
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None, **options: Any) -> Any:
         """The output at every frame, or with `last` at the last. Other options go to the model."""
         check_sequence(frames)
+        if frames.dim() != self._rank:
+            raise ValueError(
+                f"This network takes [batch, time, ...] with {self._rank} axes, like its example, not "
+                f"{list(frames.shape)}. For a batch of images x, pass x[:, None]."
+            )
         if 0 in frames.shape[:2]:
             raise ValueError(f"There are no frames in a sequence of shape {list(frames.shape)}.")
         output = scan.outside_compiler(self._respond, frames, carry or Carry(wanted=False), options)
@@ -71,7 +82,7 @@ class Adapted(Temporal):
             with taps.folded(*chunk.shape[:2], more=number < len(chunks)):
                 outputs.append(self._run(chunk, carries, options))
         carry.state = NetworkState(tuple(own.state for own in carries))
-        return outputs[0] if len(outputs) == 1 else tree_map(_joined, *outputs)
+        return outputs[0] if len(outputs) == 1 else tree_map(partial(_joined, [x.shape[1] for x in chunks]), *outputs)
 
     def _span(self, frames: Tensor) -> int:
         """How many frames to fold into the batch at once."""
@@ -178,5 +189,10 @@ class SiteHooks:
         return visitor
 
 
-def _joined(*chunks: Any) -> Any:
-    return torch.cat(chunks, 1) if has_axes(chunks[0]) else chunks[-1]
+def _joined(lengths: list[int], *chunks: Any) -> Any:
+    """A single number, such as an auxiliary loss, is taken for a mean over the frames."""
+    if has_axes(chunks[0]):
+        return torch.cat(chunks, 1)
+    if isinstance(chunks[0], Tensor | float):
+        return sum(length * x for length, x in zip(lengths, chunks, strict=True)) / sum(lengths)
+    return chunks[-1]

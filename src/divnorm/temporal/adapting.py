@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from divnorm.temporal import layers as kinds
+from divnorm.temporal import layouts
 from divnorm.temporal.adapted import Adapted, Site, SiteHooks, check_positive, visiting
 from divnorm.temporal.base import Temporal, check_sequence, evaluating
 from divnorm.temporal.mechanism import Mechanism
@@ -21,7 +21,7 @@ _NEVER_NEGATIVE = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softplus, nn.Hardsigmoid)
 
 class _Seen(NamedTuple):
     shape: torch.Size
-    device: torch.device
+    lowest: Tensor
 
 
 def adapt(
@@ -48,8 +48,11 @@ def adapt(
     model = copy.deepcopy(getattr(model, "_orig_mod", model))
     chosen = _chosen(model, after)
     hooks = {name: SiteHooks(name).attach(module) for name, module in chosen.items()}
-    must_be_positive = rectify is None and getattr(mechanism, "rectify", True)
-    pair, triple = (_rehearse(model, example, rows, must_be_positive) for rows in (2, 3))
+    with layouts.watching_layouts(model) as found:
+        pair = _rehearse(model, example, 2)
+    triple = _rehearse(model, example, 3)
+    for module, is_last in found.items():
+        setattr(module, layouts.NOTE, is_last)
     if not pair:
         raise ValueError(f"None of {', '.join([*chosen][:5])} ran for the example. Choose modules that do.")
 
@@ -62,14 +65,18 @@ def adapt(
     for (name, call), seen in pair.items():
         label = f"{name}#{call}" if calls[name] > 1 else name
         axis = _batch_axis(label, seen.shape, triple.get((name, call), seen).shape)
-        own = _mechanism_for(label, mechanism, seen.shape[:axis] + seen.shape[axis + 1 :], model).to(seen.device)
+        frame = seen.shape[:axis] + seen.shape[axis + 1 :]
+        is_last = len(frame) > 1 and layouts.has_channels_last(model, chosen[name], len(frame))
+        own = _mechanism_for(label, mechanism, frame, -1 if is_last else 2).to(seen.lowest.device)
         if rectify is not None:
             own.rectify = rectify
         is_checked = rectify is None and own.rectify and type(chosen[name]) not in _NEVER_NEGATIVE
+        if is_checked:
+            check_positive(label, seen.lowest)
         sites[name, call] = Site(label, axis, is_checked)
         mechanisms.append(own)
     growth = max(seen.shape.numel() for seen in pair.values()) / (2 * example[0, 0].numel())
-    return Adapted(model, sites, mechanisms, growth)
+    return Adapted(model, sites, mechanisms, example.dim(), growth)
 
 
 def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> dict[str, nn.Module]:
@@ -96,13 +103,11 @@ def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> dict[str, nn.
     return {name: module for name, module in modules.items() if module in picked and first_names[module] == name}
 
 
-def _rehearse(model: nn.Module, example: Tensor, rows: int, must_be_positive: bool) -> dict[tuple[str, int], _Seen]:
+def _rehearse(model: nn.Module, example: Tensor, rows: int) -> dict[tuple[str, int], _Seen]:
     seen: dict[tuple[str, int], _Seen] = {}
-    signed: dict[str, Tensor] = {}
 
     def visit(name: str, call: int, activation: Tensor, _: bool) -> Tensor:
-        seen[name, call] = _Seen(activation.shape, activation.device)
-        signed.setdefault(f"{name}#{call}" if call > 1 else name, activation.amin())
+        seen[name, call] = _Seen(activation.shape, activation.amin())
         return activation
 
     with evaluating(model), visiting(visit):
@@ -114,8 +119,6 @@ def _rehearse(model: nn.Module, example: Tensor, rows: int, must_be_positive: bo
                 f"{list(example.shape[2:])}. For a batch of images x, pass example=x[:, None]."
             )
             raise
-    for name, lowest in signed.items() if must_be_positive else ():
-        check_positive(name, lowest)
     return seen
 
 
@@ -129,8 +132,7 @@ def _batch_axis(name: str, for_two: torch.Size, for_three: torch.Size) -> int:
     return next(iter(changes))
 
 
-def _mechanism_for(name: str, given: Any, frame: torch.Size, model: nn.Module) -> Mechanism:
-    default_axis = kinds.usual_channel_dim(model, len(frame))
+def _mechanism_for(name: str, given: Any, frame: torch.Size, default_axis: int) -> Mechanism:
     if isinstance(given, nn.Module):
         mechanism = copy.deepcopy(given)
     else:  # only a first one can tell its channel_dim

@@ -71,16 +71,6 @@ def is_plain(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
     return layer is not None and type(layer) is kind and not has_hooks(layer)
 
 
-def usual_channel_dim(model: nn.Module, frame_rank: int) -> int:
-    """Frames with two axes are taken for [tokens, channels], unless the model convolves in one dimension."""
-    return -1 if frame_rank == 2 and not any(isinstance(part, nn.Conv1d) for part in model.modules()) else 2
-
-
-def has_channels_last(model: nn.Module, layer: nn.Module, frame_rank: int) -> bool:
-    given = getattr(layer, "channel_dim", None)
-    return usual_channel_dim(model, frame_rank) == -1 if given is None else given in (-1, frame_rank + 1)
-
-
 def pool_window(layer: Any) -> Window | None:
     """The window of a max-pool that tiles the image without padding, or None for any other layer."""
     if not is_plain(layer, nn.MaxPool2d) or layer.ceil_mode or layer.return_indices:

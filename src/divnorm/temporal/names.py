@@ -50,6 +50,8 @@ def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
         else:
             layers = [layer for match in matching(str(name), known) for layer in known[match]]
         found |= {layer.name: layer for layer in layers}
+    if not found:
+        raise ValueError("The list of layers is empty. Name at least one.")
     return list(found.values())
 
 
@@ -60,7 +62,11 @@ def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> li
         return list(every.values())
     found: dict[str, Layer] = {}
     for outer in within:
-        inside = [x for x in every.values() if outer.name == OUTPUT or x.name.startswith(f"{outer.name}.")]
+        inside = [
+            x
+            for x in every.values()
+            if outer.module is getattr(model, "_orig_mod", model) or x.name.startswith(f"{outer.name}.")
+        ]
         found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}
     return list(found.values())
 

@@ -61,4 +61,10 @@ class PowerLaw(Mechanism):
 
 @cache
 def _state_with(traces: int) -> Any:
-    return namedtuple("State", [*(f"feedback{k + 1}" for k in range(traces)), "response"])
+    fields = namedtuple("fields", [*(f"feedback{k + 1}" for k in range(traces)), "response"])  # type: ignore[misc]
+    # Pickle cannot find this class by its name.
+    return type("State", (fields,), {"__slots__": (), "__reduce__": lambda state: (_state_of, tuple(state))})
+
+
+def _state_of(*fields: Tensor) -> Any:
+    return _state_with(len(fields) - 1)(*fields)

@@ -61,7 +61,8 @@ class Sequential(nn.Sequential, Temporal):
             if done >= cut:
                 frames = frames.last_frame()
             stop = min([len(layers), *(end for end in tapped if end > done)])
-            fused = fuse(layers[done:stop], frames, carries[done:], cut - done) if fast else None
+            needed = cut - done + (cut in tapped)  # a tap needs every frame of its layer's output too
+            fused = fuse(layers[done:stop], frames, carries[done:], needed) if fast else None
             frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
             done += count
             for layer in tapped.get(done, ()):

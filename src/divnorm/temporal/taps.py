@@ -44,6 +44,7 @@ class Tap:
     """Gives what the next layer will get."""
     around: Callable[[Respond, Memory, Tensor, Carry], Tensor] | None = None
     """Stands in for a mechanism, given the way to call it."""
+    has_run: bool = False
 
 
 @dataclass
@@ -70,7 +71,8 @@ def attached(taps: Iterable[Tap]) -> Iterator[None]:
     """Within the block, these act after any that were attached before."""
     with ExitStack() as stack:
         for tap in taps:
-            if tap.layer not in ACTIVE and not hasattr(tap.layer, "stream"):
+            # A copy that was made inside such a block has the hook already.
+            if not hasattr(tap.layer, "stream") and hook not in tap.layer._forward_hooks.values():
                 _hooks[tap.layer] = tap.layer.register_forward_hook(hook)
             ACTIVE.setdefault(tap.layer, []).append(tap)
             stack.callback(_detach, tap)
@@ -112,16 +114,20 @@ def tap_output(layer: nn.Module, frames: Frames) -> Frames:
     return frames
 
 
-def through(layer: nn.Module, call: Callable[..., Any], sequence: Tensor, **options: Any) -> Any:
+def through(layer: nn.Module, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Call a module that takes sequences, with its taps."""
     outer, carry = _pass.get(), options.get("carry")
     now = replace(outer, folded=None, own=None) if outer else _Pass(_recalled(carry))
     with _within(now):
         if layer not in ACTIVE:
-            output = call(sequence, **options)
+            output = call(*arguments, **options)
         else:
             last = options.pop("last", False)
-            output = _around(layer, now, call, sequence, options)
+            output = (
+                _around(layer, now, call, *arguments, **options)
+                if stands_in_for(layer)
+                else call(*arguments, **options)
+            )
             if outer is None or outer.own is not layer:
                 output = change_activation(output, lambda x: _tapped_sequence(layer, x))
             output = last_frame(output) if last else output
@@ -156,10 +162,7 @@ def hook(layer: nn.Module, _: Any, output: Any) -> Any:
     return change_activation(output, change)
 
 
-def _around(layer: nn.Module, now: _Pass, call: Callable[..., Any], sequence: Tensor, options: dict[str, Any]) -> Any:
-    if not stands_in_for(layer):
-        return call(sequence, **options)
-
+def _around(layer: nn.Module, now: _Pass, call: Any, /, drive: Tensor, carry: Carry | None = None) -> Tensor:
     def innermost(drive: Tensor, carry: Carry) -> Tensor:
         return call(drive, carry=carry)
 
@@ -172,7 +175,7 @@ def _around(layer: nn.Module, now: _Pass, call: Callable[..., Any], sequence: Te
     for tap, memory in _due(layer, now):
         if tap.around:
             respond = partial(counted, tap, respond, memory)
-    return respond(sequence, options.get("carry") or Carry(wanted=False))
+    return respond(drive, carry or Carry(wanted=False))
 
 
 def _tapped_sequence(layer: nn.Module, sequence: Tensor) -> Tensor:
@@ -182,6 +185,8 @@ def _tapped_sequence(layer: nn.Module, sequence: Tensor) -> Tensor:
 def _due(layer: nn.Module, now: _Pass) -> list[tuple[Tap, Memory]]:
     call = now.calls[layer] + 1
     taps = [tap for tap in ACTIVE.get(layer, ()) if tap.call in (None, call)]
+    for tap in taps:
+        tap.has_run = True
     return [(tap, now.memories.setdefault((tap, call), Memory(call))) for tap in taps]
 
 

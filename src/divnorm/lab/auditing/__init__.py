@@ -2,10 +2,12 @@
 
 from contextlib import nullcontext
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from divnorm.lab.auditing import choice, dynamics
-from divnorm.lab.auditing.findings import Audit, Finding, cancels, changes
+from divnorm.lab.auditing.dynamics import Subtraction
+from divnorm.lab.auditing.findings import Audit, Course, Finding, cancels
 from divnorm.lab.interventions import freeze
 from divnorm.lab.presentation import present
 from divnorm.lab.recorder import Names
@@ -52,24 +54,46 @@ def audit(
         choice.contests(model, task, names, min(sequences, _FOR_CONTESTS), seed) if classifies else (None, {})
     )
 
-    findings = {}
-    for name in names:
-        inside = mechanisms_in(model, find(model, name))
-        others = [layer.name for layer in mechanisms_in(model) if layer not in inside]
-        with freeze(model, others) if others else nullcontext():
-            own = dynamics.held_course(model, images, [name])[name] if others else held[name]
-        # A layer that adapts must not be blamed for what another subtracts.
-        with freeze(model, others) if others and changes(own) else nullcontext():
-            weights = dynamics.subtractions(model, images, [name])[name]
-        gap = next((gap for gap, found in weights.items() if cancels(found)), dynamics.SHORT_GAPS[0])
-        findings[name] = Finding(
-            name, held[name], own, ratios[name], weights[gap], gap, exactness[name], contest, swapped.get(name)
+    findings = {
+        name: Finding(
+            name,
+            held[name],
+            ratios[name],
+            exactness[name],
+            contest,
+            swapped.get(name),
+            *_own(model, images, name, held[name]),
         )
+        for name in names
+    }
     return Audit(findings, choice.behaviour(model, task, baseline, sequences, seed) if classifies else None)
 
 
+def _own(model: nn.Module, images: Tensor, name: str, course: Course) -> tuple[Course, bool, Subtraction, int]:
+    """A layer's response to a steady input, whether that diverges, and its subtraction with the gap for it."""
+    (layer,), diverges = find(model, name), False
+    if has_state(layer.module):
+        # Alone, it cannot be credited with what comes before it, whatever that is.
+        images = images if layer.module is model else dynamics.isolated(model, images, layer)
+        model, name = layer.module, OUTPUT
+        own = dynamics.held_course(model, images, [name])[name]
+        diverges = not own[-1] <= own[-2] and dynamics.grows_for_ever(model, images)
+    elif layer.module is model:
+        own = course
+    elif inside := mechanisms_in(model, [layer]):
+        others = [x.name for x in mechanisms_in(model) if x not in inside]
+        with freeze(model, others) if others else nullcontext():
+            own = dynamics.held_course(model, images, [name])[name]
+    else:  # it gets each frame alone, so it has no memory
+        own = np.full_like(course, course[0])
+    weights = dynamics.subtractions(model, images, [name])[name]
+    cancelling = [gap for gap, found in weights.items() if cancels(found)] or dynamics.SHORT_GAPS[:1]
+    gap = min(cancelling, key=lambda gap: abs(weights[gap].weight - 1))
+    return own, diverges, weights[gap], gap
+
+
 def _usual_layers(model: nn.Module) -> list[str]:
-    own = set(model) if isinstance(model, Sequential) else set()
+    own = {layer for part in model.modules() if isinstance(part, Sequential) for layer in part}
     every = (layer for layers in layers_of(model).values() for layer in layers)
     found = (x.name for x in every if has_state(x.module) or (x.module in own and isinstance(x.module, ACTIVATIONS)))
     return list(dict.fromkeys(found)) or [OUTPUT]

@@ -10,8 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from divnorm.lab.presentation import present
-from divnorm.lab.subtraction import gain_loss, weight_between
+from divnorm.lab.presentation import lags, present
+from divnorm.lab.recorder import Recorder
+from divnorm.lab.subtraction import divisiveness, weight_between
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry
+from divnorm.temporal.names import OUTPUT, Layer
 
 HELD = 24
 GAPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
@@ -30,15 +34,36 @@ class Recovery(NamedTuple):
 
 class Subtraction(NamedTuple):
     weight: float
-    gain_loss: float
-    """0 if the adapter only subtracts, and up to 1 if it divides."""
+    divisiveness: float
+    """0 if the adapter only subtracts, and 1 if it only divides."""
 
 
 def probe_images(tests: Tensor, blanks: Tensor) -> Tensor:
-    """[trials, 5, ...]: a blank, the test image, it moved by a pixel, another trial's, and it at half contrast."""
+    """[trials, 5, ...]: a blank, the test image, it moved by a pixel, another trial's, and it faintly."""
     axes = tuple(range(1, tests.dim()))[-2:]
     shifted = tests.roll([1] * len(axes), axes) if axes else tests
-    return torch.stack([blanks, tests, shifted, tests.roll(1, 0), (tests + blanks) / 2], 1)
+    return torch.stack([blanks, tests, shifted, tests.roll(1, 0), blanks.lerp(tests, 0.1)], 1)
+
+
+def isolated(model: nn.Module, images: Tensor, layer: Layer) -> Tensor:
+    """Probe images for a mechanism alone, from what it gets when the test image first reaches it. Its blank is 0."""
+    drives = []
+
+    def keep(respond: taps.Respond, _: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
+        drives.append(drive[:, -1].clone())
+        return respond(drive, carry)
+
+    frames = 1 + lags(model, images[0, TEST], images[0, BLANK], layer.name)[layer.name]
+    recorder = Recorder(model, layer.name, "mean")
+    with taps.attached([taps.Tap(layer.module, layer.call, around=keep)]), recorder.running():
+        recorder.play(images[:, [TEST] * frames], Carry(wanted=False))
+    return probe_images(drives[-1], torch.zeros_like(drives[-1]))
+
+
+def grows_for_ever(mechanism: nn.Module, images: Tensor) -> bool:
+    """Whether its response to a held input is still growing as fast as time, or faster, after 1,000 frames."""
+    course = _mean(present(mechanism, images[:1], [[TEST] * 1000], OUTPUT)[0][OUTPUT])
+    return not course[-1] <= 1.9 * course[:500].max()
 
 
 def held_course(model: nn.Module, images: Tensor, layers: Sequence[str]) -> Curves:
@@ -67,7 +92,7 @@ def subtractions(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dic
     for name in adapter:
         added, by_gap = adapter[name] - blank[name], torch.stack([x[name] for x in tests]).unflatten(0, (-1, 2, 2))
         found[name] = {
-            gap: Subtraction(weight_between(added, adapted[0], rested[0]), gain_loss(added, adapted, rested))
+            gap: Subtraction(weight_between(added, adapted[0], rested[0]), divisiveness(added, adapted, rested))
             for gap, (adapted, rested) in zip(SHORT_GAPS, by_gap, strict=True)
         }
     return found

@@ -15,22 +15,23 @@ from divnorm.lab import courses, plots
 from divnorm.lab.auditing.choice import Behaviour, Contest
 from divnorm.lab.auditing.dynamics import GAPS, Subtraction
 
+Course = NDArray[np.float64]
 Verdict = Literal["adapts", "subtracts", "facilitates", "inherits", "static", "silent", "diverges"]
 
 NOTABLE = 0.05
 """The smallest change of a response that counts."""
-CANCELLING = (0.8, 1.2)
-"""The subtraction weights that cancel an adapter, if it lowers the gain by no more than `MOST_GAIN_LOSS`."""
-MOST_GAIN_LOSS = 0.2
+CANCELLING = 0.8
+"""The subtraction weight from which an adapter is cancelled, if its divisiveness is at most `MOST_DIVISIVE`."""
+MOST_DIVISIVE = 0.25
 _PREFERENCE = 0.1
 
 
-def changes(course: NDArray[np.float64]) -> bool:
+def changes(course: Course) -> bool:
     return bool(np.ptp(course) > NOTABLE * course.max())
 
 
 def cancels(found: Subtraction) -> bool:
-    return CANCELLING[0] <= found.weight <= CANCELLING[1] and not found.gain_loss > MOST_GAIN_LOSS
+    return found.weight >= CANCELLING and not found.divisiveness > MOST_DIVISIVE
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,21 @@ class Finding:
     """What one layer does. Responses are mean magnitudes over its units."""
 
     layer: str
-    course: NDArray[np.float64]
+    course: Course
     """At each frame of a held image."""
-    own_course: NDArray[np.float64]
-    """The same, with every mechanism outside this layer frozen at rest."""
-    recovery: NDArray[np.float64]
+    recovery: Course
     """Adapted over rested responses, at each of the `GAPS`."""
-    subtraction: Subtraction
-    subtraction_gap: int
-    """The blank frames between adapter and test, for that weight."""
     exactness: float
     """The share of the suppression particular to an image that a shift of one pixel undoes."""
     contest: Contest | None
     swapped: Contest | None
     """The contest with the two images' magnitudes swapped in this layer. None if its units cannot tell them apart."""
+    own_course: Course
+    """As `course`, with the layer's input held steady."""
+    grows_for_ever: bool
+    subtraction: Subtraction
+    subtraction_gap: int
+    """The blank frames between adapter and test, for that weight."""
 
     @property
     def depth(self) -> float:
@@ -82,7 +84,7 @@ class Finding:
 
     @property
     def verdict(self) -> Verdict:
-        if not np.isfinite(self.course).all():
+        if self.grows_for_ever or not np.isfinite(self.course).all():
             return "diverges"
         if not self.course.max() > 0:
             return "silent"
@@ -105,15 +107,15 @@ class Finding:
                 "inherits": "only inherits its dynamics from earlier layers.",
                 "static": "does not change over time.",
                 "silent": "does not respond to the task's images.",
-                "diverges": "diverges: its response to a held image is not finite.",
+                "diverges": "diverges: its response to a held image grows without bound.",
             }[self.verdict]
         )
         if self.verdict in ("static", "silent", "diverges"):
             return
         own = "stays level" if self.verdict == "inherits" else _change(self.own_depth)
         yield f"Its response to a held image {_change(self.depth)}."
-        if self.own_course is not self.course:
-            yield f"With all other adaptation frozen, it {own}."
+        if not np.allclose(self.own_course, self.course, rtol=1e-3):
+            yield f"With its own input held steady, it {own}."
         if self.oscillates:
             peaks = courses.rebounds(self.course)
             yield f"It oscillates, rebounding first at frame {peaks[0]} and last at frame {peaks[-1]}."
@@ -121,15 +123,17 @@ class Finding:
             yield f"It has not recovered after {GAPS[-1]} blank frames."
         elif not math.isnan(self.recovery_time):
             yield f"Its recovery time is {self.recovery_time:.1f} frames."
-        weight, gain_loss = self.subtraction
+        weight, divisiveness = self.subtraction
         if not math.isnan(weight):
             ago = f"{self.subtraction_gap + 1} frames" if self.subtraction_gap else "1 frame"
-            gain = "" if math.isnan(gain_loss) else f", and lowers the gain by {gain_loss:z.0%}"
-            yield f"An image of {ago} ago is taken away with weight {weight:z.2f}{gain}."
+            way = ", by lowering the gain" if divisiveness > MOST_DIVISIVE and self.verdict != "inherits" else ""
+            yield f"An image of {ago} ago is taken away with weight {weight:z.2f}{way}."
         yield f"A one-pixel shift undoes {self.exactness:z.0%} of the effect that is particular to an image."
         if self.contest and self.swapped and self.magnitude_decides is not None:
+            reverses = (self.contest.new > self.contest.old) != (self.swapped.new > self.swapped.old)
+            role = "causes" if reverses else "is a large part of" if self.magnitude_decides else "does not decide"
             yield (
-                f"Magnitude here {'causes' if self.magnitude_decides else 'does not decide'} the choice: a new image "
+                f"Magnitude here {role} the choice: a new image "
                 f"wins {self.contest.new:.0%} to {self.contest.old:.0%} against an old one, and "
                 f"{self.swapped.new:.0%} to {self.swapped.old:.0%} with their magnitudes swapped."
             )
@@ -188,7 +192,7 @@ class Audit(Mapping[str, Finding]):
         return pd.DataFrame(
             {
                 **{name: getattr(finding, name) for name in (*names.split(), "magnitude_decides")},
-                "gain_loss": finding.subtraction.gain_loss,
+                "divisiveness": finding.subtraction.divisiveness,
                 "new_wins": finding.contest.new if finding.contest else math.nan,
                 "new_wins_swapped": finding.swapped.new if finding.swapped else math.nan,
             }
@@ -204,7 +208,7 @@ class Audit(Mapping[str, Finding]):
                     axes.plot(course / first if len(first) else course, color=colour, label=f"Layer {finding.layer}")
                 recovery.plot(GAPS, finding.recovery, "o-", color=colour)
             held.set(title="A held image", xlabel="Frame", ylabel="Response over the first")
-            own.set(title="With other adaptation frozen", xlabel="Frame")
+            own.set(title="With its input held steady", xlabel="Frame")
             own.sharey(held)
             held.autoscale()
             held.set_ylim(bottom=0)

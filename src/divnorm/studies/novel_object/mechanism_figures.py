@@ -44,7 +44,8 @@ def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list
         Plate(
             "novel-object-swap",
             "Swapping the magnitudes (Figure 3.3d)",
-            f"Left: one map at frame {LATE_ONSET}, as it is and with each field scaled to the other's mean. Right: how "
+            f"Left: frame {LATE_ONSET}, before and after each field is scaled to the other's mean, map by map. "
+            "Right: how "
             "often the answer is each object's class, from the second one's onset, for objects of different classes "
             "at full contrast.",
             _swap(networks, tables["swap"], pair, seed),

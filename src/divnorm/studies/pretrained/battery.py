@@ -32,18 +32,16 @@ class Battery:
     def run(
         prefix: str, network: nn.Module, images: Tensor, layers: Sequence[str], quick: bool, seed: int
     ) -> "Battery":
-        """Aftereffects pair each image with the one before. These mechanisms answer within a frame."""
+        """Aftereffects pair each image with the one before."""
         pairs, shape = (images, images.roll(1, 0)), images.shape[1:]
         protocols: dict[str, Callable[..., lab.Measurement]] = {
             "duration": partial(lab.duration, network, images),
             "repetition": partial(lab.repetition, network, images, gaps=(1, 8, 32) if quick else (1, 4, 16, 48)),
             "alternation": partial(lab.alternation, network, images),
             "oddball": partial(lab.oddball, network, images, deviants=2 if quick else 3, seed=seed),
-            "tilt": partial(
-                lab.tilt_aftereffect, network, shape, orientations=range(0, 180, 90 if quick else 30), duration=1
-            ),
-            "morph": partial(lab.morph_aftereffect, network, *pairs, duration=1),
-            "discriminability": partial(lab.discriminability, network, *pairs, duration=1),
+            "tilt": partial(lab.tilt_aftereffect, network, shape, orientations=range(0, 180, 90 if quick else 30)),
+            "morph": partial(lab.morph_aftereffect, network, *pairs),
+            "discriminability": partial(lab.discriminability, network, *pairs),
         }
         return Battery(prefix, {name: run(layers=layers) for name, run in tracked(protocols, prefix.capitalize())})
 
