@@ -124,6 +124,7 @@ def test_the_normalization_layer_is_equation_1_1(include_self, tmp_path):
     expected = raised / ((sigma**n)[:, None, None] + pool - (not include_self) * raised)
     dn.save(dn.Sequential(layer), tmp_path / "model")
     np.testing.assert_allclose(dn.load(tmp_path / "model")(drive[None]).detach()[0], expected, rtol=1e-9)
+    assert_layer_matches_loop(layer, drive.requires_grad_())
     layer(drive).sum().backward()
     assert all(x.grad.isfinite().all() and x.grad.all() for x in layer.parameters())
 

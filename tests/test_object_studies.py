@@ -39,7 +39,7 @@ def run(folder, *arguments):
 def test_the_shipped_networks_are_small_and_note_their_budgets():
     assert sum(file.stat().st_size for file in SHIPPED.values()) < 15e6
     for study, recipe in RECIPES.items():
-        for name in "none", "additive", "divisive":
+        for name in ["additive", "divisive", *["none"] * ("original" not in study)]:
             network = dn.load(f"{study}-{name}")
             assert network.notes["task"] == recipe.task
             assert (
@@ -82,7 +82,7 @@ def test_resensitization_finds_no_aftereffect_without_adaptation(data, tmp_path)
     bias = pd.read_csv(tmp_path / "tables" / "aftereffect.csv").groupby("model").bias.apply(lambda x: x.abs().max())
     assert bias["none"] == 0 < bias["additive"]
     times = pd.read_csv(tmp_path / "tables" / "recovery-time.csv").query("model == 'additive'").set_index("trained_on")
-    alpha = dn.load("novel-object-additive")[1].alpha
+    alpha = dn.load("resensitization-original-additive")[1].alpha
     assert times.value["novel-object"] == pytest.approx(-1 / alpha.log().item(), rel=0.25)
 
 
@@ -106,7 +106,7 @@ def test_pretrained_runs_on_a_local_model_and_the_users_images(data, tmp_path):
 
 def test_the_default_budgets_are_those_of_the_thesis():
     studies = [ObjectNetworks.prepare(x, Options(dataset="digits", retrain=True)) for x in RECIPES]
-    assert [(x.recipe.epochs, x.epoch_size) for x in studies] == [(10, 60_000), (50, 60_000), (10, 60_000)]
+    assert [(x.recipe.epochs, x.epoch_size) for x in studies] == [(10, 60_000), (50, 60_000), *[(10, 60_000)] * 2]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_delayed_linear_model_sums_linearly_and_is_not_suppressed():
         return x + x.roll(3, 1) * (torch.arange(x.shape[1]) >= 3)[:, None]
 
     assert index(lab.duration(model, CHANNELS), "summation_exponent") == pytest.approx(1)
-    assert index(lab.repetition(model, CHANNELS), "suppression") == pytest.approx(0, abs=1e-6)
+    assert index(lab.repetition(model, CHANNELS, subtract_first=True), "suppression") == pytest.approx(0, abs=1e-6)
 
 
 def test_a_late_layer_is_read_later():

@@ -50,10 +50,10 @@ class Measurement:
         with plots.style():
             widths = [1.7, *[1] * len(self.definitions)]
             figure, (left, *others) = plots.panels(1, len(widths), height=3.5, width_ratios=widths)
-            for layer, colour in zip(layers, colours, strict=True):
+            for layer, label, colour in zip(layers, _short(layers), colours, strict=True):
                 own = self.curve.sel(layer=layer)
                 marker = "o" if own.sizes[axis] < 20 else ""
-                left.plot(own[axis], own.value, marker=marker, color=colour, label=f"Layer {layer}")
+                left.plot(own[axis], own.value, marker=marker, color=colour, label=label)
                 left.fill_between(own[axis].values, own.low, own.high, color=colour, alpha=0.15, linewidth=0)
             if self.neutral is not None:
                 left.axhline(self.neutral, color="black", linestyle=":", linewidth=0.8)
@@ -63,7 +63,9 @@ class Measurement:
                     if np.isfinite(value):
                         axes.errorbar(place, value, [[value - low], [high - value]], fmt="o", color=colours[place - 1])
                 axes.set(
-                    title=name.replace("_", " ").capitalize(), xlabel="Layer, in order", xlim=(0.5, len(layers) + 0.5)
+                    title=name.replace("_", " ").capitalize().replace("Ssa", "SSA"),
+                    xlabel="Layer, in order",
+                    xlim=(0.5, len(layers) + 0.5),
                 )
                 axes.locator_params("x", integer=True, min_n_ticks=1)
             plots.legend(figure, left)
@@ -95,6 +97,15 @@ def each(function: Callable[..., float], curve: xr.DataArray, axis: str) -> xr.D
 
 def contrast_index(larger: xr.DataArray, smaller: xr.DataArray) -> xr.DataArray:
     return (larger - smaller) / (larger + smaller)
+
+
+def _short(layers: list[str]) -> list[str]:
+    """Each name with its place in the order, less the parts that all begin and end with."""
+    parts = [name.split(".") for name in layers]
+    for end in 0, -1:
+        while min(map(len, parts)) > 1 and len(parts) > 1 and len({own[end] for own in parts}) == 1:
+            parts = [own[1:] if end == 0 else own[:-1] for own in parts]
+    return [f"{place}: layer {'.'.join(own)}" for place, own in enumerate(parts, start=1)]
 
 
 def _label(array: xr.DataArray) -> str:

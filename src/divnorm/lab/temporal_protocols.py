@@ -81,22 +81,26 @@ def repetition(
     *,
     duration: float | None = None,
     gaps: Sequence[float] | None = None,
+    subtract_first: bool = False,
     blank: Blank = None,
     frame_ms: float | None = None,
 ) -> Measurement:
     """An image twice, for `duration` (8 frames) each, with `gaps` (1 to 64 frames) between.
 
-    Responses are to the second showing: when `repeated`, less what lingers from the first, and when `rested`, after
-    blanks alone. `suppression` is 1 less their ratio at the shortest gap. `recovery_time` is the gap at which the
-    effect has fallen to 1/e of its largest, and is infinite if no gap is long enough.
+    Responses are to the second showing: when `repeated`, and when `rested` by blanks alone. `suppression` is 1 less
+    their ratio at the shortest gap. `recovery_time` is the gap at which the effect has fallen to 1/e of its largest,
+    and is infinite if no gap is long enough.
+
+    `subtract_first` takes away what the first showing alone leaves at that time, as is usual for slow signals. In a
+    deep network, that would count its afterimage as suppression.
     """
     clock = Clock(frame_ms)
     length, pauses = clock.frames("duration", duration, 8), clock.series("gaps", gaps, (1, 2, 4, 8, 16, 32, 64), 0)
-    cases = product((_IMAGE, _BLANK), (_IMAGE, _BLANK), pauses)
-    scripts = [[first] * length + [_BLANK] * gap + [second] * length for first, second, gap in cases]
+    cases = product((_IMAGE, _BLANK)[: 1 + subtract_first], (_IMAGE, _BLANK), pauses)
+    scripts = [[first] * length + [_BLANK] * gap + [second] * length for second, first, gap in cases]
     shown = _shown(model, _trials(images, blank), scripts, layers, "gap", last=length)
-    both, first, second, neither = (shown.isel(gap=slice(i * len(pauses), (i + 1) * len(pauses))) for i in range(4))
-    conditions = {"repeated": both - (first - neither).clip(min=0), "rested": second}
+    both, second, *without = (shown.isel(gap=slice(x, x + len(pauses))) for x in range(0, len(scripts), len(pauses)))
+    conditions = {"repeated": both - (without[0] - without[1]).clip(min=0) if without else both, "rested": second}
     responses = _by_condition(conditions).mean("time", skipna=False).assign_coords(gap=clock.axis("gap", pauses))
 
     def ratio(x: xr.DataArray) -> xr.DataArray:

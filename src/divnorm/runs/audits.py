@@ -39,7 +39,7 @@ def audit_file(
     notes = getattr(network, "notes", {})
     if baseline is None and (twin := Path(notes.get("baseline", "")).name):
         beside = Path(model).expanduser().with_name(f"{twin}.safetensors")
-        baseline = twin if model in SHIPPED else str(beside) if beside.is_file() else None
+        baseline = twin if model in SHIPPED and twin in SHIPPED else str(beside) if beside.is_file() else None
     other = None if baseline is None else load(baseline)
     task, dataset = task or notes.get("task"), dataset or notes.get("dataset")
     if task not in TASKS:

@@ -1,6 +1,7 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
 from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop
+from divnorm.scan.elementwise import elementwise
 from divnorm.scan.frames import Frames, channels_last
 from divnorm.scan.fused import fused
 from divnorm.scan.loop import Step, loop
@@ -18,6 +19,7 @@ __all__ = [
     "Window",
     "can_max_pool",
     "channels_last",
+    "elementwise",
     "fused",
     "kernels_apply",
     "loop",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from divnorm import scan
 from divnorm.units import Numbers, Positive, RangedParameters, Reach, checked_reach, neighbourhood_sum, power
 
 
@@ -48,18 +49,11 @@ class Normalization(RangedParameters):
             )
         dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
         exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
-        raised = power(drive.to(dtype).relu(), exponent)
-        pool = self._pool(raised, axis) if self.include_self else self._others(raised, axis)
-        response = raised / (sigma.pow(exponent) + pool).clamp_min(torch.finfo(dtype).tiny ** 0.5)
+        raised = scan.elementwise(lambda x, n: power(x.relu(), n), drive.to(dtype), exponent)
+        pool = neighbourhood_sum(raised, self.space, self.features, axis)
+        pool = pool if self.include_self else pool - raised  # a sum of terms from 0 is never below one of them
+        response = raised / (sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5) + pool)
         return response.to(drive.dtype) if drive.is_floating_point() else response
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("channels", "space", "features", "include_self", "channel_dim")}
-
-    def _pool(self, raised: Tensor, axis: int) -> Tensor:
-        return neighbourhood_sum(raised, self.space, self.features, axis)
-
-    def _others(self, raised: Tensor, axis: int) -> Tensor:
-        """The unit's own term may dwarf the rest, so it is taken out again in double precision."""
-        precise = raised if raised.device.type == "mps" else raised.double()
-        return (self._pool(precise, axis) - precise).relu().to(raised.dtype)

@@ -42,6 +42,8 @@ RECIPES = {
     "novel-object": Recipe("novel-object", 10),  # the budgets of Lange (2023), section 2.1
     "adaptation-depth": Recipe("augmented", 50, every_layer=True),
     "resensitization": Recipe("replacement", 10),
+    # Recovery times drift with training, so the networks to compare with must have had as many steps.
+    "resensitization-original": Recipe("novel-object", 10),
 }
 
 
@@ -120,7 +122,7 @@ class ObjectNetworks:
         """What these networks really had."""
         used = {name: f"{x.notes['epochs']} × {x.notes['epoch_size']:,}" for name, x in networks.items()}
         each = ", ".join(f"{name} {budget}" for name, budget in used.items())
-        full, source = RECIPES[self.study].epochs, "the default" if self.study == "resensitization" else "the thesis"
+        full, source = RECIPES[self.study].epochs, "the default" if "resensitization" in self.study else "the thesis"
         budget = each if len(set(used.values())) > 1 else next(iter(used.values()))
         return f"{budget} sequences ({source}: {full} × {EPOCH_SIZE:,})"
 
@@ -166,6 +168,7 @@ def _training(table: pd.DataFrame) -> Figure:
         axes.update_datalim([(0, 0)])
         axes.autoscale_view()
         axes.set(title=title, xlabel="Epoch")
+        axes.locator_params("x", nbins=3)
     if table.quantity.str.startswith(LAYERS[-1]).any():
         keys = [grid[0].plot([], dashes[x], color="black", linewidth=1)[0] for x in LAYERS]
         grid[0].legend(keys, [f"Layer {n}" for n in range(len(LAYERS))], fontsize="x-small", loc="lower right", ncols=2)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from divnorm.temporal.mechanism import Mechanism
 
@@ -36,6 +37,10 @@ class Lateral(Mechanism):
         self.weight = nn.Parameter(torch.zeros(channels, channels), requires_grad=bool(learn))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        heard = state.response.movedim(self.frame_axis, -1) @ self.weight.to(drive.dtype).T
-        response = (drive + heard.movedim(-1, self.frame_axis)).relu()
+        last, weight = state.response, self.weight.to(drive.dtype)
+        if last.dim() == 4 and self.frame_axis == 1:  # twice as fast as moving the channels
+            heard = functional.conv2d(last, weight[..., None, None])
+        else:
+            heard = functional.linear(last.movedim(self.frame_axis, -1), weight).movedim(-1, self.frame_axis)
+        response = (drive + heard).relu()
         return response, self.State(response)

@@ -38,8 +38,8 @@ class Battery:
             "duration": partial(lab.duration, network, images),
             "repetition": partial(lab.repetition, network, images, gaps=(1, 8, 32) if quick else (1, 4, 16, 48)),
             "alternation": partial(lab.alternation, network, images),
-            "oddball": partial(lab.oddball, network, images, deviants=2 if quick else 3, seed=seed),
-            "tilt": partial(lab.tilt_aftereffect, network, shape, orientations=range(0, 180, 90 if quick else 30)),
+            "oddball": partial(lab.oddball, network, images, deviants=2, seed=seed),
+            "tilt": partial(lab.tilt_aftereffect, network, shape, orientations=range(0, 180, 60 if quick else 30)),
             "morph": partial(lab.morph_aftereffect, network, *pairs),
             "discriminability": partial(lab.discriminability, network, *pairs),
         }

@@ -77,4 +77,6 @@ def _claims(tables: Mapping[str, pd.DataFrame], model: str) -> Iterator[Claim]:
 
 def prepare(options: Options) -> Resensitization:
     source = ObjectNetworks.prepare("resensitization", options)
-    return Resensitization(source, replace(ObjectNetworks.prepare("novel-object", options), models=ADAPTING))
+    return Resensitization(
+        source, replace(ObjectNetworks.prepare("resensitization-original", options), models=ADAPTING)
+    )
