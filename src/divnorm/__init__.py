@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from divnorm.scan import reference_loop as reference_loop
     from divnorm.spatial import GSM as GSM
     from divnorm.spatial import MGSM as MGSM
+    from divnorm.spatial import BaseMeasure as BaseMeasure
     from divnorm.spatial import Filters as Filters
+    from divnorm.spatial import Graph as Graph
     from divnorm.spatial import Normalization as Normalization
     from divnorm.spatial import ThirdOrder as ThirdOrder
     from divnorm.store.models import load as load
@@ -39,6 +41,7 @@ _HOMES = {
     ),
     **dict.fromkeys(("Fraction", "Mechanism", "Positive", "Sequential", "adapt", "detach"), "temporal"),
     **dict.fromkeys(("Filters", "GSM", "MGSM", "Normalization", "ThirdOrder"), "spatial"),
+    **dict.fromkeys(("BaseMeasure", "Graph"), "spatial"),
     **dict.fromkeys(("audit", "record"), "lab"),
     "fit_recordings": "runs.recording_fits",
     "fit_images": "runs.image_fits",

@@ -1,4 +1,4 @@
-"""Divisive normalization as a layer (Lange 2023, eq. 1.1, after Carandini & Heeger 2012)."""
+"""Divisive normalization as a layer (Lange 2023, eq. 1.1)."""
 
 from collections.abc import Collection
 from typing import Any

@@ -26,3 +26,11 @@ def from_grid(grid: Tensor, log_density: Tensor, count: int, generator: torch.Ge
     cells = choose((density[..., 1:] + density[..., :-1]) * widths, count, generator)
     within = torch.rand(cells.shape, generator=generator, dtype=grid.dtype).to(grid.device)
     return grid.gather(-1, cells) + within * widths.gather(-1, cells)
+
+
+def chain_diagnostics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Split R-hat and the effective number of draws, for each variable of [chains, draws, ...]."""
+    from pyro.ops import stats
+
+    halves = torch.cat([x[:, : x.shape[1] // 2], x[:, -(x.shape[1] // 2) :]])
+    return stats.gelman_rubin(halves), stats.effective_sample_size(halves)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from divnorm.spatial import GSM, MGSM, Filters, Normalization, SpatialModel, ThirdOrder
+from divnorm.spatial import GSM, MGSM, Filters, Graph, Normalization, SpatialModel, ThirdOrder
 from divnorm.temporal import (
     Additive,
     DelayedNormalization,
@@ -25,7 +25,7 @@ _KINDS: dict[str, type[nn.Module]] = {
         f"dn.{kind.__name__}": kind
         for kind in (Additive, DelayedNormalization, Divisive, Lateral, PooledDivisive, PowerLaw)
     },
-    **{f"dn.{kind.__name__}": kind for kind in (Sequential, Normalization, GSM, MGSM, ThirdOrder)},
+    **{f"dn.{kind.__name__}": kind for kind in (Sequential, Normalization, Graph, GSM, MGSM, ThirdOrder)},
     **{
         f"nn.{kind.__name__}": kind
         for kind in (*layers.DETERMINISTIC, *layers.DROPOUTS, *layers.BATCH_NORMS, nn.Sequential)
@@ -56,6 +56,8 @@ def _describe(module: nn.Module) -> dict[str, Any]:
         return {**description, "layers": children}
     if isinstance(module, RangedParameters):
         return {**description, "arguments": {**module.settings(), "learn": module.learned}}
+    if isinstance(module, Graph):
+        return {**description, "arguments": module.settings()}
     if isinstance(module, SpatialModel):
         kernels = None if module.filters is None else list(module.filters.kernels.shape)
         return {**description, "arguments": module.settings(), "kernels": kernels, "notes": module.notes}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from divnorm.errors import ModelFileError
-from divnorm.spatial import SpatialModel
+from divnorm.spatial import Graph, SpatialModel
 from divnorm.store import architecture, files
 from divnorm.temporal import Sequential
 from divnorm.units import RangedParameters
@@ -75,7 +75,7 @@ def mechanism_settings(model: nn.Module) -> dict[str, Any]:
     found = {
         name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
-        if isinstance(module, RangedParameters | SpatialModel)
+        if isinstance(module, RangedParameters | SpatialModel | Graph)
     }
     return _as_json(found)
 

@@ -66,6 +66,7 @@ STUDIES = {
     "pretrained": Listing(
         "The temporal protocols on a pretrained network, by layer", ("data", "model", "images", "after", "size")
     ),
+    "transistor": Listing("One variable gates the correlation of two others (Fei & Pitkow, Figure 1A and B)"),
     "surround": Listing(
         "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)", ("data", "recordings")
     ),

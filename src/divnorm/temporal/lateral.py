@@ -1,4 +1,4 @@
-"""Lateral recurrence, the usual control for adaptation (Vinken et al. 2020)."""
+"""Lateral recurrence, the usual control for adaptation."""
 
 from typing import Any, NamedTuple
 

@@ -10,7 +10,7 @@ from divnorm.errors import ConvergenceError
 from divnorm.spatial.estimation import MOST_DRAWS, Estimate
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.model import centre_pairs
-from divnorm.spatial.sampling import generator_for
+from divnorm.spatial.sampling import chain_diagnostics, generator_for
 from divnorm.spatial.third_order import importance
 from divnorm.spatial.third_order.density import Density, GivenGates
 from divnorm.spatial.third_order.mixers import Peak
@@ -35,7 +35,6 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
     Nearly all of Pyro's time is overhead, so the independent posteriors of the copies are sampled as one.
     """
     from pyro.infer import MCMC, NUTS
-    from pyro.ops import stats
 
     if min(draws, warmup) < 4 or chains < 1:
         raise ValueError("NUTS needs at least one chain, with at least 4 draws and 4 steps of warm-up.")
@@ -59,10 +58,8 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
 
     standard, z = torch.stack(samples).movedim(2, 0).split([groups, density.gates])
     log_v = _frame(density.terms.given_gates(forms[:, None, None], z)).place(standard)
-    x = torch.cat([log_v, z]).movedim(0, 2)
-    halves = torch.cat([x[:, : draws // 2], x[:, -(draws // 2) :]])
-    r_hat, effective = float(stats.gelman_rubin(halves).max()), float(stats.effective_sample_size(halves).min())
-    return Chains(log_v, z, r_hat, effective, diverging)
+    r_hat, effective = chain_diagnostics(torch.cat([log_v, z]).movedim(0, 2))
+    return Chains(log_v, z, float(r_hat.max()), float(effective.min()), diverging)
 
 
 def starting_points(density: Density, forms: Tensor, chains: int, seed: int) -> Tensor:

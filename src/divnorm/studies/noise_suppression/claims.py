@@ -80,7 +80,7 @@ def _adaptation(own: _Results, baseline: _Results) -> Iterator[Claim]:
 
 
 def _lateral(own: _Results, additive: _Results, baseline: _Results) -> Iterator[Claim]:
-    """The control of Vinken et al. (2020), who found that recurrence learns the task and generalizes less."""
+    """The recurrent control, which might learn the task and generalize less."""
     gain = own.percent("contrast", LOW) - baseline.percent("contrast", LOW)
     yield Claim("low-contrast-gain", "beats no adaptation at low contrast.", "Gain, points", gain, low=10)
     worst = [max(x.cost("mean", -0.2), x.cost("mean", 0.2)) for x in (own, additive)]

@@ -1,0 +1,222 @@
+"""`dn.Graph`: variables, the terms that join them, and what can be asked of their density."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.spatial.graph import hmc
+from divnorm.spatial.graph.base import BaseMeasure
+from divnorm.spatial.graph.score_matching import matched_weights
+from divnorm.spatial.graph.terms import Products
+from divnorm.spatial.sampling import chain_diagnostics, generator_for
+
+Name = str | int
+Term = Name | Sequence[Name]
+
+MOST_DRAWN = 1 << 29  # numbers
+_NUMBERS_AT_A_TIME = 1 << 22
+_RARE = 1e-3  # of paths: in tails as steep as a quartic's, a few diverge at any step
+
+
+class Samples(NamedTuple):
+    """The leading axes are those of the given values. A given variable has NaN for its diagnostics."""
+
+    values: Tensor
+    """[..., chains, draws, variables]"""
+    r_hat: Tensor
+    """[..., variables]"""
+    effective_draws: Tensor
+    """[..., variables]"""
+    divergences: Tensor
+
+
+class Graph(nn.Module):
+    """p(x) ∝ b(x) exp(-β E(x)), where the energy E is a weighted sum of products of one, two or three variables.
+
+    Args:
+        variables: Their names, or how many there are. A point is [..., variables], in this order.
+        terms: Each product with its weight, as in {"x": 0.5, ("x", "y", "z"): -1}. A variable may repeat. Or the
+            products alone, to `fit`.
+        base: b. Terms of third order need it bounded, or with a power above 3. By default it is flat.
+        beta: The inverse temperature.
+    """
+
+    index: Tensor
+
+    def __init__(
+        self,
+        variables: int | Sequence[Name],
+        terms: Mapping[Any, float] | Iterable[Term],
+        base: BaseMeasure | Mapping[str, Any] | None = None,
+        beta: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.variables = tuple(range(variables) if isinstance(variables, int) else variables)
+        self.base = base if isinstance(base, BaseMeasure) else BaseMeasure(**base or {})
+        self._numbers, self.beta = {name: number for number, name in enumerate(self.variables)}, float(beta)
+        if not self.variables or len(self._numbers) < len(self.variables) or not 0 < beta < math.inf:
+            raise ValueError("A graph needs at least one variable, no name twice, and a positive beta.")
+
+        self.terms = [(term,) if isinstance(term, Name) else tuple(term) for term in terms]
+        keys = [tuple(sorted(map(self._number, term))) for term in self.terms]
+        counts = Counter(keys)
+        for term in (
+            term for term, key in zip(self.terms, keys, strict=True) if not 1 <= len(key) <= 3 or counts[key] > 1
+        ):
+            raise ValueError(f"The term {term} must have one to three factors, and be declared only once.")
+        self.order = max(map(len, keys), default=0)
+        if self.order == 3 and not self.base.tames(3):
+            raise ValueError(
+                "A term of third order falls without limit in some direction, so the density could not be normalized. "
+                "Give a base measure that decays faster, as BaseMeasure(power=4), or one with bounds low and high."
+            )
+        padded = [[*key, *[len(self.variables)] * (3 - len(key))] for key in keys]
+        self.register_buffer("index", torch.tensor(padded, dtype=torch.int64).view(-1, 3).T.contiguous())
+        weights = list(terms.values()) if isinstance(terms, Mapping) else [0.0] * len(keys)
+        self.weights = nn.Parameter(torch.tensor(weights, dtype=torch.float64))
+        if isinstance(terms, Mapping):
+            self._check_weights(self.weights)
+
+    def energy(self, x: Any) -> Tensor:
+        """E, for points [..., variables]."""
+        columns, shape = self._columns(x)
+        parts = columns.split(max(_NUMBERS_AT_A_TIME // max(len(self.terms), 1), 1), 1)
+        return torch.cat([Products.at(self.index, part).total(self.weights) for part in parts]).view(shape)
+
+    def log_density(self, x: Any) -> Tensor:
+        """log b - β E, which lacks the normalizer."""
+        columns, shape = self._columns(x)
+        return self.base.log_density(columns).view(shape) - self.beta * self.energy(x)
+
+    def couplings(self, given: Mapping[Name, float] | None = None) -> dict[tuple[Name, ...], float]:
+        """Each term's weight. With some variables `given`, the terms that this leaves among the others."""
+        known = {self.variables[self._number(name)]: float(value) for name, value in (given or {}).items()}
+        found: dict[tuple[Name, ...], float] = defaultdict(float)
+        for term, weight in zip(self.terms, self.weights.tolist(), strict=True):
+            if left := tuple(sorted((name for name in term if name not in known), key=self._number)):
+                found[left] += weight * math.prod(known.get(name, 1.0) for name in term)
+        return dict(found)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        draws: int = 250,
+        *,
+        given: Mapping[Name, Any] | None = None,
+        chains: int = 16,
+        warmup: int = 200,
+        seed: int = 0,
+    ) -> Samples:
+        """`draws` in each chain, by Hamiltonian Monte Carlo. It warns if the chains cannot be relied on.
+
+        `given` holds observed variables. Their values may be arrays, and all their cases are sampled together.
+        """
+        self._check_weights(self.weights)
+        observed = [self._number(name) for name in given or {}]
+        values = torch.broadcast_tensors(
+            *(torch.as_tensor(x, dtype=self.weights.dtype, device=self.weights.device) for x in (given or {}).values())
+        )
+        shape, free = values[0].shape if values else torch.Size(), sorted(set(self._numbers.values()) - set(observed))
+        if not free or not shape.numel() or min(draws, warmup) < 8 or chains < 1:
+            raise ValueError("Sampling needs a variable that is not given, a chain, and 8 draws and warm-up steps.")
+        if (size := shape.numel() * chains * draws * len(self.variables)) > MOST_DRAWN:
+            raise ValueError(f"That would be {size:,} numbers, and the limit is {MOST_DRAWN:,}. Ask for fewer at once.")
+        fixed = self.weights.new_zeros(len(self.variables), shape.numel(), chains)
+        if values:
+            fixed[observed] = self._checked(torch.stack(values).view(len(values), -1))[..., None]
+        rows = torch.tensor(free, device=fixed.device)
+
+        def whole(x: Tensor) -> Tensor:
+            return (fixed.index_copy(0, rows, x) if values else x).flatten(1)
+
+        def slope(x: Tensor) -> Tensor:
+            total = self.base.slope(full := whole(x)) - Products.at(self.index, full).slope(self.beta * self.weights)
+            return total[rows].view(x.shape)
+
+        target = hmc.Target(
+            lambda x: self.log_density(whole(x).T).view(x.shape[1:]), slope, self.base.low, self.base.high
+        )
+        generator = generator_for(seed)
+        # Chains start far apart, so that R-hat can tell if they stay in different modes.
+        reach = min(2 * self.base.scale, self.base.high - self.base.low)
+        lowest = min(max(-reach / 2, self.base.low), self.base.high - reach)
+        start = lowest + reach * torch.rand(len(free), *fixed.shape[1:], generator=generator, dtype=fixed.dtype)
+        drawn, divergences = hmc.run_chains(target, start.to(fixed.device), draws, warmup, generator)
+
+        every = fixed.permute(1, 2, 0)[:, :, None].repeat(1, 1, draws, 1)
+        every[..., rows] = drawn.permute(2, 3, 0, 1)
+        diagnostics = fixed.new_full((2, *fixed.shape[1::-1]), math.nan)
+        diagnostics[..., rows] = torch.stack(chain_diagnostics(drawn.permute(3, 0, 2, 1)))
+        if not (worst := diagnostics[0][:, rows].max()) < 1.05 or divergences.max() > _RARE * chains * draws:
+            warnings.warn(
+                f"The chains mixed poorly (R-hat up to {worst:.2f}, {int(divergences.sum())} divergences). "
+                "Raise draws and warmup, or lower beta.",
+                stacklevel=3,
+            )
+        r_hat, effective = diagnostics.view(2, *shape, -1)
+        return Samples(every.view(*shape, chains, draws, -1), r_hat, effective, divergences.view(shape))
+
+    @torch.no_grad()
+    def fit(self, data: Any) -> Self:
+        """Set the weights by score matching to fully observed points [..., variables]. β and b stay as they are."""
+        columns = self._checked(self._columns(data)[0]).cpu().double()
+        if columns.numel() <= len(self.terms) or (columns.amin(1) == columns.amax(1)).any():
+            raise ValueError("Fitting needs more numbers than there are terms, and every variable must vary.")
+        weights = matched_weights(self.index.cpu(), self.base, columns) / self.beta
+        self._check_weights(weights)
+        self.weights.copy_(weights)
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, less the weights, as saved with a model."""
+        return {"variables": self.variables, "terms": self.terms, "base": asdict(self.base), "beta": self.beta}
+
+    def extra_repr(self) -> str:
+        return f"{len(self.variables)} variables, {len(self.terms)} terms, {self.base}, beta={self.beta:g}"
+
+    def _number(self, name: Name) -> int:
+        if name not in self._numbers:
+            raise ValueError(f"There is no variable called {name!r}. The first are {list(self.variables[:8])}.")
+        return self._numbers[name]
+
+    def _columns(self, x: Any) -> tuple[Tensor, torch.Size]:
+        points = torch.as_tensor(x, dtype=self.weights.dtype, device=self.weights.device)
+        if points.shape[-1:] != (len(self.variables),):
+            raise ValueError(f"Points must be [..., {len(self.variables)}], not {list(points.shape)}.")
+        return points.reshape(-1, len(self.variables)).T, points.shape[:-1]
+
+    def _checked(self, columns: Tensor) -> Tensor:
+        if not (columns.isfinite().all() and self.base.contains(columns).all()):
+            raise ValueError(f"Observed values must be finite, and from {self.base.low} to {self.base.high}.")
+        return columns
+
+    def _check_weights(self, weights: Tensor) -> None:
+        """Where the base measure does not see to it, the terms of second order must confine every direction."""
+        from scipy import sparse
+        from scipy.sparse.linalg import eigsh
+
+        if not weights.isfinite().all():
+            raise ValueError("Every weight must be finite.")
+        if self.base.tames(self.order):
+            return
+        # One row more than there are variables takes the missing factors, and is then given a harmless curvature.
+        size, (first, second, _) = len(self.variables) + 1, self.index.cpu().numpy()
+        half = self.beta * weights.detach().cpu().double().numpy() * (second < size - 1) / 2
+        pairs = sparse.coo_array((half, (first, second)), (size, size))
+        own = [(self.base.power == 2) / self.base.scale**2] * (size - 1)
+        curvature = pairs + pairs.T + sparse.diags_array([*own, 1.0])
+        start = torch.rand(size, generator=generator_for(0), dtype=torch.float64).numpy()
+        # Lanczos's method can miss an exact zero, so the spectrum is moved away from it.
+        shift = abs(curvature).sum(1).max()
+        lowest = eigsh(curvature + shift * sparse.eye_array(size), 1, which="SA", v0=start, return_eigenvectors=False)
+        if not lowest[0] - shift > 1e-12 * shift:
+            raise ValueError(
+                "The terms of second order are not positive definite, so the density cannot be normalized. "
+                "Raise the weights of the squares, or give a base measure with a power above 2."
+            )

@@ -1,0 +1,130 @@
+"""Third-order graphs, against quadrature, closed forms and known couplings."""
+
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import divnorm as dn
+from divnorm.cli import main
+from divnorm.spatial.graph.terms import Products
+
+TERMS = {"x": 0.5, ("y", "x"): -0.7, ("z", "z"): 0.4, ("x", "y", "z"): -1.5, ("y", "y", "z"): 0.6, ("x", "x", "x"): 0.3}
+BASES = [
+    dn.BaseMeasure(4),
+    dn.BaseMeasure(4, 1.2, isotropic=True),
+    dn.BaseMeasure(low=-1, high=1.5),
+    dn.BaseMeasure(5, low=0),
+]
+
+
+def grid(base, axes):
+    edges = torch.linspace(max(base.low, -3), min(base.high, 3), 61, dtype=torch.float64)
+    return torch.cartesian_prod(*[(edges[1:] + edges[:-1]) / 2] * axes)
+
+
+def log_density(points, base, beta):
+    x, y, z = points.unbind(-1)
+    energy = 0.5 * x - 0.7 * x * y + 0.4 * z**2 - 1.5 * x * y * z + 0.6 * y**2 * z + 0.3 * x**3
+    sizes = (points.norm(dim=-1, keepdim=True) if base.isotropic else points.abs()) / base.scale
+    return -beta * energy - (sizes.pow(base.power).sum(-1) if base.power else 0)
+
+
+def moments(points):
+    return torch.cat([points, points * points.roll(1, -1), points**2], -1)
+
+
+@pytest.mark.parametrize("base", BASES, ids=str)
+def test_samples_match_quadrature_with_and_without_conditioning(base):
+    graph, gates = dn.Graph("xyz", TERMS, base, beta=0.8), torch.tensor([[0.1], [0.9]]).double()
+    free, conditional = graph.sample(chains=64), graph.sample(chains=64, given={"z": gates})
+    assert conditional.values.shape == (2, 1, 64, 250, 3)
+    assert conditional.r_hat[..., 2].isnan().all()
+    slices = [torch.cat([grid(base, 2), z.expand(3600, 1)], 1) for z in gates]
+    for values, points in zip([free.values, *conditional.values[:, 0]], [grid(base, 3), *slices], strict=True):
+        torch.testing.assert_close(graph.log_density(points), log_density(points, base, 0.8))
+        by_chain = moments(values).mean(1)
+        error = by_chain.mean(0) - log_density(points, base, 0.8).softmax(0) @ moments(points)
+        assert (error.abs() < 4 * by_chain.std(0) / 8 + 1e-3).all()
+    assert free.effective_draws.min() > 2000
+
+
+def test_a_gaussian_with_scales_far_apart():
+    graph = dn.Graph(2, {(0, 0): 5000, (1, 1): 0.02, (0, 1): -10, 0: -3})
+    covariance = torch.tensor([[1e4, -10], [-10, 0.04]]).double().inverse()
+    values = graph.sample(chains=64).values.flatten(0, 1)
+    torch.testing.assert_close(values.T.cov(), covariance, rtol=0.08, atol=0)
+    assert ((values.mean(0) - 3 * covariance[0]).abs() < 0.05 * values.std(0)).all()
+
+
+def test_chains_stuck_in_different_modes_are_reported():
+    with pytest.warns(UserWarning, match="mixed poorly"):
+        assert dn.Graph("x", {("x", "x"): -20}, dn.BaseMeasure(4)).sample(50).r_hat > 2
+
+
+@pytest.mark.parametrize("base", BASES, ids=str)
+def test_score_matching_recovers_the_couplings(base):
+    points = grid(base, 3)
+    data = points[log_density(points, base, 2).softmax(0).multinomial(100_000, replacement=True)]
+    fitted = dn.Graph("xyz", list(TERMS), base, beta=2).fit(data)
+    assert fitted.weights.tolist() == pytest.approx(list(TERMS.values()), abs=0.08)
+
+
+def test_a_large_sparse_graph_is_sampled_and_fitted():
+    truth = {(i, (i + 1) % 100, (i + 7) % 100): math.sin(i) for i in range(100)}
+    data = dn.Graph(100, truth, dn.BaseMeasure(4)).sample(400, chains=32).values
+    error = dn.Graph(100, list(truth), dn.BaseMeasure(4)).fit(data).weights - torch.tensor(list(truth.values()))
+    assert error.square().mean().sqrt() < 0.1
+    chain = dn.Graph(200_000, {(0, 1, 199_999): 2.0}, dn.BaseMeasure(4))
+    assert chain.energy(torch.ones(200_000)) == 2
+
+
+@given(st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3), min_size=1, max_size=6))
+def test_the_derivatives_are_those_of_autograd(index):
+    index, x, v = torch.tensor(index).T, torch.randn(4, 1).double(), torch.randn(4, 1).double()
+    weights, products = torch.randn(index.shape[1]).double(), Products.at(index, x)
+
+    def total(point):
+        return Products.at(index, point[:, None]).total(weights)[0]
+
+    slope, bends = torch.func.grad(total)(x[:, 0]), torch.func.jacrev(torch.func.grad(total))(x[:, 0]).diagonal()
+    torch.testing.assert_close(products.slope(weights)[:, 0], slope)
+    torch.testing.assert_close(products.along(v) @ weights, slope @ v[:, 0])
+    torch.testing.assert_close(products.bends(v) @ weights, bends @ v[:, 0])
+
+
+def test_a_given_gate_sets_a_coupling_and_the_graph_saves(tmp_path):
+    dn.save(dn.Graph("xyz", TERMS, BASES[3], 2), tmp_path / "graph")
+    graph = dn.load(tmp_path / "graph")
+    assert (graph.base, graph.beta) == (BASES[3], 2)
+    assert graph.couplings({"z": 2}) == {("x",): 0.5, ("x", "y"): -3.7, ("y", "y"): 1.2, ("x", "x", "x"): 0.3}
+    with pytest.raises(dn.errors.ModelFileError, match="does not fit"):
+        dn.load(tmp_path / "graph", into=dn.Graph("xyz", TERMS, BASES[0], 2))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: dn.Graph("xyz", TERMS), "could not be normalized"),
+        (lambda: dn.Graph("xyz", TERMS, dn.BaseMeasure(3)), "decays faster"),
+        (lambda: dn.Graph("xyz", TERMS, dn.BaseMeasure(low=0)), "bounds low and high"),
+        (lambda: dn.Graph("xy", {("x", "y"): 2.1}, dn.BaseMeasure(2)), "not positive definite"),
+        (lambda: dn.Graph("xy", {("x", "x"): 1, "y": 1}), "not positive definite"),
+        (lambda: dn.Graph("xy", [("x", "y"), ("y", "x")]), "only once"),
+        (lambda: dn.Graph("xy", ["xy"]), "no variable called 'xy'"),
+        (lambda: dn.Graph("xyz", TERMS, BASES[2]).sample(given={"z": 2}), "from -1 to 1.5"),
+        (lambda: dn.Graph("xyz", TERMS, BASES[0]).fit(torch.full((9, 3), math.nan)), "must be finite"),
+        (lambda: dn.Graph("xyz", TERMS, BASES[0]).sample(10**9), "the limit is"),
+    ],
+)
+def test_mistakes_are_explained(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_transistor(tmp_path):
+    assert main(["run", "transistor", "--out", str(tmp_path)]) == 0
+    assert all(claim["holds"] for claim in json.loads((tmp_path / "claims.json").read_bytes()))
