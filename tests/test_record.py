@@ -67,6 +67,20 @@ def test_reductions_and_state(net, frames, chunking):
     assert_same([tensor(by_region.sel(region="right"))], [maps[..., 7:].mean((2, 3, 4))])
 
 
+@pytest.mark.parametrize(("size", "in_kernel"), [(16, True), (15, False)])
+@pytest.mark.parametrize("before", [nn.Conv2d(1, 19, 3), nn.Conv2d(1, 19, 3, padding_mode="reflect")])
+def test_means_come_from_the_pooling_kernel_where_it_sees_every_unit(size, in_kernel, before, launches, chunking):
+    net = dn.Sequential(before, dn.Additive(rectify=False), nn.MaxPool2d(2)).double()
+    frames = torch.rand(3, 6, 1, size, size).double()
+    maps = net[:2](frames)
+    for reduce, expected in ("channels", maps.mean((3, 4))), ("magnitude", maps.abs().mean((2, 3, 4))):
+        launches.clear()
+        found = dn.record(net, frames, ["1", "2"], reduce=reduce)
+        assert (dict(launches)["kernels.forward"]["totals"] is not None) == in_kernel
+        assert_same([tensor(found["1"])], [expected])
+    assert_same([tensor(found["2"])], [net(frames).abs().mean((2, 3, 4))])
+
+
 def test_receptive_fields_follow_the_geometry_whatever_the_weights():
     layers = (
         nn.Conv2d(1, 2, 5, padding=2),
@@ -211,9 +225,9 @@ def test_a_model_with_its_own_loop_over_frames():
 def test_the_model_never_gets_more_than_a_few_frames(net):
     sizes = []
     net[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    held = torch.rand(1, 1, 1, 16, 16).expand(2, 1500, -1, -1, -1)
-    assert dn.record(net, held, "1", reduce="mean")["1"].shape == (2, 1500)
-    assert sum(sizes) == 3000 > 5 * max(sizes)
+    held = torch.rand(1, 1, 1, 16, 16).expand(2, 6000, -1, -1, -1)
+    assert dn.record(net, held, "1", reduce="mean")["1"].shape == (2, 6000)
+    assert sum(sizes) == 12000 > 5 * max(sizes)
 
 
 def test_mistakes_are_explained(net, frames, monkeypatch):

@@ -162,3 +162,18 @@ def test_a_checkpoint_knows_the_attributes_of_a_users_mechanism_and_takes_numpy_
     train(network(lambda: Own(1)), Sabotaged(), **options)
     with pytest.raises(RunError, match="'power': 1"):
         train(network(lambda: Own(5)), Sabotaged(), **options)
+
+
+def test_a_checkpoint_can_be_trained_further(tmp_path):
+    task = NoiseTask(load_dataset("digits").train[:100])
+
+    def trained(epochs, file):
+        torch.manual_seed(0)
+        network = noise_network(dn.Additive(), (1, 28, 28))
+        dn.train(network, task, epochs=epochs, checkpoint=tmp_path / file, progress=None)
+        return network.state_dict()
+
+    trained(1, "extended")
+    torch.testing.assert_close(trained(3, "extended"), trained(3, "whole"), rtol=0, atol=0)
+    with pytest.raises(RunError, match="already past 2 epochs"):
+        trained(2, "whole")

@@ -22,8 +22,9 @@ Model = Callable[[Tensor], Any]
 """Anything that takes [batch, time, ...]."""
 Names = str | Iterable[str] | None
 
-_NUMBERS_AT_A_TIME = 1 << 17  # of input, so that what a layer makes of it stays in the cache
+_NUMBERS_AT_A_TIME = 1 << 19  # of input
 _FEWEST_FRAMES = 32  # with fewer, passing the state on would cost more than the frames themselves
+_SUMMARIES: dict[Any, Any] = {"mean": "means", "channels": "means", "magnitude": "magnitudes"}
 
 
 class Recorder:
@@ -51,7 +52,11 @@ class Recorder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        watching = [taps.Tap(x.module, x.call, output=partial(self._on_output, x)) for x in self._inner_layers()]
+        summary = None if self.fields or callable(self.reduce) else _SUMMARIES.get(self.reduce)
+        watching = [
+            taps.Tap(x.module, x.call, output=partial(self._on_output, x), content_with=summary)
+            for x in self._inner_layers()
+        ]
         if self.state:
             with_state = [layer for layer in self.layers if has_state(layer.module)]
             watching += [taps.Tap(x.module, x.call, around=partial(self._on_call, x)) for x in with_state]

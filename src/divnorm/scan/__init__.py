@@ -5,7 +5,7 @@ from divnorm.scan.elementwise import elementwise
 from divnorm.scan.frames import Frames, channels_last
 from divnorm.scan.fused import fused
 from divnorm.scan.loop import Step, loop
-from divnorm.scan.pool import NO_POOL, Window
+from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.pooled_convolution import can_max_pool, max_pool, pooled_convolution
 from divnorm.scan.programs import program_for
 from divnorm.scan.trace import NotFusable, Program
@@ -16,6 +16,7 @@ __all__ = [
     "NotFusable",
     "Program",
     "Step",
+    "Totals",
     "Window",
     "can_max_pool",
     "channels_last",

@@ -11,7 +11,7 @@ from torch.nn import functional
 from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
 from divnorm.scan.frames import Frames, is_channels_last
 from divnorm.scan.loop import Step, loop
-from divnorm.scan.pool import NO_POOL, Window
+from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.sweep import Plan, Sweep
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.trace import Program
@@ -29,6 +29,7 @@ def fused(
     last: bool = False,
     keep_state: bool = False,
     in_place: bool = False,
+    totals: Totals | None = None,
 ) -> tuple[Frames, Sequence[Tensor] | None]:
     """What `loop` gives, max-pooled by `window`, for all frames or only the `last`.
 
@@ -60,6 +61,7 @@ def fused(
         skipped=frames.time - 1 if last else 0,
         keep_state=keep_state,
         in_place=in_place,
+        totals=totals,
     )
     stacked = torch.stack(list(parameters)) if parameters else source.new_zeros(0)
     stacked = stacked.view(len(stacked), *[1] * (source.dim() - stacked.dim()), *stacked.shape[1:])

@@ -17,6 +17,10 @@ def forward(k: Builder, variant: Variant, a: Any) -> None:
             for slot, responses in _advance(tile, t, from_page=0, to_page=0):
                 with k.when(t >= a.skipped):
                     slot.output(a.response, t).store(maximum(responses)[0], slot.mask)
+                if a.totals is not None:
+                    first, *others = (abs(x) if variant.absolute else x for x in responses)
+                    frame = (k.share * a.batch + tile.sample) * a.time + t
+                    (a.totals + frame * a.channels + slot.first_channel).add(sum(others, first), slot.mask)
         tile.copy_out(0, a.final)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from divnorm.simd import Value
 
 
@@ -22,6 +24,14 @@ class Window(NamedTuple):
 
 
 NO_POOL = Window()
+
+
+class Totals(NamedTuple):
+    """Asks a scan for each channel's sum over a frame before the pool, which is otherwise never stored."""
+
+    sums: Tensor
+    """[batch × time, channels], to be filled."""
+    absolute: bool
 
 
 def maximum(values: Sequence[Value]) -> tuple[Value, Value]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from divnorm import simd
 from divnorm.scan import kernels
-from divnorm.scan.pool import NO_POOL, Window
+from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.tiles import Variant
 from divnorm.scan.trace import Program
@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     """How many of the first frames get no response."""
     keep_state: bool
     in_place: bool
+    totals: Totals | None
 
 
 class Sweep:
@@ -53,7 +54,8 @@ class Sweep:
         self.state_shape = (batch, len(plan.program.rest), *plan.frame)
 
         uniform = math.prod(parameters.shape[1:]) == 1
-        self.variant = Variant(plan.program, plan.convolution, window, uniform, channels % self.lanes > 0)
+        absolute = plan.totals is not None and plan.totals.absolute
+        self.variant = Variant(plan.program, plan.convolution, window, uniform, channels % self.lanes > 0, absolute)
         self.slots = _slots(height, width, channels, window, self.lanes)
         self.shares = simd.shares_for(batch * len(self.slots), batch * time * units)
         self.arguments: dict[str, Any] = {
@@ -76,7 +78,10 @@ class Sweep:
         """The response and the final state."""
         response = self.arguments["source"] if self.plan.in_place else simd.empty(self.response_shape, self.dtype)
         final = simd.empty(self.state_shape, self.dtype) if self.plan.keep_state else None
-        self._launch(kernels.forward, pages=1, response=response, final=final)
+        totals = self.plan.totals and self.source.new_zeros(self.shares, *self.plan.totals.sums.shape)
+        self._launch(kernels.forward, pages=1, response=response, final=final, totals=totals)
+        if self.plan.totals and totals is not None:
+            torch.sum(totals, 0, out=self.plan.totals.sums)
         return response, final
 
     def backward(
@@ -150,5 +155,5 @@ def _slots(height: int, width: int, channels: int, window: Window, lanes: int) -
     y, x, channel = np.ogrid[:down, :across, :channels:lanes]
     unit = (y * window.height * width + x * window.width) * channels + channel
     output = (y * across + x) * channels + channel
-    table = np.stack(np.broadcast_arrays(unit, output, np.minimum(channels - channel, lanes)), -1)
-    return torch.from_numpy(table.reshape(-1, 3).astype(np.int64))
+    table = np.stack(np.broadcast_arrays(unit, output, np.minimum(channels - channel, lanes), channel), -1)
+    return torch.from_numpy(table.reshape(-1, 4).astype(np.int64))

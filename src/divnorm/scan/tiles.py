@@ -9,7 +9,8 @@ scratch is divided into *pages*, each of which holds the state of a whole tile.
     response    [batch, time - skipped, outputs]
     initial     [batch, states, units]      like final; None for rest
     parameters  [parameters] or [parameters, outputs]
-    slots       [slots, 3]                  first unit, first output, lanes in use
+    slots       [slots, 4]                  first unit, first output, lanes in use, first channel
+    totals      [shares, batch, time, channels]
 """
 
 import math
@@ -30,6 +31,7 @@ class Variant(NamedTuple):
     window: Window
     uniform: bool  # each parameter is one number
     ragged: bool  # some slots are not full
+    absolute: bool  # the totals are of magnitudes
 
 
 def tiles(k: Builder, variant: Variant, a: Any) -> Iterator["Tile"]:
@@ -94,9 +96,9 @@ class Slot:
 
     def __init__(self, tile: Tile, number: Value) -> None:
         self.tile, self.number, self.k, self.a = tile, number, tile.k, tile.a
-        entry = self.a.slots + 3 * (tile.first + number)
+        entry = self.a.slots + 4 * (tile.first + number)
         self.units = [entry[0] + offset for offset in tile.variant.window.offsets(self.a.width, self.a.channels)]
-        self.first_output = entry[1]
+        self.first_output, self.first_channel = entry[1], entry[3]
         self.mask = self.k.first_lanes(entry[2]) if tile.variant.ragged else None
 
     def cells(self, page: Value | int, count: int) -> list[Pointer]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm import scan
-from divnorm.scan import NO_POOL, Frames, Window
+from divnorm.scan import Frames, Window
 from divnorm.temporal import layers as kinds
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry
@@ -70,13 +70,22 @@ def _adapt(
     carry: Carry,
     **options: Any,
 ) -> Fused:
-    """A mechanism, with the max-pool after it if there is one."""
+    """A mechanism, with the max-pool after it if there is one. Its taps then get means, from the same kernel."""
     mechanism: Any = layers[0]
     window = _fitting_window(layers[1], frame) if len(layers) > 1 else None
     varies_in_window = mechanism.channels is not None and mechanism.channel_dim not in (None, 2, -3)
-    if window is None or varies_in_window or (carry.wanted and not window.covers(*frame[1:])):
-        window = NO_POOL
-    return Fused(mechanism.run_fused(program, frames, frame, carry, window=window, **options), 1 + (window != NO_POOL))
+    summary = taps.content_with(mechanism)
+    if window is None or varies_in_window or ((carry.wanted or summary) and not window.covers(*frame[1:])):
+        return Fused(mechanism.run_fused(program, frames, frame, carry, **options), 1)
+    if summary is None:
+        return Fused(mechanism.run_fused(program, frames, frame, carry, window=window, **options), 2)
+    sums = torch.empty(
+        frames.batch * frames.time, frame[0], dtype=torch.promote_types(frames.rows.dtype, torch.float32)
+    )
+    totals = scan.Totals(sums, absolute=summary == "magnitudes")
+    pooled = mechanism.run_fused(program, frames, frame, carry, window=window, totals=totals, **options)
+    taps.tap_output(mechanism, Frames(sums[..., None, None] / (frame[1] * frame[2]), frames.batch, frames.time))
+    return Fused(pooled, 2)
 
 
 def _convolve_and_pool(layers: Sequence[nn.Module], frames: Frames, maps: tuple[int, ...]) -> Fused | None:

@@ -15,6 +15,7 @@ from divnorm.temporal import taps
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.fusion import fuse
+from divnorm.temporal.mechanism import Mechanism
 
 
 class Sequential(nn.Sequential, Temporal):
@@ -60,7 +61,7 @@ class Sequential(nn.Sequential, Temporal):
         while done < len(layers):
             if done >= cut:
                 frames = frames.last_frame()
-            stop = min([len(layers), *(end for end in tapped if end > done)])
+            stop = min([len(layers), *(end + _can_join_pool(own) for end, own in tapped.items() if end > done)])
             needed = cut - done + (cut in tapped)  # a tap needs every frame of its layer's output too
             fused = fuse(layers[done:stop], frames, carries[done:], needed) if fast else None
             frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
@@ -89,6 +90,17 @@ def _flatten(
         if taps.ACTIVE and layer in taps.ACTIVE:
             tapped[len(layers)].append(layer)
     return tapped
+
+
+def _can_join_pool(tapped: list[nn.Module]) -> bool:
+    """Whether these modules, which end at one place, are a lone mechanism whose kernel can serve its taps."""
+    layer, *others = tapped
+    return (
+        not others
+        and isinstance(layer, Mechanism)
+        and layer.channel_dim is None
+        and taps.content_with(layer) is not None
+    )
 
 
 def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:

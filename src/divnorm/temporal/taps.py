@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -44,6 +44,8 @@ class Tap:
     """Gives what the next layer will get."""
     around: Callable[[Respond, Memory, Tensor, Carry], Tensor] | None = None
     """Stands in for a mechanism, given the way to call it."""
+    content_with: Literal["means", "magnitudes"] | None = None
+    """Set if `output` changes nothing, and would do as well with each channel's mean, as a map of one unit."""
     has_run: bool = False
 
 
@@ -101,6 +103,12 @@ def suspended() -> Iterator[None]:
 
 def stands_in_for(layer: nn.Module) -> bool:
     return any(tap.around for tap in ACTIVE.get(layer, ()))
+
+
+def content_with(layer: nn.Module) -> str | None:
+    """What would do for all of a layer's taps in place of its output, if anything."""
+    wishes = {tap.content_with for tap in ACTIVE.get(layer, ())}
+    return wishes.pop() if len(wishes) == 1 else None
 
 
 def tap_output(layer: nn.Module, frames: Frames) -> Frames:
