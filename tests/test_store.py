@@ -54,7 +54,7 @@ ARGUMENTS = {
     "Unflatten": (1, (2, 3)),
     "GroupNorm": (2, 4, 1e-3, False),
     "Dropout": (0.1,),
-    **dict.fromkeys(["Pool", "Norm", "Pad", "Upsample", "Softmax", "LeakyReLU", "Softplus"], (2,)),
+    **dict.fromkeys(["Lateral", "Pool", "Norm", "Pad", "Upsample", "Softmax", "LeakyReLU", "Softplus"], (2,)),
 }
 
 

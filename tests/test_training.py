@@ -168,10 +168,9 @@ def test_a_checkpoint_can_be_trained_further(tmp_path):
     task = NoiseTask(load_dataset("digits").train[:100])
 
     def trained(epochs, file):
-        torch.manual_seed(0)
-        network = noise_network(dn.Additive(), (1, 28, 28))
-        dn.train(network, task, epochs=epochs, checkpoint=tmp_path / file, progress=None)
-        return network.state_dict()
+        model = network()
+        dn.train(model, task, epochs=epochs, checkpoint=tmp_path / file, progress=None)
+        return model.state_dict()
 
     trained(1, "extended")
     torch.testing.assert_close(trained(3, "extended"), trained(3, "whole"), rtol=0, atol=0)

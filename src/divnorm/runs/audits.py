@@ -72,6 +72,11 @@ def audit_file(
                 summary=found.summary,
                 method={
                     "Task": f"{task}, on the test images of {dataset}, seed {seed}",
+                    **(
+                        {"Budget": f"{notes['epochs']} × {notes['epoch_size']:,} sequences"}
+                        if "epoch_size" in notes
+                        else {}
+                    ),
                     **({"Without adaptation": Path(baseline).name} if baseline else {}),
                 },
                 remarks={"Findings": [str(finding) for finding in found.values()]},
