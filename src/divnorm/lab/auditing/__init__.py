@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from divnorm.lab.auditing import choice, dynamics
 from divnorm.lab.auditing.dynamics import Subtraction
-from divnorm.lab.auditing.findings import Audit, Course, Finding, cancels
+from divnorm.lab.auditing.findings import Audit, Course, Finding, cancels, changes
 from divnorm.lab.interventions import freeze
 from divnorm.lab.presentation import present
 from divnorm.lab.recorder import Names
@@ -87,7 +87,7 @@ def _own(model: nn.Module, images: Tensor, name: str, course: Course) -> tuple[C
     else:  # it gets each frame alone, so it has no memory
         own = np.full_like(course, course[0])
     weights = dynamics.subtractions(model, images, [name])[name]
-    cancelling = [gap for gap, found in weights.items() if cancels(found)] or dynamics.SHORT_GAPS[:1]
+    cancelling = [gap for gap, found in weights.items() if changes(own) and cancels(found)] or dynamics.SHORT_GAPS[:1]
     gap = min(cancelling, key=lambda gap: abs(weights[gap].weight - 1))
     return own, diverges, weights[gap], gap
 
