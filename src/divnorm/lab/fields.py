@@ -76,10 +76,13 @@ def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:
         mask[(..., *(part if isinstance(part, tuple) else [part]))] = True
         return mask
     mask = torch.as_tensor(part)
-    fits = mask.dim() <= len(shape) and all(x in (1, y) for x, y in zip(mask.shape[::-1], shape[::-1], strict=False))
-    if mask.dtype != torch.bool or not fits:
+    if mask.dtype != torch.bool or not broadcasts_to(mask, shape):
         raise ValueError(
             f"{subject} must be a boolean mask that broadcasts to {list(shape)}, or a tuple of slices, "
             f"not {mask.dtype} of shape {list(mask.shape)}."
         )
     return mask.expand(shape)
+
+
+def broadcasts_to(x: Tensor, shape: torch.Size) -> bool:
+    return x.dim() <= len(shape) and all(own in (1, n) for own, n in zip(x.shape[::-1], shape[::-1], strict=False))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from divnorm.lab.reductions import Reduce, Reduction
 from divnorm.scan import Frames
 from divnorm.temporal import Temporal, evaluating, taps
+from divnorm.temporal.base import uncompiled
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.layouts import has_channels_last
 from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
@@ -39,7 +40,7 @@ class Recorder:
         state: bool = False,
         fields: Mapping[str, Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self.model: Any = getattr(model, "_orig_mod", model)  # taps would only make torch.compile start again
+        self.model = uncompiled(model)  # taps would only make torch.compile start again
         self.module = self.model if isinstance(self.model, nn.Module) else nn.Identity()
         chosen = mechanisms_in(self.module) if layers is None else find(self.module, layers)
         self.layers = chosen or find(self.module, OUTPUT)

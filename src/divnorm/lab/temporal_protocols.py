@@ -15,6 +15,7 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.lab.courses import recovery_time
+from divnorm.lab.fields import broadcasts_to
 from divnorm.lab.measurement import Measurement, contrast_index, each
 from divnorm.lab.presentation import Script, lags, present_aligned
 from divnorm.lab.recorder import Model, Names
@@ -43,7 +44,7 @@ def duration(
     clock = Clock(frame_ms)
     lengths, after = clock.series("durations", durations, (1, 2, 4, 8, 16, 32)), clock.frames("tail", tail, 4, 0)
     total = lengths[-1] + after
-    scripts = [[_IMAGE] * length + [_BLANK] * min(after, total - length) for length in lengths]
+    scripts = [[_IMAGE] * length + [_BLANK] * after for length in lengths]
     shown = _shown(model, _trials(images, blank), [[_BLANK] * total, *scripts], layers, "duration")
     responses = shown.assign_coords(
         duration=clock.axis("duration", [0, *lengths]), time=clock.axis("time", range(total))
@@ -203,9 +204,7 @@ def blank_like(images: Tensor, blank: Blank) -> Tensor:
     level = (0.5 if images.dim() > 2 else 0.0) if blank is None else blank
     frame = torch.as_tensor(level).to(images)
     frame = frame[:, None, None] if frame.dim() == 1 and images.dim() == 4 else frame  # a colour
-    if frame.dim() >= images.dim() or any(
-        x not in (1, y) for x, y in zip(frame.shape[::-1], images.shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(frame, images.shape[1:]):
         raise ValueError(f"blank must be a number, a colour or a frame of shape {list(images.shape[1:])}.")
     return frame.expand_as(images)
 

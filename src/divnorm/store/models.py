@@ -13,6 +13,7 @@ from divnorm.errors import ModelFileError
 from divnorm.spatial import Graph, SpatialModel
 from divnorm.store import architecture, files
 from divnorm.temporal import Sequential
+from divnorm.temporal.base import uncompiled
 from divnorm.units import RangedParameters
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
@@ -22,7 +23,7 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     """Write a model as safetensors, atomically, with its structure if `load` can rebuild that."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Call dn.save(model, path) with a torch module, not a {type(model).__name__}.")
-    model = _uncompiled(model)
+    model = uncompiled(model)
     if any(isinstance(part, SpatialModel) and not part.is_fitted for part in model.modules()):
         raise ValueError("This model is not fitted, so there is nothing to save. Call fit(coefficients) first.")
     details: dict[str, Any] = {
@@ -48,9 +49,9 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
         raise ModelFileError(f"There is no file at {path}, and the shipped models are {', '.join(SHIPPED)}.")
     tensors, details = files.read_tensors(file, "model")
     if into is not None:
-        if problems := _differences(_uncompiled(into), tensors, details):
+        if problems := _differences(uncompiled(into), tensors, details):
             raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
-        _uncompiled(into).load_state_dict(tensors)
+        uncompiled(into).load_state_dict(tensors)
         if isinstance(into, SpatialModel):
             into.notes = (details.get("architecture") or {}).get("notes", {})
         elif "notes" in details:
@@ -86,10 +87,6 @@ def _plain_attributes(mechanism: nn.Module) -> dict[str, Any]:
         return {}
     public = {name: x for name, x in vars(mechanism).items() if not name.startswith("_") and name != "training"}
     return {name: x for name, x in public.items() if isinstance(x, Number | str | tuple)}
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
 
 
 def _as_json(value: Any) -> Any:

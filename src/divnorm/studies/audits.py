@@ -10,6 +10,7 @@ from divnorm.runs.claims import Claim
 from divnorm.stimuli import Task
 from divnorm.studies.models import ADAPTING, MODELS, labelled
 from divnorm.temporal import Sequential
+from divnorm.temporal.names import mechanisms_in
 
 _SEQUENCES = 500
 
@@ -22,7 +23,7 @@ class Audits:
     def of(networks: Mapping[str, Sequential], task: Task, seed: int) -> "Audits":
         """Those of the additive and the divisive network, at their mechanisms."""
         options = {"baseline": networks["none"], "sequences": _SEQUENCES, "seed": seed}
-        layers = [name for name, layer in networks["additive"].named_children() if hasattr(layer, "stream")]
+        layers = [layer.name for layer in mechanisms_in(networks["additive"])]
         return Audits({name: lab.audit(networks[name], task, layers, **options) for name in ADAPTING})  # type: ignore[arg-type]
 
     @property

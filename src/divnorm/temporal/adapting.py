@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from divnorm.temporal import layouts
 from divnorm.temporal.adapted import Adapted, Site, SiteHooks, check_positive, visiting
-from divnorm.temporal.base import Temporal, check_sequence, evaluating
+from divnorm.temporal.base import Temporal, check_sequence, evaluating, uncompiled
 from divnorm.temporal.mechanism import Mechanism
 from divnorm.temporal.names import matching
 
@@ -45,7 +45,7 @@ def adapt(
     if not isinstance(model, nn.Module) or any(isinstance(part, Temporal) for part in model.modules()):
         raise TypeError("dn.adapt takes a torch module for single frames, with no mechanism or dn.Sequential in it.")
     check_sequence(example)
-    model = copy.deepcopy(getattr(model, "_orig_mod", model))
+    model = copy.deepcopy(uncompiled(model))
     chosen = _chosen(model, after)
     hooks = {name: SiteHooks(name).attach(module) for name, module in chosen.items()}
     with layouts.watching_layouts(model) as found:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from divnorm.temporal.base import Temporal
+from divnorm.temporal.base import Temporal, uncompiled
 
 OUTPUT = "output"
 """Names the model itself, unless one of its layers is called so."""
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
 def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
     """What each name stands for. In a model from `adapt`, that of an adapted module stands for its mechanisms."""
-    model = getattr(model, "_orig_mod", model)  # under torch.compile
+    model = uncompiled(model)
     walked = list(_walk(model, "", in_order=True))
     places: dict[nn.Module, list[tuple[str, bool]]] = {}
     for name, module, in_order in walked:
@@ -62,11 +62,7 @@ def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> li
         return list(every.values())
     found: dict[str, Layer] = {}
     for outer in within:
-        inside = [
-            x
-            for x in every.values()
-            if outer.module is getattr(model, "_orig_mod", model) or x.name.startswith(f"{outer.name}.")
-        ]
+        inside = [x for x in every.values() if outer.module is uncompiled(model) or x.name.startswith(f"{outer.name}.")]
         found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}
     return list(found.values())
 

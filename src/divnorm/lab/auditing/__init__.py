@@ -13,6 +13,7 @@ from divnorm.lab.presentation import present
 from divnorm.lab.recorder import Names
 from divnorm.stimuli import Task, batches
 from divnorm.temporal import Sequential
+from divnorm.temporal.base import uncompiled
 from divnorm.temporal.layers import ACTIVATIONS
 from divnorm.temporal.names import OUTPUT, find, has_state, layers_of, mechanisms_in
 
@@ -39,7 +40,7 @@ def audit(
     """
     if min(sequences, len(task.images)) < 2:
         raise ValueError("An audit needs at least two sequences, so that one can be unrelated to another.")
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     chosen = _usual_layers(model) if layers is None else [layer.name for layer in find(model, layers)]
     batch = next(batches(task, min(sequences, _FOR_LAYERS), seed))
     tests = batch.frames[:, -1]
