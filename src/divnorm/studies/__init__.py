@@ -70,6 +70,7 @@ STUDIES = {
     "surround": Listing(
         "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)", ("data", "recordings")
     ),
+    "attention": Listing("Pop-out, grouping and cueing in a lattice of gates (after Fei & Pitkow, section 4)"),
 }
 
 
