@@ -10,7 +10,7 @@ from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObj
 from divnorm.stimuli.photographs import random_patches, read_frames, read_image, sample_photographs
 from divnorm.stimuli.replacement import ReplacementTask
 from divnorm.stimuli.scenes import Scene, SceneTask, quadrant_mask
-from divnorm.stimuli.task import Batch, Task, batches
+from divnorm.stimuli.task import Batch, Task, batch_on, batches
 
 __all__ = [
     "DATASETS",
@@ -30,6 +30,7 @@ __all__ = [
     "SceneTask",
     "Task",
     "TwoObjectProbe",
+    "batch_on",
     "batches",
     "datasets_in",
     "display",

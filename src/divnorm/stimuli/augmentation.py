@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from divnorm.devices import CPU, Device, upload
 from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.scenes import BACKGROUND, Scene, SceneTask, Whole
 from divnorm.stimuli.task import normal
@@ -57,16 +58,18 @@ class Augmentation:
                 noise[now] += noise[now - 1]
 
         # The grid says where each pixel comes from, in units of half the picture.
-        half = np.array([width / 2, height / 2, 1])
-        sources = torch.from_numpy((np.linalg.inv(moves) * half / half[:, None])[:, :2]).float()
-        places = functional.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=False)
+        half, device = np.array([width / 2, height / 2, 1]), pictures.device
+        sources = upload((np.linalg.inv(moves) * half / half[:, None])[:, :2].astype(np.float32), device)
+        places = functional.affine_grid(
+            torch.eye(2, 3, device=device)[None], [1, 1, height, width], align_corners=False
+        )
         grid = torch.baddbmm(sources[..., 2:], sources[..., :2], places.view(1, -1, 2).mT.expand(count, -1, -1))
         moved = functional.grid_sample(
-            (pictures - BACKGROUND).repeat_interleave(torch.from_numpy(durations), 0),
+            (pictures - BACKGROUND).repeat_interleave(upload(durations, device), 0, output_size=count),
             grid.mT.reshape(count, height, width, 2),
             align_corners=False,
-        ).add_(noise)
-        brightness, contrast = torch.from_numpy(gains.T).float().view(2, count, 1, 1, 1)
+        ).add_(upload(noise, device))
+        brightness, contrast = upload(gains.T.astype(np.float32), device).view(2, count, 1, 1, 1)
         mean = moved.mean((1, 2, 3), keepdim=True)
         level = brightness * (BACKGROUND + mean * (1 - contrast))
         return moved.mul_(brightness * contrast).add_(level).clamp_(0, 1)
@@ -98,5 +101,8 @@ class AugmentedTask(SceneTask):
     def scene(self, which: Whole, rng: np.random.Generator) -> Scene:
         return self.task.scene(which, rng)
 
-    def frames(self, scene: Scene, rng: np.random.Generator) -> Tensor:
-        return self.task.finish(scene.paint(self.images, partial(self.augmentation.apply, rng=rng)), rng)
+    def frames(self, scene: Scene, rng: np.random.Generator, device: Device = CPU) -> Tensor:
+        return self.task.finish(scene.paint(self.images, partial(self.augmentation.apply, rng=rng), device), rng)
+
+    def _paints_anywhere(self) -> bool:
+        return super()._paints_anywhere() and self.task._paints_anywhere() and type(self.augmentation) is Augmentation

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from divnorm.devices import CPU, Device, upload
 from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.scenes import BACKGROUND
 from divnorm.stimuli.task import Batch
@@ -38,23 +39,23 @@ class NoiseTask:
         if self.variance is not None and not 0 <= self.variance < math.inf:
             raise ValueError(f"variance must be finite and not negative, not {self.variance}.")
 
-    def batch(self, which: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+    def batch(self, which: NDArray[np.int64], rng: np.random.Generator, device: Device = CPU) -> Batch:
         images = self.images.luminance(which)
         contrast = np.array(self.contrasts, np.float32)[rng.integers(len(self.contrasts), size=(len(which), 1, 1, 1))]
         mean = torch.from_numpy(images).mean((1, 2, 3), keepdim=True).numpy()
-        level, noise = self._level(mean), self._noise(images.shape, rng)
+        ground = self._level(mean)
+        gain, lift, level = upload(np.stack([contrast, (1 - contrast) * mean + (ground - mean), ground]), device)
+        noise = upload(self._noise(images.shape, rng), device)
 
-        frames = np.empty((len(images), 3, *images.shape[1:]), np.float32)
-        np.add(noise, level, out=frames[:, 0])
+        frames = noise.new_empty(len(images), 3, *images.shape[1:])
+        torch.add(noise, level, out=frames[:, 0])
         frames[:, 1] = level
         if self.fresh:
-            noise = self._noise(images.shape, rng)
+            noise = upload(self._noise(images.shape, rng), device)
         if self.shift:
-            noise = np.roll(noise, self.shift, axis=(2, 3))
-        images *= contrast
-        images += (1 - contrast) * mean + (level - mean)
-        np.add(images, noise, out=frames[:, 2])
-        return Batch(torch.from_numpy(frames).clamp_(0, 1), torch.from_numpy(self.images.labels[which]).long())
+            noise = noise.roll((self.shift, self.shift), (2, 3))
+        torch.add(upload(images, device).mul_(gain).add_(lift), noise, out=frames[:, 2])
+        return Batch(frames.clamp_(0, 1), upload(self.images.labels[which].astype(np.int64), device))
 
     def _level(self, mean: NDArray[np.float32]) -> NDArray[np.float32]:
         return mean
@@ -74,8 +75,8 @@ class NoiseTask:
 class QuadrantNoiseTask(NoiseTask):
     """The noise task for a novel-object network: on its grey, in the top left quadrant of its frame."""
 
-    def batch(self, which: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        frames, labels = super().batch(which, rng)
+    def batch(self, which: NDArray[np.int64], rng: np.random.Generator, device: Device = CPU) -> Batch:
+        frames, labels = super().batch(which, rng, device)
         return Batch(functional.pad(frames, (0, frames.shape[-1], 0, frames.shape[-2]), value=BACKGROUND), labels)
 
     def _level(self, mean: NDArray[np.float32]) -> NDArray[np.float32]:

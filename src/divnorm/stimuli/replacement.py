@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from divnorm.devices import Device, upload
 from divnorm.stimuli.scenes import BACKGROUND, QUADRANTS, Scene, TimedTask, Whole, random_contrasts
 from divnorm.stimuli.task import normal
 
@@ -57,15 +58,15 @@ class ReplacementTask(TimedTask):
 
     def finish(self, frames: Tensor, rng: np.random.Generator) -> Tensor:
         if self.contrast_drift:
-            factor = self._wander((*frames.shape[:2], 1, 1, 1), self.contrast_drift, rng).exp()
+            factor = self._wander((*frames.shape[:2], 1, 1, 1), self.contrast_drift, rng, frames.device).exp()
             frames.sub_(BACKGROUND).mul_(factor).add_(BACKGROUND)
         if self.noise:
-            frames.add_(self._wander(frames.shape, self.noise, rng))
+            frames.add_(self._wander(frames.shape, self.noise, rng, frames.device))
         return frames.clamp_(0, 1) if self.noise or self.contrast_drift else frames
 
-    def _wander(self, shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Tensor:
+    def _wander(self, shape: tuple[int, ...], deviation: float, rng: np.random.Generator, device: Device) -> Tensor:
         """A stationary first-order autoregressive process along axis 1."""
-        values = normal(shape, deviation, rng)
+        values = upload(normal(shape, deviation, rng), device)
         for before, now in zip(values.unbind(1), values.unbind(1)[1:], strict=False):
             torch.add(self.correlation * before, now, alpha=math.sqrt(1 - self.correlation**2), out=now)
         return values

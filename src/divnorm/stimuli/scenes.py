@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from divnorm.devices import CPU, Device, upload
 from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.task import Batch, in_order
 
@@ -39,7 +40,9 @@ class Scene(NamedTuple):
         has_come = self.onsets[:, None] <= np.arange(self.time)[:, None]
         return np.where(has_come, (2 * self.onsets + self.contrasts)[:, None], -1).argmax(-1)
 
-    def paint(self, images: LabelledImages, alter: Callable[[Tensor, Whole], Tensor] | None = None) -> Tensor:
+    def paint(
+        self, images: LabelledImages, alter: Callable[[Tensor, Whole], Tensor] | None = None, device: Device = CPU
+    ) -> Tensor:
         """The frames, [batch, time, channels, 2 × height, 2 × width].
 
         An object is the background plus its contrast times its image's departure from that image's mean.
@@ -47,17 +50,21 @@ class Scene(NamedTuple):
         """
         pictures = images.luminance(self.images.ravel())
         pictures -= pictures.mean((1, 2, 3), keepdims=True)
-        tiles = torch.from_numpy(BACKGROUND + self.contrasts.reshape(-1, 1, 1, 1) * pictures).clamp_(0, 1)
+        tiles = upload(BACKGROUND + self.contrasts.reshape(-1, 1, 1, 1) * pictures, device).clamp_(0, 1)
         sample, item, frame = self.visible().transpose(0, 2, 1).nonzero()
         shown = sample * self.images.shape[1] + item
         if alter is not None:
             tiles, shown = alter(tiles, np.bincount(shown, minlength=len(tiles))), np.arange(len(shown))
 
         count, (channels, height, width) = len(self.images), tiles.shape[1:]
-        frames = np.full((count, self.time, channels, 2, height, 2, width), BACKGROUND, np.float32)
-        row, column = np.divmod(self.quadrants[sample, item], 2)
-        frames[sample, frame, :, row, :, column] = tiles.numpy() if alter else tiles.numpy()[shown]
-        return torch.from_numpy(frames).view(count, self.time, channels, 2 * height, 2 * width)
+        tiles = torch.cat([tiles, tiles.new_full((1, channels, height, width), BACKGROUND)])
+        chosen = np.full((count, self.time, len(QUADRANTS)), len(tiles) - 1)
+        chosen[sample, frame, self.quadrants[sample, item]] = shown
+        # Each half of a line of a frame is a line of some tile.
+        firsts = upload(chosen * channels * height, device).view(count, self.time, 1, 2, 1, 2)
+        lines = firsts + torch.arange(channels * height, device=device).view(channels, 1, height, 1)
+        frames = tiles.view(-1, width).index_select(0, lines.flatten())
+        return frames.view(count, self.time, channels, 2 * height, 2 * width)
 
 
 class SceneTask:
@@ -69,25 +76,30 @@ class SceneTask:
         """One sequence for each of these images, which is its first object."""
         raise NotImplementedError
 
-    def frames(self, scene: Scene, rng: np.random.Generator) -> Tensor:
-        return self.finish(scene.paint(self.images), rng)
+    def frames(self, scene: Scene, rng: np.random.Generator, device: Device = CPU) -> Tensor:
+        return self.finish(scene.paint(self.images, device=device), rng)
 
     def finish(self, frames: Tensor, rng: np.random.Generator) -> Tensor:
         """What happens to whole frames once the objects are painted."""
         return frames
 
-    def batch(self, which: Whole, rng: np.random.Generator) -> Batch:
-        return self._trial(which, rng)[1]
+    def batch(self, which: Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+        return self._trial(which, rng, device)[1]
 
-    def trials(self, size: int = 64, seed: int = 0) -> Iterator[tuple[Scene, Batch]]:
+    def trials(self, size: int = 64, seed: int = 0, device: Device = CPU) -> Iterator[tuple[Scene, Batch]]:
         """What `batches` gives, each with its scene."""
         rng = np.random.default_rng(seed)
-        return (self._trial(which, rng) for which in in_order(self.images, size))
+        return (self._trial(which, rng, device) for which in in_order(self.images, size))
 
-    def _trial(self, which: Whole, rng: np.random.Generator) -> tuple[Scene, Batch]:
+    def _trial(self, which: Whole, rng: np.random.Generator, device: Device) -> tuple[Scene, Batch]:
         scene = self.scene(which, rng)
         labels = self.images.labels[np.take_along_axis(scene.images, scene.newest(), 1)]
-        return scene, Batch(self.frames(scene, rng), torch.from_numpy(labels).long())
+        frames = self.frames(scene, rng, device) if self._paints_anywhere() else self.frames(scene, rng)
+        return scene, Batch(upload(frames, device), upload(labels.astype(np.int64), device))
+
+    def _paints_anywhere(self) -> bool:
+        """A user's own `frames` or `finish` may count on the CPU."""
+        return all(method.__module__.startswith("divnorm.") for method in (self.frames, self.finish))
 
     def _cast(self, which: Whole, objects: int, rng: np.random.Generator) -> Whole:
         """Each given image, followed by others drawn at random."""
