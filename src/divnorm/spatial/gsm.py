@@ -10,7 +10,7 @@ from divnorm.spatial import rayleigh
 from divnorm.spatial.em import converge
 from divnorm.spatial.filters import GROUPS, Filters, as_tensor
 from divnorm.spatial.groups import Groups, columns
-from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.model import Inferred, SpatialModel
 from divnorm.spatial.rayleigh import Evidence
 from divnorm.spatial.sampling import generator_for
 
@@ -56,10 +56,10 @@ class GSM(SpatialModel):
         v = Evidence(k, self.covariance).draw_mixers(draws, generator_for(seed))
         return self._dataset(k, v.T[None, ..., None])
 
-    def _gains(
-        self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        return Evidence(k, self.covariance).gain()[..., None], k.new_ones(len(k), dtype=torch.bool)
+    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
+        return Inferred(
+            Evidence(k, self.covariance).gain()[..., None], k[..., :0], k.new_ones(len(k), dtype=torch.bool)
+        )
 
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
         return rayleigh.sample(self.covariance, count, generator)

@@ -11,7 +11,7 @@ from divnorm.spatial.blocks import Blocks
 from divnorm.spatial.em import converge
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.groups import Groups
-from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.model import Inferred, SpatialModel
 from divnorm.spatial.rayleigh import Evidence
 from divnorm.spatial.sampling import choose, generator_for
 
@@ -74,15 +74,13 @@ class MGSM(SpatialModel):
             v[..., [0, i]] = shared.where(component[..., None] == i, v[..., [0, i]])
         return self._dataset(k, v.transpose(0, 1)[None], component=((), component.T[None]))
 
-    def _gains(
-        self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
         alone, together, log_joint = self._evidence(*self._parts(k))
         shares = log_joint.softmax(-1)
         own, shared = (torch.stack([evidence.gain() for evidence in kind], -1) for kind in (alone, together))
         centre = shares[..., :1] * own[..., :1] + (shares[..., 1:] * shared).sum(-1, keepdim=True)
         gains = torch.cat([centre, torch.lerp(own[..., 1:], shared, shares[..., 1:])], -1)
-        return gains, k.new_ones(len(k), dtype=torch.bool)
+        return Inferred(gains, shares[..., 1:], k.new_ones(len(k), dtype=torch.bool))
 
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
         k, component = self.own[0].new_empty(count, self.size), choose(self.weights, count, generator)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import xarray as xr
@@ -19,6 +19,16 @@ from divnorm.spatial.sampling import generator_for
 _PAIRS = 16  # of opposite noise patterns, at the least effort
 _DITHER = 0.1
 _FAINT = 5  # a centre within this many standard deviations of the noise
+_GATE_ERROR = 0.02
+
+
+class Inferred(NamedTuple):
+    gains: Tensor
+    """[stimuli, copies, groups]: E[1/v | k]"""
+    gates: Tensor
+    """[stimuli, copies, surround groups]: how far each is open, from 0 to 1."""
+    trusted: Tensor
+    """[stimuli]"""
 
 
 class SpatialModel(nn.Module):
@@ -64,7 +74,7 @@ class SpatialModel(nn.Module):
     def posterior_mean(self, coefficients: Any) -> Tensor:
         """E[g | k], in the shape of the coefficients."""
         k = self._rows(coefficients)
-        gains = self._gains(k[:, None], 0, generator_for(0))[0][:, 0]
+        gains = self._infer(k[:, None], 0, generator_for(0)).gains[:, 0]
         return self._like(coefficients, k * self._spread(gains))
 
     def posterior(self, coefficients: Any, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
@@ -87,15 +97,19 @@ class SpatialModel(nn.Module):
         absolute_tolerance: float | None = None,
         max_draws: int = MOST_DRAWS,
         seed: int = 0,
+        gates: bool = False,
     ) -> Estimate:
         """The responses with their Monte Carlo errors.
 
         A response is the amplitude of E[g | k] over an even and odd centre pair (eq. 2 of Fei & Pitkow), after
         averaging over the observation noise. Work on a stimulus goes on until each error is under `tolerance`
         times the response, or under `absolute_tolerance`: by default 0.5% of `response_scale`.
+
+        With `gates`, one more column for each surround group says how far its gate is open, from 0 to 1, with an
+        error under 0.02. That is E[w / (1 + w)], or for the MGSM the probability that the group is the shared one.
         """
         filters = self._front_end()
-        k = filters(patches).double()
+        k, extra = filters(patches).double(), len(self.groups) - 1 if gates else 0
 
         def block(which: Tensor, effort: int, round_number: int) -> Block:
             generator = generator_for(seed, round_number)
@@ -103,13 +117,13 @@ class SpatialModel(nn.Module):
             noisy = k[which, None] + torch.cat([noise, -noise])
             # Opposite noise cancels only if both halves get the same draws, which for a strong stimulus is waste.
             faint = k[which, :8].norm(dim=1) < _FAINT * math.sqrt(8) * filters.noise
-            gains, trusted = self._gains(noisy, effort, generator, mirrored=faint)
-            return Block(centre_pairs(noisy, gains[..., 0]), trusted)
+            found = self._infer(noisy, effort, generator, mirrored=faint)
+            openness = functional.pad(_over_pairs(found.gates[..., :extra])[..., None], (0, 1))
+            return Block(torch.cat([centre_pairs(noisy, found.gains[..., 0]), openness], 2), found.trusted)
 
         floor = 0.005 * self.response_scale if absolute_tolerance is None else absolute_tolerance
-        means, errors, draws = until_precise(
-            block, self._cost, (len(k), 4, 2), Precision(tolerance, floor, max_draws), k.device
-        )
+        precision = Precision(tolerance, k.new_tensor([floor] * 4 + [_GATE_ERROR] * extra), max_draws)
+        means, errors, draws = until_precise(block, self._cost, (len(k), 4 + extra, 2), precision, k.device)
         return Estimate(
             self._like(patches, means.norm(dim=2), rows=False), self._like(patches, errors, rows=False), draws
         )
@@ -120,10 +134,8 @@ class SpatialModel(nn.Module):
         self._front_end()
         return math.sqrt(float(self._centre_covariance().diagonal()[:8].sum()) / 4)
 
-    def _gains(
-        self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """E[1/v | k] of each group for [stimuli, copies, size], and whether to trust each stimulus's."""
+    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
+        """For coefficients [stimuli, copies, size]."""
         raise NotImplementedError
 
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
@@ -214,5 +226,10 @@ class SpatialModel(nn.Module):
 
 
 def centre_pairs(noisy: Tensor, gains: Tensor) -> Tensor:
-    """E[g] of the centre as [stimuli, noise pairs, orientation, even and odd]. The copies' halves are opposite."""
-    return (noisy[..., :8] * gains[..., None]).unflatten(1, (2, -1)).mean(1).unflatten(2, (4, 2))
+    """E[g] of the centre as [stimuli, noise pairs, orientation, even and odd]."""
+    return _over_pairs(noisy[..., :8] * gains[..., None]).unflatten(2, (4, 2))
+
+
+def _over_pairs(copies: Tensor) -> Tensor:
+    """The two halves of the copies have opposite noise."""
+    return torch.lerp(*copies.chunk(2, 1), 0.5)

@@ -64,6 +64,8 @@ class Summary(NamedTuple):
     """[stimuli, copies], where the copies are plain repeats."""
     gains: Tensor
     """[stimuli, copies, groups]: E[1/v | k]"""
+    gates: Tensor
+    """[stimuli, copies, gates]: E[w / (1 + w) | k]"""
     trusted: Tensor
     """[stimuli]"""
 
@@ -84,15 +86,16 @@ def summarize(
     draws = weighted_draws(density, forms, proposal, randomness, effort)
 
     # A ratio of means is biased by order 1/draws, and that term is removed.
-    weights, inverse = draws.log_weight.softmax(-1), (-draws.log_v).exp()
+    weights, w = draws.log_weight.softmax(-1), density.prior.gates(draws.z)
     squares = weights.square()
-    concentration, gains = squares.sum(-1), (weights * inverse).sum(-1)
-    gains = gains + (squares * inverse).sum(-1) - concentration * gains
+    concentration = squares.sum(-1)
+    weights = weights * (1 - concentration[..., None]) + squares
+    gains, gates = ((weights * x).sum(-1).movedim(0, -1).double() for x in ((-draws.log_v).exp(), w / (1 + w)))
     # Each copy's logarithm would be biased. These scatter as much, about the logarithm of their mean.
     log_mean = draws.log_weight.double().logsumexp(-1) - math.log(weights.shape[-1])
     pooled = log_mean.logsumexp(1, keepdim=True) - math.log(copies)
     log_prob = pooled + (log_mean - pooled).expm1()
-    return Summary(log_prob, gains.movedim(0, -1).double(), concentration.mean(1) < 1 / _FEWEST_EFFECTIVE)
+    return Summary(log_prob, gains, gates, concentration.mean(1) < 1 / _FEWEST_EFFECTIVE)
 
 
 def resampled(

@@ -20,7 +20,7 @@ from divnorm.spatial.estimation import (
 )
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.groups import Groups
-from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.model import Inferred, SpatialModel
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
@@ -168,7 +168,7 @@ class ThirdOrder(SpatialModel):
 
         def block(which: Tensor, effort: int, round_number: int) -> Block:
             copies = k[which, None].expand(-1, 2 * self._pairs(effort), -1)
-            gains, trusted = self._gains(copies, effort, generator_for(seed, round_number))
+            gains, _, trusted = self._infer(copies, effort, generator_for(seed, round_number))
             return Block((gains * lengths[which, None])[..., None], trusted)
 
         found = until_precise(
@@ -225,12 +225,10 @@ class ThirdOrder(SpatialModel):
             value, error, spent = nuts.responses(self, self._front_end(), patches, **options)
         return Estimate(self._like(patches, value, rows=False), self._like(patches, error, rows=False), spent)
 
-    def _gains(
-        self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
         density = self.density()
         summary = importance.summarize(density, density.forms(self.split(k)), effort, generator, mirrored)
-        return summary.gains, summary.trusted
+        return Inferred(summary.gains, summary.gates, summary.trusted)
 
     def _pairs(self, effort: int) -> int:
         return super()._pairs(0) << min(effort, 2)
