@@ -127,11 +127,38 @@ def test_a_diverging_layer_or_gradient_is_named():
         train(model, Sabotaged())
 
 
-def test_a_damaged_checkpoint_is_not_used(tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[:-9],
+        lambda content: b"",
+        lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+        lambda content: content.replace(b'step\\": 24', b'step\\": 20'),
+    ],
+    ids=["cut", "empty", "weights", "history"],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, tmp_path, caplog):
+    history = train(network(), Sabotaged(), checkpoint=(path := tmp_path / "checkpoint"))
+    whole, task = path.read_bytes(), Sabotaged()
+    path.write_bytes(damage(whole))
+    pd.testing.assert_frame_equal(train(network(), task, checkpoint=path), history, check_exact=True)
+    assert (path.read_bytes(), next(task.steps) - 1) == (whole, 4)
+    assert (tmp_path / "checkpoint.damaged").read_bytes() == damage(whole)
+    assert "is damaged" in caplog.text
+
+
+def test_two_damaged_checkpoints_are_not_used_and_a_deleted_one_starts_afresh(tmp_path):
     train(network(), Sabotaged(), checkpoint=(path := tmp_path / "checkpoint"))
-    path.write_bytes(path.read_bytes()[:-9])
+    previous, task = tmp_path / ".checkpoint.previous", Sabotaged()
+    before = previous.read_bytes()
+    for file in path, previous:
+        file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(RunError, match="delete that file"):
         train(network(), Sabotaged(), checkpoint=path)
+    path.unlink()
+    previous.write_bytes(before)
+    train(network(), task, checkpoint=path)
+    assert next(task.steps) - 1 == 24
 
 
 def test_a_folder_has_one_configuration_and_one_writer(tmp_path):

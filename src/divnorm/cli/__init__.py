@@ -8,15 +8,25 @@ from cyclopts import CycloptsError
 from divnorm.cli import bench, models, studies  # noqa: F401 (each adds its commands)
 from divnorm.cli.app import app
 from divnorm.errors import DivnormError
+from divnorm.runs.causes import described
+from divnorm.store.launcher import is_one_of_several
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit code: 0 for success, 1 for a failure with its cause printed, 2 for misuse, 130 if interrupted."""
+    if not is_one_of_several():
+        return _command(arguments)
+    from divnorm.runs.team import current_team
+
+    return current_team().lead(lambda: _command(arguments)) or 0
+
+
+def _command(arguments: Sequence[str] | None) -> int:
     try:
         app(arguments, exit_on_error=False)
     except CycloptsError:
         return 2
     except (DivnormError, OSError) as error:
-        print(f"divnorm: {error}", file=sys.stderr)
+        print(f"divnorm: {described(error)}", file=sys.stderr)
         return 1
     return 0

@@ -1,52 +1,105 @@
 """All that training needs in order to go on as if it had never stopped."""
 
+import logging
+import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from divnorm.errors import ModelFileError, RunError
-from divnorm.runs.folder import differences
+from divnorm.runs.folder import differences, exclusively
 from divnorm.store import files
 
 History = list[dict[str, float]]
+_START_AGAIN = "To train this model from the start, delete that file."
+
+
+class Snapshot(NamedTuple):
+    tensors: dict[str, Tensor]
+    history: History
+
+    @staticmethod
+    def of(model: nn.Module, optimizer: torch.optim.Optimizer, history: History) -> "Snapshot":
+        tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+        for number, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"{number}/{name}": tensor for name, tensor in state.items()}
+        return Snapshot(tensors, history)
+
+    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> History:
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in self.tensors.items():
+            owner, name = key.split("/", 1)
+            parts[owner][name] = tensor
+        model.load_state_dict(parts.pop("model"))
+        state = {int(number): values for number, values in parts.items()}
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        return self.history
 
 
 @dataclass
 class Checkpoint:
+    """A file, and hidden beside it the one before, for when something else damages the newest."""
+
     path: Path
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
     configuration: dict[str, Any]
+    saved_at: float = 0.0
 
-    def save(self, history: History) -> None:
-        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for number, state in self.optimizer.state_dict()["state"].items():
-            tensors |= {f"{number}/{name}": tensor for name, tensor in state.items()}
-        files.write_tensors(self.path, "checkpoint", tensors, {"training": self.configuration, "history": history})
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with exclusively(self._beside("lock"), self.path):
+            files.remove_partials(self.path)
+            self.saved_at = time.monotonic()
+            yield
 
-    def restore(self) -> History:
-        """Load the model and the optimizer if there is a checkpoint, and return the history up to it."""
+    def save(self, snapshot: Snapshot) -> None:
+        history = snapshot.history
+        details = {"training": self.configuration, "history": history, "history checksum": files.json_digest(history)}
+        files.write_tensors(self.path, "checkpoint", snapshot.tensors, details, old=self._beside("previous"))
+        self.saved_at = time.monotonic()
+
+    def read(self) -> Snapshot | None:
+        """None if there is no checkpoint."""
+        previous = self._beside("previous")
         if not self.path.exists():
-            return []
+            previous.unlink(missing_ok=True)
+            return None
         try:
-            tensors, details = files.read_tensors(self.path, "checkpoint")
+            return self._read(self.path)
+        except files.DamagedFileError as error:
+            try:
+                snapshot = self._read(previous)
+            except (ModelFileError, RunError, OSError):
+                raise DamagedCheckpointError(f"{error} {_START_AGAIN}") from error
         except ModelFileError as error:
-            raise RunError(f"{error} To train this model from the start, delete that file.") from error
+            raise RunError(f"{error} {_START_AGAIN}") from error
+        # Whatever is there may be someone's own file, so it is kept.
+        aside = self.path.with_name(f"{self.path.name}.damaged")
+        files.write_atomically(self.path, previous.read_bytes(), old=aside)
+        logging.getLogger("divnorm").warning("%s is damaged. Training goes on from the one before it.", self.path)
+        return snapshot
+
+    def _read(self, file: Path) -> Snapshot:
+        tensors, details = files.read_tensors(file, "checkpoint")
+        checksum = files.json_digest(details.get("history"))
+        if not {"history", "training"} <= details.keys() or details.get("history checksum", checksum) != checksum:
+            raise files.DamagedFileError(f"{file} is damaged: its history does not match its checksum.")
         stored = {name: details["training"].get(name) for name in self.configuration}
         if changes := differences(stored, self.configuration):
             raise RunError(
-                f"{self.path} is from other training ({changes}). Use another path, or to resume, "
+                f"{file} is from other training ({changes}). Use another path, or to resume, "
                 "make the model from the same seed and pass the same arguments."
             )
-        parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
-            owner, name = key.split("/", 1)
-            parts[owner][name] = tensor
-        self.model.load_state_dict(parts.pop("model"))
-        state = {int(number): values for number, values in parts.items()}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
-        return details["history"]
+        return Snapshot(tensors, details["history"])
+
+    def _beside(self, suffix: str) -> Path:
+        return self.path.with_name(f".{self.path.name}.{suffix}")
+
+
+class DamagedCheckpointError(RunError):
+    """Neither a checkpoint nor the one before it can be read."""

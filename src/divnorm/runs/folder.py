@@ -29,15 +29,16 @@ def run_folder(folder: Path, configuration: Mapping[str, Any]) -> Iterator[None]
             write_atomically(manifest, json.dumps({"format": FORMAT, "configuration": configuration}, indent=2))
         if changes := differences(_stored_configuration(manifest), configuration):
             raise RunError(f"{folder} holds a different run ({changes}). Give --out another folder.")
-        for leftover in folder.rglob(f"*{PARTIAL}"):
+        # No deeper, where a sweep's cells may be at work.
+        for leftover in (*folder.glob(f"*{PARTIAL}"), *folder.glob(f"*/*{PARTIAL}")):
             leftover.unlink()
         yield
 
 
 @contextmanager
-def exclusively(lock_file: Path, target: Path) -> Iterator[None]:
+def exclusively(lock_file: Path, target: Path, wait: float = 0) -> Iterator[None]:
     """Hold a lock that the system releases if this process dies."""
-    lock = FileLock(lock_file, timeout=0)
+    lock = FileLock(lock_file, timeout=wait)
     try:
         lock.acquire()
     except Timeout:

@@ -1,10 +1,13 @@
 """Seeded training that can be killed at any moment and resumed to the same result."""
 
+import copy
 import math
 import operator
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -12,15 +15,18 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
-from torch.nn import functional
 
+from divnorm.devices import device_of
 from divnorm.errors import RunError
-from divnorm.lab import answers
 from divnorm.runs import diagnosis
-from divnorm.runs.checkpoint import Checkpoint, History
-from divnorm.runs.folder import exclusively
+from divnorm.runs.checkpoint import Checkpoint, History, Snapshot
+from divnorm.runs.folder import differences
 from divnorm.runs.progress import progress_bar
-from divnorm.stimuli import Batch, Task
+from divnorm.runs.steps import Learner
+from divnorm.runs.steps import adam as adam
+from divnorm.runs.steps import training_step as training_step
+from divnorm.runs.team import Team, current_team
+from divnorm.stimuli import Batch, Task, batch_on
 from divnorm.store.files import digest
 from divnorm.store.models import mechanism_settings
 from divnorm.temporal import Mechanism
@@ -41,15 +47,20 @@ def train(
     seed: int = 0,
     checkpoint: str | PathLike[str] | None = None,
     progress: str | None = "Training",
+    ddp: bool = True,
 ) -> pd.DataFrame:
     """Train a model in place with Adam on the cross-entropy, and leave it in evaluation mode.
 
+    Batches are made on the model's device. Under torchrun, each process takes a share of every batch, and all end
+    with the same model. One that is on a GPU moves to its process's own.
+
     Args:
         epoch_size: Sequences in an epoch. By default, one for each of the task's images.
-        seed: Decides the order of the images, the task's chance and the dropout. Torch's generator is left alone.
+        seed: Decides the order of the images, the task's chance and the dropout. Torch's generators are left alone.
         checkpoint: A file to keep up to date. If it exists, training goes on from it. With more epochs than
             before, the weights end as if they had been asked for at the start.
         progress: The label of the progress bar, or None for no bar.
+        ddp: False trains in this process alone, even under torchrun.
 
     Returns:
         The history: step, epoch, training loss and accuracy, and the mean of each mechanism's parameters.
@@ -57,102 +68,137 @@ def train(
     epoch_size = len(task.images) if epoch_size is None else epoch_size
     if min(epochs, epoch_size, batch_size) < 1 or seed < 0:
         raise ValueError("epochs, epoch_size and batch_size must be at least 1, and seed at least 0.")
-    epochs, epoch_size, batch_size, seed = map(operator.index, (epochs, epoch_size, batch_size, seed))
-    learning_rate = float(learning_rate)
-    per_epoch = math.ceil(epoch_size / batch_size)
-    steps, optimizer = epochs * per_epoch, adam(model, learning_rate)
+    counts = map(operator.index, (epochs, epoch_size, batch_size, seed))
+    plan, team = _Plan(float(learning_rate), *counts), current_team() if ddp else Team()
+    if team.has_helpers:
+        team.order(partial(_help, copy.deepcopy(model).cpu(), device_of(model), task, plan))
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    return pd.DataFrame(_train(model, task, plan, team, path, progress))
 
+
+@dataclass(frozen=True)
+class _Plan:
+    learning_rate: float
+    epochs: int
+    epoch_size: int
+    batch_size: int
+    seed: int
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.epoch_size / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.per_epoch
+
+    def batches(self, task: Task, done: int, device: torch.device, rank: int) -> Iterator[Batch]:
+        """The batches after step `done`. Each depends on the seed and its step alone, its dropout on the rank too."""
+        images, size = len(task.images), self.batch_size
+        for step in range(done, self.steps):
+            epoch, place = divmod(step, self.per_epoch)
+            if place == 0 or step == done:
+                shuffler = np.random.default_rng([self.seed, 1, epoch])
+                passes = [shuffler.permutation(images) for _ in range(math.ceil(self.epoch_size / images))]
+                order = np.concatenate(passes)[: self.epoch_size]
+            rng = np.random.default_rng([self.seed, 2, step])
+            seed = int(rng.integers(1 << 32))
+            torch.default_generator.manual_seed(seed)  # a user's task may draw from it
+            batch = batch_on(device, task, order[place * size : (place + 1) * size], rng)
+            if rank:
+                torch.default_generator.manual_seed(seed + rank)
+            if device.type != "cpu":
+                state = torch.Generator(device).manual_seed(seed + rank).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+            yield batch
+
+
+def _help(model: nn.Module, device: torch.device, task: Task, plan: _Plan) -> None:
+    team = current_team()
+    _train(model.to(team.own_device(device)), task, plan, team, None, None)
+
+
+def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | None, label: str | None) -> History:
+    """Only the leader's `path` and `label` count."""
     with ExitStack() as stack:
-        history: History = []
-        saved = None
-        if checkpoint is not None:
-            path = Path(checkpoint).expanduser()
-            stack.enter_context(exclusively(path.with_name(f".{path.name}.lock"), path))
-            configuration = {
-                "epoch size": epoch_size,
-                "batch size": batch_size,
-                "seed": seed,
-                "learning rate": learning_rate,
-                "task": repr(task),
-                **_identity(model),
-            }
-            saved = Checkpoint(path, model, optimizer, configuration)
-            history = saved.restore()
+        stack.enter_context(team.together())
+        if team.size > 1:
+            _check_same_training(model, task, plan, team)
+            model.to(team.own_device(device_of(model)))
+        device, optimizer = device_of(model), adam(model, plan.learning_rate)
+        saved = Checkpoint(path, _configuration(model, task, plan)) if path and team.leads else None
+
+        def resume() -> Snapshot | None:
+            if saved is None:
+                return None
+            stack.enter_context(saved.held())
+            found = saved.read()
+            if found is None:
+                saved.save(Snapshot.of(model, optimizer, []))
+            elif found.history and found.history[-1]["step"] > plan.steps:
+                raise RunError(f"{path} is already past {plan.epochs} epochs. Ask for more, or use another path.")
+            return found
+
+        def stop(problem: str) -> RunError:
+            kept = f" The last good checkpoint is kept at {path}." if path else ""
+            return RunError(f"Training stopped at step {step} of {plan.steps}: {problem}.{kept}")
+
+        def keep() -> None:
+            if problem := diagnosis.broken_weights(model):
+                raise stop(problem)
+            if saved and (step == plan.steps or time.monotonic() - saved.saved_at >= SECONDS_PER_CHECKPOINT):
+                saved.save(Snapshot.of(model, optimizer, history))
+
+        snapshot = team.from_leader(resume)
+        history = snapshot.restore(model, optimizer) if snapshot else []
         done = int(history[-1]["step"]) if history else 0
-        if done > steps:
-            raise RunError(f"{checkpoint} is already past {epochs} epochs. Ask for more, or use another path.")
-        if saved and not done:
-            saved.save(history)
-        bar = stack.enter_context(progress_bar(shown=progress is not None))
-        line = bar.add_task(progress or "", total=steps, completed=done, note="")
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        bar = stack.enter_context(progress_bar(shown=label is not None and team.leads))
+        line = bar.add_task(label or "", total=plan.steps, completed=done, note="")
+        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
         stack.enter_context(torch.enable_grad())
 
-        def stop(problem: str, step: int) -> RunError:
-            kept = f" The last good checkpoint is kept at {checkpoint}." if saved else ""
-            return RunError(f"Training stopped at step {step} of {steps}: {problem}.{kept}")
-
         model.train()
-        scores, last_saved = [], time.monotonic()
-        for step, batch in enumerate(_schedule(task, epoch_size, batch_size, seed, done, steps), start=done + 1):
-            scores.append(training_step(model, optimizer, batch))
-            if not math.isfinite(scores[-1][0]):
-                raise stop(f"the loss is {scores[-1][0]}, because {diagnosis.cause_of_bad_loss(model, batch)}", step)
+        learner = stack.enter_context(closing(Learner(model, optimizer, team)))
+        batches, scores = plan.batches(task, done, device, team.rank), []
+        for step in range(done + 1, plan.steps + 1):
+            loss, accuracy, suspect = learner.step(batches.__next__)
+            if not math.isfinite(loss):
+                causes = team.gather(suspect and diagnosis.cause_of_bad_loss(model, suspect))
+                team.agree(stop(f"the loss is {loss}, because {next(filter(None, causes))}"))
+            scores.append((loss, accuracy))
             bar.advance(line)
-            if step % STEPS_PER_ROW and step < steps:
+            if step % STEPS_PER_ROW and step < plan.steps:
                 continue
-            if problem := diagnosis.broken_weights(model):
-                raise stop(problem, step)
             (loss, accuracy), scores = np.mean(scores, 0).tolist(), []
-            history.append(
-                {
-                    "step": step,
-                    "epoch": step / per_epoch,
-                    "loss": loss,
-                    "accuracy": accuracy,
-                    **_parameters(model),
-                }
-            )
+            row = {"step": step, "epoch": step / plan.per_epoch, "loss": loss, "accuracy": accuracy}
+            history.append(row | _parameters(model))
             bar.update(line, note=f"loss {loss:.3f}")
-            if saved and (step == steps or time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT):
-                saved.save(history)
-                last_saved = time.monotonic()
+            team.from_leader(keep)
+        if team.size > 1:  # batch norm's running statistics are each rank's own
+            leaders = team.from_leader(lambda: [buffer.cpu() for buffer in model.buffers()])
+            for own, buffer in zip(model.buffers(), leaders, strict=True):
+                own.copy_(buffer)
     model.eval()
-    return pd.DataFrame(history)
+    return history
 
 
-def adam(model: nn.Module, learning_rate: float = 1e-3) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), learning_rate, fused=True)
+def _check_same_training(model: nn.Module, task: Task, plan: _Plan, team: Team) -> None:
+    """The initial weights may differ, since DDP hands out the leader's."""
+    shapes = {f"the shape of {name}": list(x.shape) for name, x in model.named_parameters()}
+    first, *others = team.gather({**asdict(plan), "images": repr(task.images), **shapes})
+    for rank, other in enumerate(others, start=1):
+        if changes := differences(first, other):
+            advice = "Give every rank the same ones, or pass ddp=False to train a model in each."
+            team.agree(RunError(f"From rank 0 to rank {rank} the arguments of train differ ({changes}). {advice}"))
 
 
-def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> tuple[float, float]:
-    """The loss and accuracy on a batch. The model learns from it unless the loss is not finite."""
-    optimizer.zero_grad()
-    logits = answers(model, batch).flatten(0, -2)
-    labels = batch.labels.flatten().to(logits.device)
-    loss = functional.cross_entropy(logits, labels)
-    if loss.isfinite():
-        loss.backward()
-        optimizer.step()
-    return loss.item(), int((logits.argmax(1) == labels).sum()) / len(labels)
-
-
-def _schedule(task: Task, epoch_size: int, batch_size: int, seed: int, done: int, steps: int) -> Iterator[Batch]:
-    """The batches after step `done`. Each, with its dropout, depends on the seed and its step alone."""
-    per_epoch, images = math.ceil(epoch_size / batch_size), len(task.images)
-    for step in range(done, steps):
-        epoch, place = divmod(step, per_epoch)
-        if place == 0 or step == done:
-            shuffler = np.random.default_rng([seed, 1, epoch])
-            passes = [shuffler.permutation(images) for _ in range(math.ceil(epoch_size / images))]
-            order = np.concatenate(passes)[:epoch_size]
-        rng = np.random.default_rng([seed, 2, step])
-        torch.default_generator.manual_seed(int(rng.integers(1 << 32)))
-        yield task.batch(order[place * batch_size : (place + 1) * batch_size], rng)
-
-
-def _identity(model: nn.Module) -> dict[str, object]:
+def _configuration(model: nn.Module, task: Task, plan: _Plan) -> dict[str, object]:
     return {
+        "epoch size": plan.epoch_size,
+        "batch size": plan.batch_size,
+        "seed": plan.seed,
+        "learning rate": plan.learning_rate,
+        "task": repr(task),
         "initial weights": digest(model.state_dict()),
         "layers": [f"{type(x).__name__}({x.extra_repr()})" for x in model.modules()],
         "mechanisms": mechanism_settings(model),

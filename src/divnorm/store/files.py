@@ -5,35 +5,72 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from divnorm.errors import ModelFileError
+from divnorm.store.launcher import is_one_of_several
 
 FORMAT = 1
 PARTIAL = ".divnorm-partial"
 """The suffix of a file that is still being written, or whose writer was killed."""
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Whatever happens, `path` keeps its old content or gets all of the new."""
+class DamagedFileError(ModelFileError):
+    """A file is cut short, or fails its checksum."""
+
+
+def write_atomically(path: Path, content: bytes | str, *, old: Path | None = None) -> None:
+    """Whatever happens, `path` keeps its old content or gets all of the new.
+
+    Of the processes under torchrun that write the same content, one does, and the others return once it has.
+    The old content moves to `old`, if the file system has hard links.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    data = content.encode() if isinstance(content, str) else content
+    if not is_one_of_several():
+        return _replace(path, data, old)
+    with FileLock(path.with_name(".divnorm-writer.lock")):
+        if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
+            _replace(path, data, old)
+    return None
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what killed writers of a file have left. Only its sole writer may."""
+    for leftover in path.parent.glob(f".{json_digest(path.name)}-*{PARTIAL}"):
+        leftover.unlink()
+
+
+def _replace(path: Path, content: bytes, old: Path | None) -> None:
+    partial = path.with_name(f".{json_digest(path.name)}-{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            with suppress(OSError):
+                old.unlink(missing_ok=True)
+                old.hardlink_to(path)
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def json_digest(value: Any) -> str:
+    """A checksum of plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
@@ -45,7 +82,9 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
     return checksum.hexdigest()[:16]
 
 
-def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], details: dict[str, Any]) -> None:
+def write_tensors(
+    path: Path, kind: str, tensors: Mapping[str, Tensor], details: dict[str, Any], *, old: Path | None = None
+) -> None:
     if others := [name for name, tensor in tensors.items() if not isinstance(tensor, Tensor)]:
         raise TypeError(f"Only tensors can be saved, and {others[0]} is not one. Keep it in a buffer.")
     copies = {
@@ -53,7 +92,7 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], details:
         for name, tensor in tensors.items()
     }
     header = {"format": FORMAT, "kind": kind, "checksum": digest(copies), **details}
-    write_atomically(path, safetensors.torch.save(copies, {"divnorm": json.dumps(header)}))
+    write_atomically(path, safetensors.torch.save(copies, {"divnorm": json.dumps(header)}), old=old)
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -62,7 +101,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
             header = json.loads((file.metadata() or {}).get("divnorm", "null"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError) as error:
-        raise ModelFileError(
+        raise DamagedFileError(
             f"{path} is cut short or is not a safetensors file ({error}). "
             "divnorm does not read pickles, such as those of torch.save."
         ) from error
@@ -75,5 +114,5 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     if header.get("kind") != kind:
         raise ModelFileError(f"{path} holds a {header.get('kind')}, not a {kind}.")
     if header.get("checksum") != digest(tensors):
-        raise ModelFileError(f"{path} is damaged: its numbers do not match their checksum.")
+        raise DamagedFileError(f"{path} is damaged: its numbers do not match their checksum.")
     return tensors, header

@@ -75,7 +75,10 @@ STUDIES = {
 
 
 def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Findings"]:
-    """Run or resume a study in the folder `out`, with any of the `Options`, and write its report there."""
+    """Run or resume a study in the folder `out`, with any of the `Options`, and write its report there.
+
+    Under torchrun, rank 0 runs it. The other ranks share its training, and return no findings.
+    """
     if name not in STUDIES:
         raise RunError(f"There is no study called {name!r}. Choose from {', '.join(STUDIES)}.")
     chosen = Options(**options)
@@ -93,12 +96,17 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Find
         if count is not None and count < 1:
             raise RunError(f"--{flag} must be at least 1, not {count}.")
 
+    from divnorm.runs.team import current_team
+
+    return current_team().lead(lambda: _run(name, Path(out).expanduser(), chosen)) or []
+
+
+def _run(name: str, folder: Path, chosen: Options) -> list["Findings"]:
     from divnorm.lab.plots import style
     from divnorm.runs.folder import run_folder
     from divnorm.runs.report import write_report
 
     study: Study = import_module(f"divnorm.studies.{name.replace('-', '_')}").prepare(chosen)
-    folder = Path(out).expanduser()
     with run_folder(folder, {"study": name, **study.configuration}), style():
         findings = study.run(folder)
         write_report(folder, findings[0].title if len(findings) == 1 else f"divnorm: {name}", findings)

@@ -1,0 +1,111 @@
+"""A user's script, which knows nothing of ranks, and then each way to fail. test_ranks.py runs it under torchrun."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import divnorm as dn
+from divnorm.cli import main
+from divnorm.runs import training
+from divnorm.stimuli import NoiseTask, load_dataset
+from divnorm.store import files
+
+# Each epoch has batches of 7, 7 and 1, so that shares are uneven, and then one is empty.
+BUDGET = {"epochs": 2, "batch_size": 7, "progress": None}
+
+
+def task():
+    return NoiseTask(load_dataset("digits").train[:15])
+
+
+def network(*extra, seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(1, 4, 5, 2), dn.Divisive(), nn.MaxPool2d(2), *extra, nn.Flatten(), nn.Linear(144, 10)
+    return dn.Sequential(*layers).double()
+
+
+def watched(model, **options):
+    """Train it, and return the gradients and the frames of each step."""
+    gradients, frames = [], []
+
+    def keep_gradients(*_):
+        gradients.append(torch.cat([x.grad.flatten() for x in model.parameters()]))
+
+    hooks = [
+        register_optimizer_step_pre_hook(keep_gradients),
+        model.register_forward_pre_hook(lambda _, inputs: frames.append(inputs[0])),
+    ]
+    history = dn.train(model, task(), **BUDGET | options)
+    for hook in hooks:
+        hook.remove()
+    return {"gradients": gradients, "frames": frames, "weights": model.state_dict(), "history": history.to_dict("list")}
+
+
+def harmed(rank, step, harm):
+    """A network whose input meets some harm at one step on one rank."""
+    model, steps = network(), iter(range(1, 100))
+    model.register_forward_pre_hook(lambda _, inputs: harm(inputs[0]) if (RANK, next(steps)) == (rank, step) else None)
+    return model
+
+
+def failure(model, **options):
+    try:
+        dn.train(model, task(), **BUDGET | options)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def small_study(out):
+    from divnorm.studies import noise_suppression as study
+
+    data = load_dataset("digits")
+    data = type(data)(data.name, data.classes, data.train[:64], data.test[:16])
+    study.prepare = lambda _: study.NoiseSuppression(data, epochs=1, epoch_size=128, control=False)
+    study.figures.plates = lambda *_: []
+    return main(["run", "noise-suppression", "--out", str(out)])
+
+
+def everything(folder):
+    found = {"plain": watched(model := network(seed=RANK), checkpoint=folder / "checkpoint")}
+    dn.save(model, folder / "model")
+    found["loaded"] = dn.load(folder / "model").state_dict()
+    found["written"] = list(WRITTEN)
+    found["resumed"] = watched(network(), checkpoint=folder / "from-one-process")
+
+    def noisy(**options):
+        masks, dropout = [], nn.Dropout()
+        dropout.register_forward_hook(lambda _, inputs, output: masks.append((output[0] == 0) & (inputs[0][0] != 0)))
+        return watched(network(nn.BatchNorm2d(4), dropout), **options) | {"masks": masks}
+
+    found["noisy"] = noisy()
+    noisy(epochs=1, checkpoint=folder / "noisy")
+    found["noisy resumed"] = noisy(checkpoint=folder / "noisy")
+
+    found["not finite"] = failure(harmed(1, 5, lambda x: x.mul_(torch.nan)), checkpoint=folder / "from-two-processes")
+    found["error"] = failure(model := harmed(1, 1, lambda _: 1 / 0))
+    found["after the error"] = watched(model)
+    found["other training"] = failure(network(), seed=1, checkpoint=folder / "checkpoint")
+    found["other arguments"] = failure(network(), seed=RANK)
+    found["alone"] = watched(network(), ddp=False) if RANK else None
+
+    WRITTEN.clear()
+    found["study"] = small_study(folder / "study"), list(WRITTEN)
+    found["refused"] = main(["run", "dynamics", "--out", str(folder / "study")])
+    torch.save(found, folder / f"rank-{RANK}.pt")
+
+    # The leader's backward pass fails while the other rank waits for its gradients.
+    model = network()
+    model[-1].bias.register_hook(lambda gradient: gradient if RANK else json.loads("last words"))
+    dn.train(model, task(), **BUDGET)
+
+
+if __name__ == "__main__":
+    RANK, WRITTEN, replace = int(os.environ["RANK"]), [], files._replace
+    files._replace = lambda path, *rest: (WRITTEN.append(path.name), replace(path, *rest))
+    training.STEPS_PER_ROW, training.SECONDS_PER_CHECKPOINT = 3, 0
+    everything(Path(sys.argv[1]))
