@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from divnorm.spatial import GSM as GSM
     from divnorm.spatial import MGSM as MGSM
     from divnorm.spatial import BaseMeasure as BaseMeasure
+    from divnorm.spatial import Cue as Cue
     from divnorm.spatial import Filters as Filters
     from divnorm.spatial import Graph as Graph
+    from divnorm.spatial import Lattice as Lattice
     from divnorm.spatial import Normalization as Normalization
+    from divnorm.spatial import ReynoldsHeeger as ReynoldsHeeger
     from divnorm.spatial import ThirdOrder as ThirdOrder
     from divnorm.store.models import load as load
     from divnorm.store.models import save as save
@@ -41,7 +44,7 @@ _HOMES = {
     ),
     **dict.fromkeys(("Fraction", "Mechanism", "Positive", "Sequential", "adapt", "detach"), "temporal"),
     **dict.fromkeys(("Filters", "GSM", "MGSM", "Normalization", "ThirdOrder"), "spatial"),
-    **dict.fromkeys(("BaseMeasure", "Graph"), "spatial"),
+    **dict.fromkeys(("BaseMeasure", "Cue", "Graph", "Lattice", "ReynoldsHeeger"), "spatial"),
     **dict.fromkeys(("audit", "record"), "lab"),
     "fit_recordings": "runs.recording_fits",
     "fit_images": "runs.image_fits",

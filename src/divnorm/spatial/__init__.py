@@ -1,11 +1,27 @@
 """Gain control across space, as inference in generative models of natural images."""
 
+from divnorm.spatial.attention import Cue, ReynoldsHeeger
 from divnorm.spatial.filters import Filters
+from divnorm.spatial.fitted import Fitted
 from divnorm.spatial.graph import BaseMeasure, Graph
 from divnorm.spatial.gsm import GSM
+from divnorm.spatial.lattice import Lattice
 from divnorm.spatial.mgsm import MGSM
 from divnorm.spatial.model import SpatialModel
 from divnorm.spatial.normalization import Normalization
 from divnorm.spatial.third_order import ThirdOrder
 
-__all__ = ["GSM", "MGSM", "BaseMeasure", "Filters", "Graph", "Normalization", "SpatialModel", "ThirdOrder"]
+__all__ = [
+    "GSM",
+    "MGSM",
+    "BaseMeasure",
+    "Cue",
+    "Filters",
+    "Fitted",
+    "Graph",
+    "Lattice",
+    "Normalization",
+    "ReynoldsHeeger",
+    "SpatialModel",
+    "ThirdOrder",
+]

@@ -43,7 +43,10 @@ class Filters(nn.Module):
 
     def forward(self, patches: Any) -> Tensor:
         """The coefficients of [n, 21, 21] patches, given as floats from 0 to 1 or as uint8."""
-        pixels = _checked(patches, self.kernels.shape[1:])
+        pixels, (_, height, width) = as_tensor(patches), self.kernels.shape
+        if pixels.shape[1:] != (height, width):
+            raise ValueError(f"Patches must have shape [n, {height}, {width}], not {list(pixels.shape)}.")
+        _check_range(pixels, "Patches")
         top = 255 if pixels.dtype == torch.uint8 else 1
         parts = (part.flatten(1).to(self.kernels) / top for part in pixels.split(4096))
         # The filters ignore a constant. Removing one first makes that exact for a blank.
@@ -60,6 +63,10 @@ class Filters(nn.Module):
         white = torch.randn(count, len(flat), generator=generator, dtype=flat.dtype).to(flat.device)
         return self.noise * white @ torch.linalg.cholesky(flat @ flat.T).T
 
+    def centre(self) -> Tensor:
+        """The centre's eight kernels, without the zeros around them."""
+        return self.kernels[:8, _DISTANCE:-_DISTANCE, _DISTANCE:-_DISTANCE]
+
     @property
     def peak_frequency(self) -> float:
         """That of the grating which drives the vertical centre pair most, in cycles per pixel."""
@@ -71,23 +78,25 @@ def as_tensor(values: Any) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
-def _checked(patches: Any, shape: torch.Size) -> Tensor:
-    pixels = as_tensor(patches)
-    if pixels.shape[1:] != shape:
-        raise ValueError(f"Patches must have shape [n, {shape[0]}, {shape[1]}], not {list(pixels.shape)}.")
+def luminance(images: Any) -> Tensor:
+    """Floats from 0 to 1 or uint8, checked, as float32."""
+    _check_range(pixels := as_tensor(images).detach(), "Images")
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+
+
+def _check_range(pixels: Tensor, what: str) -> None:
     if pixels.dtype == torch.uint8:
         if pixels.numel() and pixels.max() == 1:
-            raise ValueError("These uint8 patches hold only 0 and 1, and 255 is white. Pass floats from 0 to 1.")
+            raise ValueError(f"{what} of uint8 hold only 0 and 1, and 255 is white. Pass floats from 0 to 1.")
     elif not pixels.is_floating_point():
-        raise ValueError(f"Patches must be floats from 0 to 1, or uint8, not {pixels.dtype}. Scale them first.")
+        raise ValueError(f"{what} must be floats from 0 to 1, or uint8, not {pixels.dtype}. Scale them first.")
     elif pixels.numel():
         low, high = (float(extreme) for extreme in pixels.detach().aminmax())
         if not (low >= -1e-4 and high <= 1 + 1e-4):
             raise ValueError(
-                f"Patches must be luminance from 0 to 1, but these run from {low:g} to {high:g}. "
+                f"{what} must be luminance from 0 to 1, but these run from {low:g} to {high:g}. "
                 "Divide 0-255 values by 255, and undo any normalization."
             )
-    return pixels
 
 
 @cache

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import xarray as xr
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from divnorm.errors import DataError
 from divnorm.spatial import filters as front_end
 from divnorm.spatial.estimation import MOST_DRAWS, Block, Estimate, Precision, ordinary_torch, until_precise
 from divnorm.spatial.filters import Filters, as_tensor
+from divnorm.spatial.fitted import Fitted
 from divnorm.spatial.groups import Groups, columns
 from divnorm.spatial.sampling import generator_for
 
@@ -31,7 +32,7 @@ class Inferred(NamedTuple):
     """[stimuli]"""
 
 
-class SpatialModel(nn.Module):
+class SpatialModel(Fitted):
     """A density of coefficients k = v g, where each group of Gaussian variables g is scaled by a mixer v.
 
     Args:
@@ -40,14 +41,10 @@ class SpatialModel(nn.Module):
     """
 
     def __init__(self, groups: Groups | None = None, *, filters: Filters | None = None) -> None:
-        super().__init__()
+        super().__init__(Filters() if groups is None and filters is None else filters)
         self.groups = columns(front_end.GROUPS if groups is None else groups)
-        self.filters = Filters() if groups is None and filters is None else filters
         if self.filters is not None and (len(self.filters.kernels), self.groups[0][:8]) != (self.size, [*range(8)]):
             raise ValueError("With filters, the groups must hold all their coefficients, the centre's eight first.")
-        self.is_fitted = False
-        self.notes: dict[str, Any] = {}
-        """How the model was made. It is saved with it."""
 
     @property
     def size(self) -> int:
@@ -55,7 +52,6 @@ class SpatialModel(nn.Module):
         return sum(map(len, self.groups))
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, as saved with a model."""
         return {"groups": self.groups}
 
     def fit(self, coefficients: Any) -> Self:
@@ -209,20 +205,6 @@ class SpatialModel(nn.Module):
         }
         dataset = xr.Dataset(arrays)
         return dataset.assign_coords({axis: range(length) for axis, length in dataset.sizes.items()})
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        super()._load_from_state_dict(state, prefix, *arguments)
-        self.is_fitted = self.is_fitted or any(name.startswith(prefix) for name in state)
-
-    def _front_end(self) -> Filters:
-        self._check_fitted()
-        if self.filters is None:
-            raise ValueError("This model has no filters, so it cannot take pixels. Make it with filters=dn.Filters().")
-        return self.filters
-
-    def _check_fitted(self) -> None:
-        if not self.is_fitted:
-            raise ValueError(f"This {type(self).__name__} is not fitted. Call fit(coefficients), or use dn.load.")
 
 
 def centre_pairs(noisy: Tensor, gains: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from divnorm.spatial import GSM, MGSM, Filters, Graph, Normalization, SpatialModel, ThirdOrder
+from divnorm.spatial import GSM, MGSM, Filters, Fitted, Graph, Lattice, Normalization, ThirdOrder
 from divnorm.temporal import (
     Additive,
     DelayedNormalization,
@@ -25,7 +25,7 @@ _KINDS: dict[str, type[nn.Module]] = {
         f"dn.{kind.__name__}": kind
         for kind in (Additive, DelayedNormalization, Divisive, Lateral, PooledDivisive, PowerLaw)
     },
-    **{f"dn.{kind.__name__}": kind for kind in (Sequential, Normalization, Graph, GSM, MGSM, ThirdOrder)},
+    **{f"dn.{kind.__name__}": kind for kind in (Sequential, Normalization, Graph, GSM, MGSM, ThirdOrder, Lattice)},
     **{
         f"nn.{kind.__name__}": kind
         for kind in (*layers.DETERMINISTIC, *layers.DROPOUTS, *layers.BATCH_NORMS, nn.Sequential)
@@ -58,7 +58,7 @@ def _describe(module: nn.Module) -> dict[str, Any]:
         return {**description, "arguments": {**module.settings(), "learn": module.learned}}
     if isinstance(module, Graph):
         return {**description, "arguments": module.settings()}
-    if isinstance(module, SpatialModel):
+    if isinstance(module, Fitted):
         kernels = None if module.filters is None else list(module.filters.kernels.shape)
         return {**description, "arguments": module.settings(), "kernels": kernels, "notes": module.notes}
     signature = inspect.signature(type(module)).parameters.values()
@@ -73,7 +73,7 @@ def build(description: dict[str, Any]) -> nn.Module:
     kind: Any = _KINDS[description["type"]]
     if issubclass(kind, nn.Sequential):
         module = kind(OrderedDict((name, build(child)) for name, child in description["layers"]))
-    elif issubclass(kind, SpatialModel):
+    elif issubclass(kind, Fitted):
         filters = description["kernels"] and Filters(kernels=torch.empty(description["kernels"]))
         module = kind(**description["arguments"], filters=filters)
         module.notes = description["notes"]

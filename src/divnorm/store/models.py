@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from divnorm.errors import ModelFileError
-from divnorm.spatial import Graph, SpatialModel
+from divnorm.spatial import Fitted, Graph
 from divnorm.store import architecture, files
 from divnorm.temporal import Sequential
 from divnorm.temporal.base import uncompiled
@@ -24,8 +24,8 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Call dn.save(model, path) with a torch module, not a {type(model).__name__}.")
     model = uncompiled(model)
-    if any(isinstance(part, SpatialModel) and not part.is_fitted for part in model.modules()):
-        raise ValueError("This model is not fitted, so there is nothing to save. Call fit(coefficients) first.")
+    if any(isinstance(part, Fitted) and not part.is_fitted for part in model.modules()):
+        raise ValueError("This model is not fitted, so there is nothing to save. Call its fit first.")
     details: dict[str, Any] = {
         "mechanisms": mechanism_settings(model),
         "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
@@ -52,7 +52,7 @@ def load(path: str | PathLike[str], *, into: nn.Module | None = None) -> Any:
         if problems := _differences(uncompiled(into), tensors, details):
             raise ModelFileError(f"{path} does not fit this model, which is unchanged: {'; '.join(problems[:4])}.")
         uncompiled(into).load_state_dict(tensors)
-        if isinstance(into, SpatialModel):
+        if isinstance(into, Fitted):
             into.notes = (details.get("architecture") or {}).get("notes", {})
         elif "notes" in details:
             into.notes = details["notes"]
@@ -76,7 +76,7 @@ def mechanism_settings(model: nn.Module) -> dict[str, Any]:
     found = {
         name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
-        if isinstance(module, RangedParameters | SpatialModel | Graph)
+        if isinstance(module, RangedParameters | Fitted | Graph)
     }
     return _as_json(found)
 

@@ -1,0 +1,103 @@
+"""Where attention is directed, and the normalization model of attention (Reynolds & Heeger 2009)."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from divnorm.spatial.filters import as_tensor
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A Gaussian field about a place, an orientation, or both. It is flat along whatever is left out."""
+
+    x: float | None = None
+    """In pixels from the left."""
+    y: float | None = None
+    """In pixels from the top."""
+    width: float = 12.0
+    """Its standard deviation in pixels."""
+    orientation: float | None = None
+    """In degrees anticlockwise from vertical."""
+    tuning: float = 20.0
+    """Its standard deviation in degrees."""
+    strength: float = 1.0
+    """Its peak."""
+
+    def __post_init__(self) -> None:
+        numbers = [x for x in vars(self).values() if x is not None]
+        if not (all(map(math.isfinite, numbers)) and self.width > 0 and self.tuning > 0 and self.strength >= 0):
+            raise ValueError(f"A cue takes finite numbers, a positive width and tuning, and a strength from 0: {self}.")
+
+    def field(self, orientations: Any, y: Any, x: Any) -> Tensor:
+        """Its values on a grid, as [orientations, y, x]."""
+
+        def bell(values: Any, centre: float | None, deviation: float, period: float | None = None) -> Tensor:
+            offset = torch.as_tensor(values, dtype=torch.float32) - (centre or 0)
+            offset = offset if period is None else (offset + period / 2) % period - period / 2
+            return torch.ones_like(offset) if centre is None else (-0.5 * (offset / deviation).square()).exp()
+
+        place = bell(y, self.y, self.width)[:, None] * bell(x, self.x, self.width)
+        return self.strength * bell(orientations, self.orientation, self.tuning, 180)[:, None, None] * place
+
+    def seen_from(self, left: float, top: float) -> Self:
+        """The same cue, in a part of the image that begins there."""
+        return replace(self, x=None if self.x is None else self.x - left, y=None if self.y is None else self.y - top)
+
+
+class ReynoldsHeeger(nn.Module):
+    """R = A E / (s * (A E) + σ), where E = e * stimulus, and A = 1 + attention.
+
+    A stimulus is [..., orientations, y, x], with orientations spread evenly over 180°. An axis of length 1 is not
+    pooled over. The kernels e and s are Gaussians of unit sum, and the stimulus is zero past its edges.
+
+    Args:
+        excitatory, suppressive: The standard deviations of e and s over space, in pixels.
+        excitatory_tuning, suppressive_tuning: Those over orientation, in degrees.
+        sigma: σ.
+    """
+
+    def __init__(
+        self,
+        excitatory: float = 5.0,
+        suppressive: float = 20.0,
+        *,
+        excitatory_tuning: float = 30.0,
+        suppressive_tuning: float = 180.0,
+        sigma: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        self.excitatory, self.suppressive, self.sigma = excitatory, suppressive, sigma
+        self.excitatory_tuning, self.suppressive_tuning = excitatory_tuning, suppressive_tuning
+        if not all(0 < x < math.inf for x in (excitatory, suppressive, excitatory_tuning, suppressive_tuning, sigma)):
+            raise ValueError("The widths, the tunings and sigma must all be positive and finite.")
+
+    def forward(self, stimulus: Any, cue: Cue | Tensor | None = None) -> Tensor:
+        """The responses, in the stimulus's shape. Attention is a cue, or any field that broadcasts against it."""
+        drive = as_tensor(stimulus)
+        if drive.dim() < 3 or not drive.is_floating_point() or not (drive >= 0).all():
+            raise ValueError("The stimulus must be [..., orientations, y, x], in floats from 0 up, such as contrasts.")
+        count, height, width = drive.shape[-3:]
+        if isinstance(cue, Cue):
+            cue = cue.field(torch.arange(count) * 180 / count, range(height), range(width))
+        drive = _pooled(drive, self.excitatory, self.excitatory_tuning)
+        drive = drive if cue is None else drive * (1 + as_tensor(cue).to(drive))
+        return drive / (_pooled(drive, self.suppressive, self.suppressive_tuning) + self.sigma)
+
+
+def _pooled(drive: Tensor, width: float, tuning: float) -> Tensor:
+    """By Fourier transforms in float64, since their rounding must stay far below σ."""
+    from scipy.fft import next_fast_len
+
+    pooled = drive.double()
+    for axis, deviation in (-3, tuning * drive.shape[-3] / 180), (-2, width), (-1, width):
+        if (length := drive.shape[axis]) > 1:
+            period = length if axis == -3 else next_fast_len(length + 2 * math.ceil(8 * deviation), real=True)
+            steps = torch.arange(period, dtype=torch.float64, device=drive.device)
+            kernel = (-0.5 * (steps.minimum(period - steps) / deviation).square()).softmax(0)
+            spectrum = torch.fft.rfft(pooled.movedim(axis, -1), period) * torch.fft.rfft(kernel).real
+            pooled = torch.fft.irfft(spectrum, period)[..., :length].movedim(-1, axis)
+    return pooled.clamp_min(0).to(drive.dtype)

@@ -1,0 +1,174 @@
+"""`dn.Lattice`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from divnorm.errors import DataError
+from divnorm.spatial.attention import Cue
+from divnorm.spatial.estimation import ordinary_torch
+from divnorm.spatial.filters import ORIENTATIONS, Filters, luminance
+from divnorm.spatial.fitted import Fitted
+from divnorm.spatial.lattice import sites, top_down
+from divnorm.spatial.lattice.density import Basis, Parameters
+from divnorm.spatial.lattice.fitting import fit_parameters
+from divnorm.spatial.lattice.sampler import Chains, Means, starting_points
+from divnorm.spatial.sampling import generator_for
+
+Cues = Cue | Sequence[Cue] | None
+
+MOST_PIXELS = 4_000_000
+_MIXERS_AT_A_TIME = 1 << 16  # over images and chains
+
+
+class Lattice(Fitted):
+    """A GSM for each orientation at each site of 6x6 pixels, with a gate between every two neighbouring mixers.
+
+    Attributes:
+        covariance: C, for each orientation.
+        gate_prior: The shape and the rate of the gates along stripes, across them, of oblique filters, and between
+            orientations.
+        mixer_prior: p and c, for cardinal and for oblique filters.
+    """
+
+    covariance: Tensor
+    gate_prior: Tensor
+    mixer_prior: Tensor
+
+    def __init__(self, *, filters: Filters | None = None) -> None:
+        super().__init__(filters or Filters())
+        for name, value in zip(("covariance", "gate_prior", "mixer_prior"), _initial_parameters(), strict=True):
+            self.register_buffer(name, value)
+
+    @ordinary_torch(gradients=True)
+    def fit(
+        self, images: Any, *, steps: int = 800, seed: int = 0, progress: Callable[[float], None] | None = None
+    ) -> Self:
+        """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random."""
+        filters, generator = self.filters or Filters(), generator_for(seed)
+        pixels = self._pixels(images, least=3 * sites.SITE)
+        if pixels.dim() != 3 or pixels.shape[1] != pixels.shape[2] or len(pixels) < 8 or steps < 1:
+            raise ValueError("Fitting takes at least 8 square images as [n, side, side], and at least one step.")
+        if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
+            raise DataError("All these images are blank. Give pictures with some contrast.")
+        parts = pixels[torch.randperm(len(pixels), generator=generator)].tensor_split(8)
+        pixels = torch.cat([(x.flip(2) if i % 2 else x).rot90(i // 2, (1, 2)) for i, x in enumerate(parts)])
+        pixels += float(filters.noise) * torch.randn(pixels.shape, generator=generator, dtype=pixels.dtype).to(pixels)
+        start = Parameters(*(x.to(pixels.device) for x in _initial_parameters()))
+        self.covariance, self.gate_prior, self.mixer_prior = fit_parameters(
+            sites.coefficients(filters, pixels), sites.noise_covariance(filters), start, steps, generator, progress
+        )
+        self.notes, self.is_fitted = {"pieces": len(pixels), "steps": steps, "seed": seed}, True
+        return self
+
+    @ordinary_torch()
+    def infer(
+        self,
+        images: Any,
+        *,
+        cue: Cues = None,
+        relevance: Cues = None,
+        sweeps: int = 200,
+        chains: int = 4,
+        seed: int = 0,
+    ) -> xr.Dataset:
+        """Posterior means for an image, or for [n, height, width], with all its mixers and gates inferred jointly.
+
+        Args:
+            cue: Sets attention. At a strength of 1, it adds to each gate as much as a fully open one has.
+            relevance: Says what matters to the task. Attention is then inferred, and goes where the image has that.
+            sweeps: For each of the `chains`, after half as many to warm up.
+
+        Returns:
+            By filter position (y, x): the `response` of each orientation, its Monte Carlo `error`, and `salience`.
+            By site (row, column) and orientation: the `mixer`'s geometric mean, `attention`, and the openness of
+            `gate_right`, `gate_below` and `gate_next`, which leads to the next orientation.
+        """
+        filters, pixels = self._front_end(), self._pixels(images, least=sites.SITE)
+        if sweeps < 2 or chains < 2:
+            raise ValueError("Inference needs at least 2 sweeps and 2 chains.")
+        batch = pixels.view(-1, *pixels.shape[-2:])
+        rows, columns = map(sites.centres, batch.shape[1:])
+        cued, relevant = (_field(x, rows, columns, pixels.device) for x in (cue, relevance))
+        parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
+        basis, found = Basis.of(parameters.covariance, sites.noise_covariance(filters)), []
+        for part in batch.split(math.ceil(_MIXERS_AT_A_TIME / (4 * len(rows) * len(columns) * chains))):
+            k, generator = sites.coefficients(filters, part), generator_for(seed)
+            y, cost = basis.inward(k), None if relevant is None else top_down.cost(k, float(filters.noise), relevant)
+            sampler = Chains(parameters, basis, y, starting_points(basis, y, chains, generator), generator, cued, cost)
+            for _ in range(sweeps // 2):
+                sampler.sweep()
+            found.append(_summary(sampler.means(sweeps), basis, y))
+        arrays = [torch.cat(x).cpu().numpy() for x in zip(*found, strict=True)]
+        dataset = _labelled(arrays, *batch.shape[1:])
+        return dataset if pixels.dim() == 3 else dataset.isel(image=0)
+
+    def respond(self, images: Any, **options: Any) -> Tensor:
+        """The responses [n, 4] in the middle of [n, height, width] images, as protocols need. See `infer`."""
+        response = self.infer(images, **options).response
+        middle = {axis: (side - 1) / 2 for axis, side in zip("yx", np.shape(images)[-2:], strict=True)}
+        return torch.tensor(response.sel(middle, method="nearest").values, device=self.covariance.device)
+
+    def forward(self, images: Any) -> Tensor:
+        return self.respond(images)
+
+    def _pixels(self, images: Any, least: int) -> Tensor:
+        shape = list(np.shape(images))
+        if len(shape) not in (2, 3) or not shape[0] or min(shape[-2:]) < least:
+            raise ValueError(f"Images must be [height, width] or [n, height, width], from {least} px, not {shape}.")
+        if shape[-2] * shape[-1] > MOST_PIXELS:
+            raise ValueError(f"One lattice takes up to {MOST_PIXELS:,} pixels. For more, dn.respond works in tiles.")
+        return luminance(images).to(self.covariance.device).contiguous()
+
+
+def _initial_parameters() -> Parameters:
+    gates, mixers = [[1.0] * len(sites.KINDS), [0.2] * len(sites.KINDS)], [[0.2] * 2, [5.0] * 2]
+    return Parameters(
+        torch.eye(8, dtype=torch.float64).repeat(4, 1, 1),
+        *(torch.tensor(x, dtype=torch.float64) for x in (gates, mixers)),
+    )
+
+
+def listed(cues: Cues) -> list[Cue]:
+    every = [] if cues is None else list(cues) if isinstance(cues, list | tuple) else [cues]
+    if not all(isinstance(cue, Cue) for cue in every):
+        raise TypeError(f"Give a dn.Cue or a list of them, as in dn.Cue(x=40, y=25), not {cues!r}.")
+    return every  # type: ignore[return-value]
+
+
+def _field(cues: Cues, rows: Any, columns: Any, device: torch.device) -> Tensor | None:
+    fields = [cue.field(ORIENTATIONS, rows, columns) for cue in listed(cues)]
+    return torch.stack(fields).sum(0).to(device) if fields else None
+
+
+def _summary(means: Means, basis: Basis, y: Tensor) -> list[Tensor]:
+    g = basis.outward(means.gains * y[:, None])
+    error = sites.amplitudes(g.std(1) / math.sqrt(g.shape[1]))
+    gates = means.gates.mean(1)
+    gates[:, 0, ..., -1] = gates[:, 1, :, -1] = math.nan
+    return [
+        sites.amplitudes(g.mean(1)),
+        error,
+        means.u.mean((1, 2)).exp(),
+        means.attention.mean((1, 2)),
+        *gates.unbind(1),
+    ]
+
+
+def _labelled(arrays: list[Any], height: int, width: int) -> xr.Dataset:
+    fine, coarse = ("image", "orientation", "y", "x"), ("image", "orientation", "row", "column")
+    names = {
+        **dict.fromkeys(("response", "error"), fine),
+        **dict.fromkeys(("mixer", "attention", "gate_right", "gate_below", "gate_next"), coarse),
+    }
+    y, x, rows, columns = (place(side) for place in (sites.positions, sites.centres) for side in (height, width))
+    dataset = xr.Dataset(
+        {name: (axes, values) for (name, axes), values in zip(names.items(), arrays, strict=True)},
+        {"orientation": list(ORIENTATIONS), "y": y, "x": x, "row": rows, "column": columns},
+    )
+    return dataset.assign(salience=(("image", "y", "x"), arrays[0].max(1)))

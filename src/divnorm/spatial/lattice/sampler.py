@@ -1,0 +1,103 @@
+"""Metropolis within Gibbs. Mixers of one colour are independent given the others, so they all move at once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm.spatial.lattice import top_down
+from divnorm.spatial.lattice.density import Basis, Evidence, Parameters, Prior
+from divnorm.spatial.lattice.sites import halves, joined
+from divnorm.spatial.third_order.weighing import run
+
+_REACHES = (1.2, 0.5)  # of the proposals for u at each visit: for a faint site, and for a clear one
+
+
+class Means(NamedTuple):
+    """Each is [images, chains, features, orientations, rows, columns]."""
+
+    u: Tensor
+    gains: Tensor
+    gates: Tensor
+    """The openness of those to the right, below, and to the next orientation."""
+    attention: Tensor
+
+
+class Chains:
+    """Over the posteriors of y [images, 8, orientations, rows, columns]. Images share their random numbers.
+
+    Attributes:
+        u, a: For each half, [images, chains, mixers].
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        basis: Basis,
+        y: Tensor,
+        u: Tensor,
+        generator: torch.Generator,
+        cue: Tensor | None = None,
+        cost: Tensor | None = None,
+    ) -> None:
+        """`u` is where they start. Attention is the `cue`, plus what is inferred if it has a `cost`."""
+        self.shape, self.generator = (y.shape[-2], y.shape[-1]), generator
+        self.halves = halves(*self.shape, y.device)
+        self.u = [half.of(u) for half in self.halves]
+        self.tables = [parameters.prior(half)[:, None, None] for half in self.halves]
+        self.evidence = [
+            Evidence(half.of(y).square().transpose(0, 1)[:, :, None].contiguous(), variances[:, None, None])
+            for half in self.halves
+            for variances in [basis.variances.T[:, half.orientation].float()]
+        ]
+        self.cues = [half.of(y.new_zeros(y.shape[2:]) if cue is None else cue)[None, None] for half in self.halves]
+        self.costs = None if cost is None else [half.of(cost)[:, None] for half in self.halves]
+        self.a = list(self.cues)
+        self._shifts = [self._shift(colour) for colour in range(2)]
+
+    def prior(self, colour: int) -> Prior:
+        return Prior.of(self.halves[colour].around(self.u[1 - colour]), self._shifts[colour], self.tables[colour])
+
+    def sweep(self) -> list[Tensor]:
+        """Move every variable. For each half, this returns what `_move` does."""
+        results = []
+        for colour, own in enumerate(self.u):
+            shape = 2 * len(_REACHES) + (self.costs is not None), 1, *own.shape[1:]
+            uniform = torch.rand(shape, generator=self.generator, dtype=torch.float32).to(own.device)
+            prior = self.prior(colour)
+            if self.costs is not None:
+                self.a[colour] = self.cues[colour] + top_down.draw(self.costs[colour], prior, own[None], uniform[-1])
+                self._shifts[colour] = self._shift(colour)
+            inputs = own[None], prior.neighbours, self._shifts[colour], self.tables[colour], *self.evidence[colour]
+            results.append(run(_move, None, (), (*inputs, uniform[: 2 * len(_REACHES)])))
+            self.u[colour] = results[-1][0]
+        return results
+
+    def means(self, sweeps: int) -> Means:
+        totals, attention = self.sweep(), [a.clone() for a in self.a]
+        totals = [total.clone() for total in totals]
+        for _ in range(sweeps - 1):
+            torch._foreach_add_([*totals, *attention], [*self.sweep(), *self.a])
+        parts = [torch.cat([x, a.expand_as(x[:1])]) for x, a in zip(totals, attention, strict=True)]
+        return Means(*(joined(parts, *self.shape) / sweeps).movedim(0, 2).split([1, 8, 3, 1], 2))
+
+    def _shift(self, colour: int) -> Tensor:
+        return (self.a[colour] + self.halves[colour].around(self.a[1 - colour])) / 2
+
+
+def starting_points(basis: Basis, y: Tensor, chains: int, generator: torch.Generator) -> Tensor:
+    """[images, chains, orientations, rows, columns]: scattered about each mixer's own estimate."""
+    alone = 0.5 * ((1 + y.square()) / basis.variances.T[..., None, None].float()).mean(1, keepdim=True).log()
+    return alone + 0.5 * torch.randn(chains, *y.shape[2:], generator=generator, dtype=y.dtype).to(y.device)
+
+
+def _move(_: None, u: Tensor, *inputs: Tensor) -> Tensor:
+    """The next u, its gains, and the openness of its first three gates."""
+    prior, evidence, uniform = Prior.of(*inputs[:3]), Evidence(*inputs[3:5]), inputs[5]
+    present = prior.log_density(u) + evidence.log_likelihood(u)
+    for reach, (step, chance) in zip(_REACHES, uniform.split(2), strict=True):
+        proposal = u + reach * (2 * step - 1)
+        proposed = prior.log_density(proposal) + evidence.log_likelihood(proposal)
+        accepted = chance < (proposed - present).exp()
+        u, present = proposal.where(accepted, u), proposed.where(accepted, present)
+    return torch.cat([u, evidence.gains(u), prior.openness(u)[:3]])

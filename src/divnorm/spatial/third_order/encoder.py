@@ -1,0 +1,92 @@
+"""Amortized inference: a small network that learns to give what a third-order model's sampler would."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from divnorm.spatial.estimation import ordinary_torch
+from divnorm.spatial.filters import Filters
+from divnorm.spatial.sampling import generator_for
+from divnorm.spatial.third_order.model import ThirdOrder
+
+_WIDTH, _BATCH = 96, 512
+_ROUGHLY = 0.05  # the targets' tolerance: their errors average out, if few share a seed
+_PER_SEED = 128
+
+
+def features(forms: Tensor, sizes: list[int]) -> Tensor:
+    """The quadratic forms on scales that suit a network. The first are half of each mixer's estimate of log v."""
+    gates = len(sizes) - 1
+    own, centre, surround, cross = forms.split([gates + 1, gates, gates, gates])
+    alone = 0.5 * (own / own.new_tensor(sizes)[:, None]).log()
+    return torch.cat(
+        [alone / 2, (centre / own[0]).log(), (surround / own[1:]).log(), cross / (centre * surround).sqrt()]
+    )
+
+
+class Amortized:
+    """A model's responses and gates from an `encoder`, which reads the forms that the noise would give on average."""
+
+    def __init__(self, model: ThirdOrder, encoder: nn.Module) -> None:
+        self.model, self.encoder, self.density = model, encoder, model.density()
+        filters: Filters = model._front_end()
+        flat = filters.kernels.flatten(1).double()
+        self.noise = float(filters.noise)
+        self.floor = self.density.forms(model.split(self.noise * flat.T)).sum(1, keepdim=True).float()
+
+    def __call__(self, k: Tensor) -> Tensor:
+        """[n, 4 + gates], as `estimate` gives with `gates`, for float32 coefficients [n, size]."""
+        return self.decode(*self.inputs(k))
+
+    def inputs(self, k: Tensor) -> tuple[Tensor, Tensor]:
+        """What the encoder reads, and the responses if the centre's mixer stood alone."""
+        read = features(self.density.forms(self.model.split(k)) + self.floor, self.density.sizes)
+        amplitudes = torch.hypot(k[:, 0:8:2], k[:, 1:8:2])
+        clarity = amplitudes / (amplitudes + 2 * self.noise)
+        return torch.cat([read.T, clarity], 1), amplitudes * (-2 * read[0, :, None]).exp()
+
+    def decode(self, inputs: Tensor, alone: Tensor) -> Tensor:
+        output = self.encoder(inputs)
+        return torch.cat([alone * output[:, :4].exp(), output[:, 4:].sigmoid()], 1)
+
+
+@ordinary_torch(gradients=True)
+def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callable[[float], None]) -> nn.Sequential:
+    """Regress on rough samples of the posteriors. Half of the `progress` is the sampling."""
+    parts, targets = patches.split(_PER_SEED), []
+    for number, part in enumerate(parts):
+        options = {"tolerance": _ROUGHLY, "absolute_tolerance": _ROUGHLY * model.response_scale}
+        targets.append(model.estimate(part, gates=True, seed=seed * len(parts) + number, **options).value)
+        progress((number + 1) / len(parts) / 2)
+    wanted, gates, generator = torch.cat(targets), len(model.groups) - 1, generator_for(seed)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(generator.initial_seed())
+        sizes = [4 * gates + 5, _WIDTH, _WIDTH, _WIDTH]
+        hidden = [x for size in sizes[:-1] for x in (nn.Linear(size, _WIDTH), nn.SiLU())]
+        encoder = nn.Sequential(*hidden, nn.Linear(_WIDTH, 4 + gates)).to(wanted)
+    amortized = Amortized(model, encoder)
+    inputs, alone = amortized.inputs(model._front_end()(patches).float())
+    scales = torch.cat([wanted[:, :4] + 0.1 * model.response_scale, torch.ones_like(wanted[:, 4:])], 1)
+    # The inputs are whitened for the descent, and that is folded into the first layer afterwards.
+    mean, spread = inputs.mean(0), torch.cov(inputs.T) + 1e-4 * torch.eye(inputs.shape[1]).to(inputs)
+    whitening = torch.linalg.inv(torch.linalg.cholesky(spread))
+    inputs, steps = (inputs - mean) @ whitening.T, len(patches) // 5
+
+    optimizer = torch.optim.Adam(encoder.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps, pct_start=0.1)
+    for step in range(steps):
+        batch = torch.randint(len(inputs), (_BATCH,), generator=generator)
+        error = (amortized.decode(inputs[batch], alone[batch]) - wanted[batch]) / scales[batch]
+        optimizer.zero_grad()
+        functional.smooth_l1_loss(error, torch.zeros_like(error), beta=0.02).backward()
+        optimizer.step()
+        schedule.step()
+        progress(0.5 + (step + 1) / steps / 2)
+    first = encoder.requires_grad_(False)[0]
+    assert isinstance(first, nn.Linear)
+    first.weight.copy_(first.weight @ whitening)
+    first.bias -= first.weight @ mean
+    return encoder.eval()
