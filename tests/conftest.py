@@ -1,11 +1,17 @@
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -27,3 +33,49 @@ def launches(monkeypatch):
     monkeypatch.setattr(simd, "launch", spy)
     monkeypatch.setattr(sys.modules["divnorm.simd.samplewise"], "launch", spy)
     return calls
+
+
+@pytest.fixture
+def triton_launches(monkeypatch):
+    """The name of each Triton kernel that is launched."""
+    from divnorm.scan.gpu import launch
+
+    names, run = [], launch._run
+
+    def spy(function, *arguments):
+        names.append(function.__name__)
+        return run(function, *arguments)
+
+    monkeypatch.setattr(launch, "_run", spy)
+    return names
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Every device gets the GPU's kernels, and Triton's interpreter runs them."""
+    tl = pytest.importorskip("triton.language")
+    from divnorm.scan import dispatch
+    from divnorm.scan.gpu import launch
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # Triton's own sum chose the compiler when it was imported, which other tests need.
+    monkeypatch.setattr(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
+    monkeypatch.setattr(dispatch, "kernels_on", lambda device: "gpu")
+    launch._written.cache_clear()
+    with np.errstate(all="ignore"):
+        yield
+    launch._written.cache_clear()
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """A device that runs the GPU's kernels."""
+    from divnorm.scan import dispatch
+
+    if request.param == "interpreter":
+        request.getfixturevalue("interpreter")
+        return torch.device("cpu")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    device = torch.device("cuda", torch.cuda.current_device())
+    assert dispatch.kernels_on(device) == "gpu"
+    return device

@@ -28,7 +28,10 @@ def with_gradients(output, *sources):
     """An output and its gradients, under weights that are the same on every call."""
     weights = torch.randn(output.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
     wanted = [x for x in sources if x.requires_grad]
-    return [output, *torch.autograd.grad(output, wanted, weights.to(output.dtype), materialize_grads=True)]
+    return [
+        output,
+        *torch.autograd.grad(output, wanted, weights.to(output.dtype).to(output.device), materialize_grads=True),
+    ]
 
 
 def assert_same(actual, expected, tolerance=1e-9):

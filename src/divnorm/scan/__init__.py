@@ -1,9 +1,9 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
-from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop
+from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply
 from divnorm.scan.elementwise import elementwise
 from divnorm.scan.frames import Frames, channels_last
-from divnorm.scan.fused import fused
+from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.pooled_convolution import can_max_pool, max_pool, pooled_convolution
@@ -29,4 +29,6 @@ __all__ = [
     "pooled_convolution",
     "program_for",
     "reference_loop",
+    "scans_apply",
+    "working_type",
 ]

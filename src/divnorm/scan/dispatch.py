@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
+from divnorm.scan.gpu.launch import can_launch
+
 _Result = TypeVar("_Result")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _reference: ContextVar[bool] = ContextVar("reference", default=False)
 
 
@@ -22,21 +25,34 @@ def reference_loop() -> Iterator[None]:
         _reference.reset(token)
 
 
+def kernels_on(device: torch.device) -> Literal["cpu", "gpu"] | None:
+    """Which kernels a device has. Only NVIDIA's GPUs have any."""
+    if device.type == "cpu":
+        return "cpu"
+    return "gpu" if device.type == "cuda" and torch.version.hip is None and can_launch(device) else None
+
+
 def kernels_apply(*tensors: Tensor) -> bool:
-    """Whether these are ordinary CPU tensors, and nothing needs to see each of torch's operations."""
+    """Whether the kernels that only the CPU has can take these."""
+    return tensors[0].is_cpu and scans_apply(*tensors) and kernels_on(tensors[0].device) == "cpu"
+
+
+def scans_apply(first: Tensor, *others: Tensor) -> bool:
+    """Whether these are ordinary tensors on one device with kernels, and nothing needs to see torch's operations."""
     return (
         not torch.compiler.is_compiling()
         and not _reference.get()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
-        and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() for x in tensors)
+        and all(type(x) in _ORDINARY and x.device == first.device and x.numel() for x in (first, *others))
+        and kernels_on(first.device) is not None
     )
 
 
 def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
     """Call `function`, hidden from `torch.compile`, which would trade the kernels for an unrolled loop."""
-    if torch.compiler.is_dynamo_compiling() and sequence.is_cpu:
+    if torch.compiler.is_dynamo_compiling() and (sequence.is_cpu or sequence.is_cuda):
         from divnorm.scan import compiler
 
         if not compiler.needs_one_graph():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from divnorm.scan.dispatch import kernels_apply
+from divnorm.scan.dispatch import scans_apply
 from divnorm.scan.frames import Frames
 from divnorm.scan.fused import fused
 from divnorm.scan.programs import program_for
@@ -17,7 +17,7 @@ def elementwise(function: Callable[..., Tensor], x: Tensor, *parameters: Tensor)
     def step(drive: Tensor, state: Sequence[Tensor], given: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         return function(drive, *given), state
 
-    if kernels_apply(x, *parameters) and isinstance(
+    if scans_apply(x, *parameters) and isinstance(
         program := program_for(step, [0.0], len(parameters), x.dtype), Program
     ):
         return fused(step, program, Frames(x, len(x), 1), None, parameters)[0].rows

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from divnorm.scan import dispatch
 from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
 from divnorm.scan.frames import Frames, is_channels_last
+from divnorm.scan.gpu.sweep import Sweep as GpuSweep
 from divnorm.scan.loop import Step, loop
+from divnorm.scan.plan import Plan
 from divnorm.scan.pool import NO_POOL, Totals, Window
-from divnorm.scan.sweep import Plan, Sweep
+from divnorm.scan.sweep import Sweep
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.trace import Program
+
+
+def working_type(drive: Tensor) -> torch.dtype:
+    """A state in half precision would stop decaying, so it is kept in float32 at least."""
+    return torch.promote_types(drive.dtype, torch.float32)
 
 
 def fused(
@@ -35,7 +43,11 @@ def fused(
 
     With a convolution `before`, the frames are its input: already padded, and in no need of gradients.
     `in_place` may overwrite the frames. It goes with neither gradients nor any option that changes their shape.
+    The state and the parameters have the `working_type`. A GPU takes neither a convolution nor repeated rows.
     """
+    dtype, on_gpu = frames.rows.dtype, dispatch.kernels_on(frames.rows.device) == "gpu"
+    if not on_gpu:  # a GPU widens each number as it loads it
+        frames = frames._replace(rows=frames.rows.to(working_type(frames.rows)))
     # The kernels see each frame in the order of its memory, and convolve or pool with the channels last.
     moved = before is not None or window != NO_POOL or is_channels_last(frames.rows)
 
@@ -51,23 +63,26 @@ def fused(
         source = frames.rows
         convolution = ThinConvolution(tuple(source.shape[1:]), tuple(before.weight.shape), before.stride)
         filters = convolution.filters(before.weight, before.bias)
-    runs = torch.arange(len(source), device="cpu") if frames.runs is None else frames.runs
+    stacked = torch.stack(list(parameters)) if parameters else source.new_zeros(0, dtype=working_type(source))
+    stacked = stacked.view(len(stacked), *[1] * (source.dim() - stacked.dim()), *stacked.shape[1:])
+    initial = None if state is None else torch.stack([inward(x) for x in state], 1)
+    inputs = source, filters, inward(stacked), initial
     plan = Plan(
         program=program,
         convolution=convolution,
         frame=tuple(source.shape[1:]) if convolution is None else convolution.output,
         window=window,
-        rows=runs.view(frames.batch, frames.time),
+        batch=frames.batch,
+        time=frames.time,
+        runs=frames.runs,
         skipped=frames.time - 1 if last else 0,
         keep_state=keep_state,
         in_place=in_place,
         totals=totals,
+        has_gradients=torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs),
     )
-    stacked = torch.stack(list(parameters)) if parameters else source.new_zeros(0)
-    stacked = stacked.view(len(stacked), *[1] * (source.dim() - stacked.dim()), *stacked.shape[1:])
-    initial = None if state is None else torch.stack([inward(x) for x in state], 1)
-    response, final = _Scan.apply(_Job(step, plan), source, filters, inward(stacked), initial)
-    result = Frames(outward(response), frames.batch, frames.time - plan.skipped)
+    response, final = _Scan.apply(_Job(step, plan, GpuSweep if on_gpu else Sweep), *inputs)
+    result = Frames(outward(response).to(dtype), frames.batch, frames.time - plan.skipped)
     return result, [outward(final[:, i]) for i in range(len(program.rest))] if keep_state else None
 
 
@@ -75,32 +90,35 @@ def fused(
 class _Job:
     step: Step
     plan: Plan
+    sweep: Any
 
     def plain(self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None) -> list[Tensor]:
         """The same function as `_Scan`, in operations that autograd can differentiate any number of times."""
         plan = self.plan
-        drive = (source if plan.convolution is None else plan.convolution.plain(source, filters))[plan.rows]
+        rows = source.to(parameters.dtype) if plan.convolution is None else plan.convolution.plain(source, filters)
+        drive = rows.unflatten(0, (plan.batch, plan.time)) if plan.runs is None else rows[plan.runs]
         rest = [torch.full_like(drive[:, 0], value) for value in plan.program.rest]
         response, final = loop(self.step, drive, rest if initial is None else initial.unbind(1), [*parameters])
         response = response[:, plan.skipped :].flatten(0, 1)
         if plan.window != NO_POOL:
             response = functional.max_pool2d(response.movedim(-1, 1), plan.window).movedim(1, -1)
-        return [response, torch.stack(list(final), 1)]
+        return [response.to(source.dtype), torch.stack(list(final), 1)]
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: _Job, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         ctx.job = job
-        ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        return Sweep(job.plan, *inputs).forward()
+        response, final, kept = job.sweep(job.plan, *inputs).forward()
+        ctx.save_for_backward(*inputs, kept)
+        return response, final
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+        *inputs, kept = ctx.saved_tensors
         if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(inputs))
         if needs_plain_backward(*gradients):
             return None, *plain_gradients(ctx.job.plain, inputs, gradients)
-        return None, *Sweep(ctx.job.plan, *inputs).backward(gradients[0], gradients[1], ctx.needs_input_grad[1:])
+        return None, *ctx.job.sweep(ctx.job.plan, *inputs).backward(*gradients, ctx.needs_input_grad[1:], kept)

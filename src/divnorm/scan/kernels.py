@@ -1,13 +1,12 @@
 """CPU kernels that run a traced step over time, forward and backward, with a max-pool on its response."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from divnorm.scan.pool import maximum
+from divnorm.scan.replay import Replay
 from divnorm.scan.tiles import Slot, Tile, Variant, tiles
-from divnorm.scan.trace import Operand, Pass
 from divnorm.simd import Builder, Value
-from divnorm.simd.operations import apply
 
 
 def forward(k: Builder, variant: Variant, a: Any) -> None:
@@ -64,7 +63,7 @@ def _advance(tile: Tile, t: Value, from_page: Value | int, to_page: Value | int)
         responses = []
         for w in range(len(slot.units)):
             slot.prefetch(tile.drive, next_row, w)
-            response, *state = _Values(tile.k).run(tile.program.forward, slot.arguments(w, row, from_page))
+            response, *state = Replay(tile.k.zero).run(tile.program.forward, slot.arguments(w, row, from_page))
             for cell, value in zip(slot.state(to_page, w), state, strict=True):
                 cell.store(value)
             responses.append(response)
@@ -74,7 +73,7 @@ def _advance(tile: Tile, t: Value, from_page: Value | int, to_page: Value | int)
 def _step_back(slot: Slot, t: Value, row: Value, previous_row: Value, repeated: Value) -> None:
     """If the row is `repeated` by the next frame, it already holds a gradient to add to."""
     k, a, tile, program = slot.k, slot.a, slot.tile, slot.tile.program
-    states, values = len(program.rest), [_Values(k) for _ in slot.units]
+    states, values = len(program.rest), [Replay(k.zero) for _ in slot.units]
     responses = [known.run(program.forward, slot.arguments(w, row, t))[0] for w, known in enumerate(values)]
     _, winner = maximum(responses)
     pooled_grad = k.variable(k.zero)
@@ -99,20 +98,3 @@ def _step_back(slot: Slot, t: Value, row: Value, previous_row: Value, repeated: 
             target.store(total.value, slot.mask)
     for cell, value in zip(totals, sums, strict=True):
         cell.store(value)
-
-
-class _Values(dict[str, Value]):
-    """The named values of one unit's step."""
-
-    def __init__(self, k: Builder) -> None:
-        self.zero = k.zero
-
-    def run(self, code: Pass, inputs: Sequence[Value]) -> list[Value]:
-        self.update(zip(code.inputs, inputs, strict=True))
-        for result, name, operands, options, is_boolean in code.operations:
-            given = {key: self._read(x) for key, x in options}
-            self[result] = apply(self.zero, name, [*map(self._read, operands)], given, is_boolean)
-        return [self.zero.like(self._read(output)) for output in code.outputs]
-
-    def _read(self, operand: Operand) -> Any:
-        return self[operand] if isinstance(operand, str) else operand

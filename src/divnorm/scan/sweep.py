@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,31 +11,14 @@ from torch import Tensor
 
 from divnorm import simd
 from divnorm.scan import kernels
-from divnorm.scan.pool import NO_POOL, Totals, Window
+from divnorm.scan.plan import Plan
+from divnorm.scan.pool import NO_POOL, Window
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.tiles import Variant
-from divnorm.scan.trace import Program
 
 _TILE_VECTORS = 128  # of one frame: its state fits the first-level cache
 _FEWEST_VECTORS = 16  # shorter runs of memory defeat the prefetcher
 _TAPE_BYTES = 384 << 10  # the states of a tile at every frame fit the second-level cache
-
-
-class Plan(NamedTuple):
-    """All that defines a scan, apart from the tensors that can have gradients."""
-
-    program: Program
-    convolution: ThinConvolution | None
-    frame: tuple[int, ...]
-    """The shape of the drive: [height, width, channels] with a convolution or a pool, and otherwise any."""
-    window: Window
-    rows: Tensor
-    """[batch, time]: the row of the source that each frame shows."""
-    skipped: int
-    """How many of the first frames get no response."""
-    keep_state: bool
-    in_place: bool
-    totals: Totals | None
 
 
 class Sweep:
@@ -46,12 +29,10 @@ class Sweep:
     ) -> None:
         self.plan, self.source, self.filters, self.parameters = plan, source, filters, parameters
         self.dtype, self.lanes = source.dtype, simd.lanes_of(source.dtype)
-        (batch, time), window, units = plan.rows.shape, plan.window, math.prod(plan.frame)
+        batch, time, window, units = plan.batch, plan.time, plan.window, math.prod(plan.frame)
         is_image = window != NO_POOL or plan.convolution is not None
         height, width, channels = self.image = plan.frame if is_image else (1, 1, units)
-        self.output = (height // window.height, width // window.width, channels) if is_image else plan.frame
-        self.response_shape = (batch * (time - plan.skipped), *self.output)
-        self.state_shape = (batch, len(plan.program.rest), *plan.frame)
+        self.output, self.response_shape, self.state_shape = plan.output, plan.response_shape, plan.state_shape
 
         uniform = math.prod(parameters.shape[1:]) == 1
         absolute = plan.totals is not None and plan.totals.absolute
@@ -62,7 +43,7 @@ class Sweep:
             "source": simd.dense(source),
             "parameters": (parameters if uniform else parameters.expand(-1, *self.output)).contiguous(),
             "initial": None if initial is None else simd.dense(initial),
-            "rows": plan.rows,
+            "rows": torch.arange(batch * time, device="cpu") if plan.runs is None else plan.runs,
             "batch": batch,
             "time": time,
             "skipped": plan.skipped,
@@ -74,18 +55,18 @@ class Sweep:
             "channels": channels,
         }
 
-    def forward(self) -> tuple[Tensor, Tensor | None]:
-        """The response and the final state."""
+    def forward(self) -> tuple[Tensor, Tensor | None, None]:
+        """The response and the final state. It keeps nothing for `backward`."""
         response = self.arguments["source"] if self.plan.in_place else simd.empty(self.response_shape, self.dtype)
         final = simd.empty(self.state_shape, self.dtype) if self.plan.keep_state else None
         totals = self.plan.totals and self.source.new_zeros(self.shares, *self.plan.totals.sums.shape)
         self._launch(kernels.forward, pages=1, response=response, final=final, totals=totals)
         if self.plan.totals and totals is not None:
             torch.sum(totals, 0, out=self.plan.totals.sums)
-        return response, final
+        return response, final, None
 
     def backward(
-        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool]
+        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], kept: None
     ) -> list[Tensor | None]:
         """The gradients of source, filters, parameters and initial state. Sums over units are in float64."""
         source_grad = simd.empty(self.source.shape, self.dtype) if needed[0] else None
@@ -96,7 +77,7 @@ class Sweep:
         initial_grad = simd.empty(self.state_shape, self.dtype) if needed[3] else None
         self._launch(
             kernels.backward,
-            pages=self.plan.rows.shape[1] + 1,
+            pages=self.plan.time + 1,
             response_grad=self.source.new_zeros(self.response_shape)
             if response_grad is None
             else simd.dense(response_grad),
@@ -120,7 +101,7 @@ class Sweep:
         tile_size = self._tile_size(pages)
         scratch_size = tile_size * (pages * page + len(self.parameters) * self.lanes)
         if (convolution := self.plan.convolution) and self.filters is not None:
-            strip_size = self.plan.rows.shape[1] * self.plan.window.height * math.prod(self.image[1:])
+            strip_size = self.plan.time * self.plan.window.height * math.prod(self.image[1:])
             arguments |= {
                 "filters": simd.dense(self.filters),
                 "taps": _taps(convolution),
@@ -140,7 +121,7 @@ class Sweep:
             return len(self.slots) // self.output[0]
         fitting = _TAPE_BYTES // (pages * len(self.plan.program.rest) * self.lanes * self.dtype.itemsize)
         largest = math.ceil(min(max(fitting, _FEWEST_VECTORS), _TILE_VECTORS) / math.prod(self.plan.window))
-        fewest_tiles = self.shares if len(self.plan.rows) % self.shares else 1
+        fewest_tiles = self.shares if self.plan.batch % self.shares else 1
         return math.ceil(len(self.slots) / max(math.ceil(len(self.slots) / largest), fewest_tiles))
 
 

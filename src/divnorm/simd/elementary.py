@@ -17,7 +17,7 @@ class _Format(NamedTuple):
 
 
 def _format(x: Value) -> _Format:
-    return _Format(32, 23, 127, 7) if isinstance(x.element, ir.FloatType) else _Format(64, 52, 1023, 13)
+    return _Format(32, 23, 127, 7) if x.bits == 32 else _Format(64, 52, 1023, 13)
 
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -54,13 +54,15 @@ def _scaled(x: Value, n: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
+    if x.has_elementary:
+        return x.intrinsic("exp")
     n, p = _reduce(x)
     return _scaled(1 + p, n)
 
 
 def expm1(x: Value) -> Value:
     n, p = _reduce(x)
-    return p.where(n.equals(0), _scaled(1 + p, n) - 1)
+    return p.where(n.equals(0), exp(x) - 1)
 
 
 def tanh(x: Value) -> Value:
@@ -70,6 +72,8 @@ def tanh(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """With x = m 2^n and m near 1, log x = n ln 2 + 2 artanh((m - 1) / (m + 1))."""
+    if x.has_elementary:
+        return x.intrinsic("log")
     form = _format(x)
     bits = (x * math.sqrt(0.5)).convert("bitcast", ir.IntType(form.bits))
     n = ((bits >> form.mantissa) - (form.bias - 1)).convert("trunc", ir.IntType(32)).convert("sitofp", x.element)

@@ -1,4 +1,4 @@
-"""The elementwise operations that can be compiled, by their ATen names, as CPU vector code.
+"""The elementwise operations that can be compiled, by their ATen names, as vector code for the CPU or a GPU.
 
 Truth values are the numbers 0 and 1. Each entry treats NaN and ties as torch does.
 """

@@ -25,24 +25,21 @@ def call(code: Any, name: str, returns: Any, *arguments: Any) -> Any:
 
 def _arithmetic(real: str, whole: str, *, reflected: bool = False) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
-        operands = self.ir, self.like(other).ir
-        instruction = getattr(self.code, real if self.is_real else whole)
-        return Value(self.code, instruction(*(reversed(operands) if reflected else operands)))
+        left, right = (self.like(other), self) if reflected else (self, self.like(other))
+        return left.operate(real if self.is_real else whole, right)
 
     return method
 
 
 def _comparison(symbol: str) -> Callable[[Value, Value | float], Value]:
-    def method(self: Value, other: Value | float) -> Value:
-        real = self.code.fcmp_unordered if symbol == "!=" else self.code.fcmp_ordered
-        compare = real if self.is_real else self.code.icmp_signed
-        return Value(self.code, compare(symbol, self.ir, self.like(other).ir))
-
-    return method
+    return lambda self, other: self.compare(symbol, self.like(other))
 
 
 class Value:
     """An integer, a real number or a truth value, or a vector of them. Arithmetic is strict IEEE 754."""
+
+    has_elementary = False
+    """Whether `exp` and `log` are fast as intrinsics."""
 
     def __init__(self, code: Any, value: Any) -> None:
         self.code, self.ir = code, value
@@ -79,6 +76,18 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("This value is not known until the kernel runs: use `where` or `Builder.when`.")
+
+    @property
+    def bits(self) -> int:
+        """The size of a real number."""
+        return 32 if isinstance(self.element, ir.FloatType) else 64
+
+    def operate(self, instruction: str, other: Value) -> Value:
+        return Value(self.code, getattr(self.code, instruction)(self.ir, other.ir))
+
+    def compare(self, symbol: str, other: Value) -> Value:
+        real = self.code.fcmp_unordered if symbol == "!=" else self.code.fcmp_ordered
+        return Value(self.code, (real if self.is_real else self.code.icmp_signed)(symbol, self.ir, other.ir))
 
     def is_nan(self) -> Value:
         return self.differs(self)

@@ -79,9 +79,7 @@ def _adapt(
         return Fused(mechanism.run_fused(program, frames, frame, carry, **options), 1)
     if summary is None:
         return Fused(mechanism.run_fused(program, frames, frame, carry, window=window, **options), 2)
-    sums = torch.empty(
-        frames.batch * frames.time, frame[0], dtype=torch.promote_types(frames.rows.dtype, torch.float32)
-    )
+    sums = frames.rows.new_empty(frames.batch * frames.time, frame[0], dtype=scan.working_type(frames.rows))
     totals = scan.Totals(sums, absolute=summary == "magnitudes")
     pooled = mechanism.run_fused(program, frames, frame, carry, window=window, totals=totals, **options)
     taps.tap_output(mechanism, Frames(sums[..., None, None] / (frame[1] * frame[2]), frames.batch, frames.time))

@@ -102,7 +102,7 @@ class Mechanism(RangedParameters, Temporal):
         return {**super().settings(), "channel_dim": self.channel_dim, **({} if self.rectify else {"rectify": False})}
 
     def why_not_fused(self) -> str | None:
-        """Why the step runs on the reference loop on the CPU, or None if it has kernels."""
+        """Why the step runs on the reference loop on every device, or None if it has kernels."""
         program = self._program(torch.float32)
         return str(program) if isinstance(program, scan.NotFusable) else None
 
@@ -122,7 +122,7 @@ class Mechanism(RangedParameters, Temporal):
             in_place = carry.may_overwrite and not torch.is_grad_enabled()
             return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
 
-        dtype, shape = _working_type(drive), (drive.shape[0], *drive.shape[2:])
+        dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, dtype)
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
@@ -132,24 +132,24 @@ class Mechanism(RangedParameters, Temporal):
 
     def program(self, drive: Tensor) -> scan.Program | None:
         """The traced step for `run_fused`, if the kernels can take this drive."""
-        if not (drive.is_floating_point() and scan.kernels_apply(drive, *self.parameters(), *self.buffers())):
+        if not (drive.is_floating_point() and scan.scans_apply(drive, *self.parameters(), *self.buffers())):
             return None
-        program = self._program(_working_type(drive))
+        program = self._program(scan.working_type(drive))
         return program if isinstance(program, scan.Program) else None
 
     def run_fused(
         self, program: scan.Program, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any
     ) -> Frames:
         """Run on the kernels, with the options of `scan.fused`. `frame` is the shape of one frame of drive."""
-        dtype = _working_type(frames.rows)
+        dtype = scan.working_type(frames.rows)
         state = self._given_state(carry.state, (frames.batch, *frame), dtype)
-        widened, parameters = frames._replace(rows=frames.rows.to(dtype)), self._aligned(frame, dtype)
-        with torch.autocast("cpu", enabled=False):
+        parameters = self._aligned(frame, dtype)
+        with torch._C._DisableAutocast():
             response, final = scan.fused(
-                self._step, program, widened, state, parameters, keep_state=carry.wanted, **options
+                self._step, program, frames, state, parameters, keep_state=carry.wanted, **options
             )
         carry.state = final and self._packed(final)
-        return response._replace(rows=response.rows.to(frames.rows.dtype))
+        return response
 
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
@@ -242,8 +242,3 @@ class _Named:
 def _attributes_of_self(code: CodeType) -> set[str]:
     pairs = pairwise(dis.get_instructions(code))
     return {b.argval for a, b in pairs if b.opname == "LOAD_ATTR" and a.argval == code.co_varnames[0]}
-
-
-def _working_type(drive: Tensor) -> torch.dtype:
-    """A state in half precision would stop decaying, so it is kept in float32 at least."""
-    return torch.promote_types(drive.dtype, torch.float32)

@@ -51,7 +51,7 @@ class Sequential(nn.Sequential, Temporal):
         temporal = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
         held = dict(zip(temporal, divide(carry, len(temporal)), strict=True))
         carries = [held.get(position, carry) for position in range(len(layers))]
-        frames, fast = Frames.of(sequence), scan.kernels_apply(sequence)
+        frames, fast = Frames.of(sequence), scan.scans_apply(sequence)
         if fast and _can_skip_repeats(layers, sequence):
             frames = frames.without_repeats()
         # From this layer on, nothing looks at any frame but the last.
@@ -104,7 +104,12 @@ def _can_join_pool(tapped: list[nn.Module]) -> bool:
 
 
 def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
-    """Equal frames have different gradients, and there is nothing to gain without work before a mechanism."""
+    """Equal frames have different gradients, and there is nothing to gain without work before a mechanism.
+
+    On a GPU, the host would have to wait to learn how many differ.
+    """
+    if not scan.kernels_apply(sequence):
+        return False
     needs_gradient = sequence.requires_grad and torch.is_grad_enabled()
     return sequence.shape[1] > 1 and not needs_gradient and bool(layers) and kinds.is_repeatable(layers[0])
 

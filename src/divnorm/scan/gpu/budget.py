@@ -1,0 +1,67 @@
+"""How much of a scan one GPU thread takes on, so that it fits the registers and keeps the memory busy."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from divnorm.scan.trace import Program
+
+_WARP, _WARPS = 32, 4
+_TAPE_BYTES = 4 * 180  # of a thread's 255 registers, for what the backward pass holds of a segment. Forward: half
+_LONGEST_SEGMENT = 10
+_MOST_STEPS = 28  # written out in a segment: compiling takes time in proportion to their square
+_WIDEST_LOAD = 16  # bytes
+
+
+class Budget(NamedTuple):
+    segment: int
+    """Frames between two checkpoints."""
+    forward: int
+    backward: int
+    """How many neighbouring outputs a thread takes in each pass."""
+
+
+@lru_cache(maxsize=1024)
+def budget_for(program: Program, window: int, itemsize: int, time: int) -> Budget:
+    """Checkpoints cost bandwidth, so the registers go to long segments first, and to wide loads after that."""
+    frames = _TAPE_BYTES // (itemsize * (window * _held(program) + 1))
+    segment = math.ceil(time / math.ceil(time / max(min(frames, _LONGEST_SEGMENT, _MOST_STEPS // window), 1)))
+    forward = _TAPE_BYTES // (2 * itemsize * window * (segment + 2 * len(program.rest)))
+    return Budget(
+        segment, _power_below(min(forward, _WIDEST_LOAD // itemsize)), 2 if frames >= 2 * max(segment, 3) else 1
+    )
+
+
+@lru_cache(maxsize=1024)
+def tile_for(lines: int, columns: int, per_thread: int, *, summed_down: bool) -> tuple[tuple[int, int], int]:
+    """A tile's shape, and its warps. It is as wide as it can be without many idle threads in the last one.
+
+    A tile that is `summed_down` writes a share for each column, so it is as narrow as a full transaction allows.
+    """
+    size = _WARP * _WARPS * per_thread
+    across = min(_WARP if summed_down and lines > 1 else size, _power_above(columns))
+    while across > _WARP and lines > 1 and -columns % across > columns / 16:
+        across //= 2
+    down = min(size // across, _power_above(lines))
+    return (down, across), max(down * across // (_WARP * per_thread), 1)
+
+
+def _held(program: Program) -> int:
+    """How many of a frame's values the backward pass uses, apart from those that depend only on parameters."""
+    forward, states = program.forward, len(program.rest)
+    varying = set(forward.inputs[: 1 + states])
+    for operation in forward.operations:
+        if varying.intersection(operation.operands):
+            varying.add(operation.result)
+    # A state is counted once, as the output of the frame before.
+    names: dict[object, object] = dict(zip(forward.inputs[1:], forward.outputs[1:], strict=False))
+    used = {x for operation in program.backward.operations for x in operation.operands if x in varying}
+    return max(len({names.get(x, x) for x in used}), 1)
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _power_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()

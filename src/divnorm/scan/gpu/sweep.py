@@ -1,0 +1,113 @@
+"""Lays out the work and the memory for a scan on a GPU, and launches it. The host never waits for the device."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from divnorm.scan.gpu import kernels
+from divnorm.scan.gpu.budget import budget_for, tile_for
+from divnorm.scan.gpu.launch import launch
+from divnorm.scan.gpu.tiles import Tile, Variant
+from divnorm.scan.plan import Plan
+from divnorm.scan.pool import NO_POOL
+
+
+class Sweep:
+    """One pass of a scan with no convolution and no repeated rows, like the CPU's.
+
+    `source` may be in half precision. `parameters` is [count, ...], in the working type, to broadcast against a frame.
+    """
+
+    def __init__(self, plan: Plan, source: Tensor, filters: None, parameters: Tensor, initial: Tensor | None) -> None:
+        self.plan, self.source, self.parameters, self.dtype = plan, source.contiguous(), parameters, parameters.dtype
+        self.initial = None if initial is None else initial.contiguous()
+        self.varies, split = _layout(tuple(parameters.shape[1:]), plan.window != NO_POOL)
+        self.lines, self.columns = math.prod(plan.output[:split]), math.prod(plan.output[split:])
+        # The axes of the output over which the parameters are written out for the kernel.
+        self.spread = tuple(
+            size if self.varies == ("line" if axis < split else "column") else 1
+            for axis, size in enumerate(plan.output)
+        )
+        self.budget = budget_for(plan.program, math.prod(plan.window), self.dtype.itemsize, plan.time)
+        self.segments = math.ceil(plan.time / self.budget.segment)
+
+    def forward(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The response, the final state, and the checkpoints that `backward` needs."""
+        plan, kept = self.plan, self.segments - (self.initial is None)
+        response = self.source if plan.in_place else self.source.new_empty(plan.response_shape)
+        final = self.parameters.new_empty(plan.state_shape) if plan.keep_state else None
+        checkpoints = self.parameters.new_empty(kept, *plan.state_shape) if kept and plan.has_gradients else None
+        variant = self._variant(self.budget.forward)
+        totals = plan.totals and self.parameters.new_empty(plan.batch * plan.time, variant.tiles[0], self.columns)
+        self._launch(kernels.forward, variant, response=response, final=final, checkpoints=checkpoints, totals=totals)
+        if plan.totals and totals is not None:
+            torch.sum(totals, 1, out=plan.totals.sums)
+        return response, final, checkpoints
+
+    def backward(
+        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], kept: Tensor | None
+    ) -> list[Tensor | None]:
+        """The gradients of source, filters, parameters and initial state."""
+        plan, count = self.plan, len(self.parameters)
+        source_grad = torch.empty_like(self.source) if needed[0] else None
+        if source_grad is not None and plan.window != NO_POOL and not plan.window.covers(*plan.frame[:2]):
+            source_grad[:, plan.output[0] * plan.window.height :].zero_()
+            source_grad[:, :, plan.output[1] * plan.window.width :].zero_()
+        initial_grad = self.parameters.new_empty(plan.state_shape) if needed[3] else None
+        variant = self._variant(self.budget.backward)
+        down, across = variant.tiles
+        shares = plan.batch * {None: down * across, "line": across, "column": down}[self.varies]
+        sums = self.source.new_empty(shares, count, *self.spread, dtype=torch.float64) if needed[2] else None
+        self._launch(
+            kernels.backward,
+            variant,
+            checkpoints=kept,
+            response_grad=self.source.new_zeros(plan.response_shape)
+            if response_grad is None
+            else response_grad.contiguous(),
+            final_grad=None if final_grad is None else final_grad.contiguous(),
+            source_grad=source_grad,
+            parameter_grad=sums,
+            initial_grad=initial_grad,
+        )
+        parameter_grad = None if sums is None else sums.sum_to_size(self.parameters.shape).to(self.dtype)
+        return [source_grad, None, parameter_grad, initial_grad]
+
+    def _variant(self, per_thread: int) -> Variant:
+        plan, segment = self.plan, self.budget.segment
+        tile, warps = tile_for(self.lines, self.columns, per_thread, summed_down=self.varies == "column")
+        return Variant(
+            program=plan.program,
+            window=plan.window,
+            element=f"tl.float{8 * self.dtype.itemsize}",
+            lines=self.lines,
+            columns=self.columns,
+            units=math.prod(plan.frame),
+            width=0 if plan.window == NO_POOL else plan.frame[1],
+            tile=tile,
+            warps=warps,
+            varies=self.varies,
+            segment=segment,
+            ragged=plan.time % segment > 0,
+            last=plan.skipped > 0,
+            absolute=plan.totals is not None and plan.totals.absolute,
+        )
+
+    def _launch(self, kernel: Callable[[Tile], None], variant: Variant, **tensors: Tensor | None) -> None:
+        plan = self.plan
+        parameters = self.parameters.expand(-1, *self.spread).contiguous() if len(self.parameters) else None
+        inputs = {"source": self.source, "parameters": parameters, "initial": self.initial}
+        launch(kernel, variant, plan.batch * math.prod(variant.tiles), inputs | tensors, (plan.time, plan.skipped))
+
+
+@lru_cache(maxsize=256)
+def _layout(shape: tuple[int, ...], is_pooled: bool) -> tuple[Literal["line", "column"] | None, int]:
+    """With what parameters of this shape vary, and the first axis of a frame that belongs to the columns."""
+    varying = [axis for axis, size in enumerate(shape) if size > 1]
+    if not varying:
+        return None, 2 if is_pooled else 0
+    return ("column", varying[0]) if varying[-1] == len(shape) - 1 else ("line", varying[-1] + 1)

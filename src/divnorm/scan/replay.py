@@ -1,0 +1,25 @@
+"""Plays a traced step on symbolic values, which writes its code for the CPU or for a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from divnorm.scan.trace import Operand, Pass
+from divnorm.simd import Value
+from divnorm.simd.operations import apply
+
+
+class Replay(dict[str, Value]):
+    """The named values of one unit's step. `zero` has the working type."""
+
+    def __init__(self, zero: Value) -> None:
+        self.zero = zero
+
+    def run(self, code: Pass, inputs: Sequence[Value]) -> list[Value]:
+        self.update(zip(code.inputs, inputs, strict=True))
+        for result, name, operands, options, is_boolean in code.operations:
+            given = {key: self._read(x) for key, x in options}
+            self[result] = apply(self.zero, name, [*map(self._read, operands)], given, is_boolean)
+        return [self.zero.like(self._read(output)) for output in code.outputs]
+
+    def _read(self, operand: Operand) -> Any:
+        return self[operand] if isinstance(operand, str) else operand
