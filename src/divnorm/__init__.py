@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from divnorm.lab import audit as audit
     from divnorm.lab import record as record
     from divnorm.runs.image_fits import fit_images as fit_images
+    from divnorm.runs.image_maps import fit_encoder as fit_encoder
+    from divnorm.runs.image_maps import respond as respond
     from divnorm.runs.recording_fits import fit_recordings as fit_recordings
     from divnorm.runs.training import train as train
     from divnorm.scan import reference_loop as reference_loop
@@ -48,6 +50,7 @@ _HOMES = {
     **dict.fromkeys(("audit", "record"), "lab"),
     "fit_recordings": "runs.recording_fits",
     "fit_images": "runs.image_fits",
+    **dict.fromkeys(("fit_encoder", "respond"), "runs.image_maps"),
     "load": "store.models",
     "save": "store.models",
     "reference_loop": "scan",

@@ -5,7 +5,7 @@ from pathlib import Path
 from cyclopts import App
 
 import divnorm
-from divnorm.cli.app import Words, app
+from divnorm.cli.app import Flag, Words, app
 from divnorm.errors import RunError
 
 fit = App(name="fit", help="Fit a model to your own data.")
@@ -104,3 +104,46 @@ def audit(
     print(audit_file(model, sequences=sequences, seed=seed, out=out, **source))  # type: ignore[arg-type]
     if out:
         print(f"\nReport: {out / 'report.html'}")
+
+
+@app.command
+def respond(
+    *images: Path,
+    out: Path = Path("maps"),
+    model: str = "third-order-bsds500",
+    preview: Flag = False,
+    stride: int | None = None,
+    size: int | None = None,
+    cue: str | None = None,
+    relevance: str | None = None,
+    seed: int = 0,
+) -> None:
+    """Map the responses, gates and salience of photographs, as pictures and as arrays.
+
+    Args:
+        images: Files, or folders of them.
+        out: Each image gets a folder in this one.
+        model: A spatial model that dn.save wrote, or a shipped one. lattice-bsds500 infers the whole image jointly.
+        preview: Approximate the third-order model with a network, in seconds. Its error is measured and printed.
+        stride: Pixels between locations. By default 1 for a preview, and otherwise the least that gives at most
+            40,000 locations.
+        size: Shrink each image first, until its longer side has at most this many pixels.
+        cue: For a lattice, where to attend, as in x=120,y=80,width=20 or orientation=45.
+        relevance: For a lattice, what matters to the task, written like a cue. Attention is then inferred.
+        seed: Decides the sampler's random numbers.
+    """
+    from divnorm.runs.map_files import write_maps
+
+    cues = {name: _cue(text) for name, text in {"cue": cue, "relevance": relevance}.items() if text is not None}
+    write_maps(images, out, model, print, size=size, preview=preview, stride=stride, seed=seed, **cues)
+
+
+def _cue(text: str) -> "divnorm.Cue":
+    try:
+        pairs = (part.split("=") for part in text.lower().split(","))
+        return divnorm.Cue(**{name.strip(): float(value) for name, value in pairs})
+    except (TypeError, ValueError) as error:
+        raise RunError(
+            f"{text!r} is not a cue. Write NAME=NUMBER with commas between, for any of x, y, orientation, and a "
+            "positive width, tuning and strength."
+        ) from error

@@ -47,13 +47,13 @@ def sample_photographs() -> list[Path]:
     return [Path(str(resources.files("skimage.data") / name)) for name in names.split()]
 
 
-def read_image(path: str | os.PathLike[str], *, colour: bool = False) -> Tensor:
+def read_image(path: str | os.PathLike[str], *, colour: bool = False, most_pixels: int = MOST_PIXELS) -> Tensor:
     """An image as [height, width], or in `colour` as [3, height, width].
 
     It is upright, its transparent parts are mid-grey, and gamma is left as stored.
     """
     try:
-        pixels: NDArray[Any] = np.atleast_3d(_unit_range(_decode(Path(path))))
+        pixels: NDArray[Any] = np.atleast_3d(_unit_range(_decode(Path(path), most_pixels)))
     except Exception as error:  # each decoder fails in ways of its own
         raise DataError(f"{path} cannot be used: {error}. Mend or remove that file.") from error
     channels = pixels.shape[2]
@@ -99,7 +99,7 @@ def random_patches(
     return patches
 
 
-def _decode(path: Path) -> NDArray[Any]:
+def _decode(path: Path, most_pixels: int) -> NDArray[Any]:
     """The first frame as [height, width], or with a last axis of grey or RGB and then perhaps alpha.
 
     Pillow knows the most formats, but misreads or truncates many with more than eight bits.
@@ -110,9 +110,10 @@ def _decode(path: Path) -> NDArray[Any]:
         if header[:2] in (b"II", b"MM"):
             with tifffile.TiffFile(path) as file:
                 if np.max(file.pages.first.bitspersample) > 8:
+                    _check_size(file.pages.first.imagewidth, file.pages.first.imagelength, most_pixels)
                     return _deep_tiff(file.pages.first)
         image = Image.open(stream)
-        _check_size(*image.size)
+        _check_size(*image.size, most_pixels)
         if image.format == "PNG" and header[24] == 16:
             return _upright(imagecodecs.png_decode(path.read_bytes()), image.getexif().get(_ORIENTATION, 1))
         upright = ImageOps.exif_transpose(image)
@@ -124,7 +125,6 @@ def _decode(path: Path) -> NDArray[Any]:
 
 
 def _deep_tiff(page: Any) -> NDArray[Any]:
-    _check_size(page.imagewidth, page.imagelength)
     colours = {"MINISBLACK": 1, "MINISWHITE": 1, "RGB": 3}.get(page.photometric.name)
     if colours is None:
         raise ValueError(f"it is {page.photometric.name} with more than 8 bits, where only grey and RGB are read")
@@ -152,6 +152,6 @@ def _unit_range(pixels: NDArray[Any], bits: int | None = None) -> NDArray[np.flo
     return pixels.astype(np.float32)
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
-        raise ValueError(f"it has {width * height:,} pixels, and the limit is {MOST_PIXELS:,}")
+def _check_size(width: int, height: int, most: int) -> None:
+    if width * height > most:
+        raise ValueError(f"it has {width * height:,} pixels, and the limit is {most:,}")

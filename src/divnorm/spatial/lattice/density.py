@@ -1,8 +1,9 @@
-"""The lattice's density. For each site and orientation i, and each gate e between neighbours i and j:
+"""The lattice's density. For each site and orientation i, and each gate e between i and its neighbour j of the same
+orientation:
 
     k_i = v_i g_i + noise        g_i ~ N(0, C)        u_i = log v_i
     p(u, w | a) ∝ Π_i exp(p u_i - c v_i²)  Π_e Gamma(w_e; shape, rate) exp(-(w_e + shift_e) (u_i - u_j)² / 2)
-    shift_e = shape / rate × (a_i + a_j) / 2
+    shift_e = shape / rate × (floor + (a_i + a_j) / 2)
 
 The products w u u and a u u are the third-order terms. Given the mixers, a gate is Gamma distributed again, and g
 is Gaussian, so both are integrated out exactly. Tensors have their features on the first axis.
@@ -20,22 +21,22 @@ class Parameters(NamedTuple):
     covariance: Tensor
     """[orientations, 8, 8]"""
     gates: Tensor
-    """[shape and rate, kinds]"""
+    """[shape, rate and floor, kinds]"""
     mixers: Tensor
     """[p and c, cardinal and oblique]"""
 
     def prior(self, half: Half) -> Tensor:
         """The tables of a `Prior`, [14, mixers]. A gate that does not exist has a shape of zero."""
-        shape, rate = self.gates[:, half.kinds]
-        return torch.cat([shape * half.present, 1 / rate, self.mixers[:, half.orientation % 2]]).float()
+        shape, rate, floor = self.gates[:, half.kinds]
+        return torch.cat([shape * half.present, 1 / rate, floor, self.mixers[:, half.orientation % 2]]).float()
 
 
 class Prior(NamedTuple):
-    """Of some mixers, given their six neighbours."""
+    """Of some mixers, given their four neighbours."""
 
     neighbours: Tensor
-    attention: Tensor
-    """(a_i + a_j) / 2"""
+    shift: Tensor
+    """In units of shape / rate."""
     shape: Tensor
     scale: Tensor
     """1 / rate"""
@@ -44,19 +45,21 @@ class Prior(NamedTuple):
 
     @staticmethod
     def of(neighbours: Tensor, attention: Tensor, tables: Tensor) -> "Prior":
-        return Prior(neighbours, attention, *tables.split([6, 6, 1, 1]))
+        """`attention` is (a_i + a_j) / 2."""
+        shape, scale, floor, power, confinement = tables.split([4, 4, 4, 1, 1])
+        return Prior(neighbours, floor + attention, shape, scale, power, confinement)
 
     def strain(self, u: Tensor) -> Tensor:
         return 0.5 * self.scale * (u - self.neighbours).square()
 
     def log_density(self, u: Tensor) -> Tensor:
         strain = self.strain(u)
-        ties = (self.shape * ((1 + strain).log() + self.attention * strain)).sum(0, keepdim=True)
+        ties = (self.shape * ((1 + strain).log() + self.shift * strain)).sum(0, keepdim=True)
         return self.power * u - self.confinement * (2 * u).exp() - ties
 
     def openness(self, u: Tensor) -> Tensor:
-        """E[w + shift | u], over the E[w] of a gate between equal mixers."""
-        return 1 / (1 + self.strain(u)) + self.attention
+        """E[w + shift | u], over the E[w] between equal mixers."""
+        return 1 / (1 + self.strain(u)) + self.shift
 
 
 class Basis(NamedTuple):

@@ -18,7 +18,9 @@ from divnorm.spatial.lattice.sites import joined
 _SITES_AT_A_TIME = 10_000
 _SWEEPS = 4  # on each visit to an image
 _JITTER = 0.5  # of u
-_RATE = 0.05
+_LEARNING_RATE = 0.05
+# Eight coefficients tell u only to within 0.25. Stiffer gates make finer distinctions, and slow the sampler.
+_LEAST_RATE = 0.02
 
 
 def fit_parameters(
@@ -31,7 +33,7 @@ def fit_parameters(
 ) -> Parameters:
     """For coefficients [images, 8, orientations, rows, columns]. Only sites with all their neighbours count."""
     covariance, logs = start.covariance, [x.log().requires_grad_() for x in start[1:]]
-    optimizer = torch.optim.Adam(logs, _RATE, maximize=True)
+    optimizer = torch.optim.Adam(logs, _LEARNING_RATE, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     basis = Basis.of(covariance, noise)
     u, batches = starting_points(basis, basis.inward(k), 1, generator), list[Tensor]()
@@ -52,6 +54,8 @@ def fit_parameters(
         _contrast(parameters, chains, step % 2).backward()
         optimizer.step()
         schedule.step()
+        with torch.no_grad():
+            logs[0][1].clamp_(min=math.log(_LEAST_RATE))
         if progress is not None:
             progress((step + 1) / steps)
     return Parameters(covariance, *(x.detach().exp() for x in logs))
@@ -70,6 +74,6 @@ def _covariance(basis: Basis, y: Tensor, u: Tensor) -> Tensor:
 
 def _contrast(parameters: Parameters, chains: Chains, colour: int) -> Tensor:
     half, u = chains.halves[colour], chains.u[colour][None]
-    prior = Prior.of(*chains.prior(colour)[:2], parameters.prior(half)[:, None, None])
+    prior = Prior.of(chains.neighbours(colour), u.new_zeros(()), parameters.prior(half)[:, None, None])
     jitter = _JITTER * torch.randn(u.shape, generator=chains.generator, dtype=u.dtype).to(u.device)
     return functional.logsigmoid(prior.log_density(u) - prior.log_density(u + jitter))[..., half.present.all(0)].mean()

@@ -27,12 +27,11 @@ _MIXERS_AT_A_TIME = 1 << 16  # over images and chains
 
 
 class Lattice(Fitted):
-    """A GSM for each orientation at each site of 6x6 pixels, with a gate between every two neighbouring mixers.
+    """A GSM for each orientation at each site of 6x6 pixels, with gates to the same orientation next door.
 
     Attributes:
         covariance: C, for each orientation.
-        gate_prior: The shape and the rate of the gates along stripes, across them, of oblique filters, and between
-            orientations.
+        gate_prior: The shape, rate and floor of the gates along stripes, across them, and of oblique filters.
         mixer_prior: p and c, for cardinal and for oblique filters.
     """
 
@@ -47,7 +46,7 @@ class Lattice(Fitted):
 
     @ordinary_torch(gradients=True)
     def fit(
-        self, images: Any, *, steps: int = 800, seed: int = 0, progress: Callable[[float], None] | None = None
+        self, images: Any, *, steps: int = 1500, seed: int = 0, progress: Callable[[float], None] | None = None
     ) -> Self:
         """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random."""
         filters, generator = self.filters or Filters(), generator_for(seed)
@@ -87,7 +86,7 @@ class Lattice(Fitted):
         Returns:
             By filter position (y, x): the `response` of each orientation, its Monte Carlo `error`, and `salience`.
             By site (row, column) and orientation: the `mixer`'s geometric mean, `attention`, and the openness of
-            `gate_right`, `gate_below` and `gate_next`, which leads to the next orientation.
+            `gate_right` and `gate_below`, from 0 to about 1 without attention.
         """
         filters, pixels = self._front_end(), self._pixels(images, least=sites.SITE)
         if sweeps < 2 or chains < 2:
@@ -127,7 +126,7 @@ class Lattice(Fitted):
 
 
 def _initial_parameters() -> Parameters:
-    gates, mixers = [[1.0] * len(sites.KINDS), [0.2] * len(sites.KINDS)], [[0.2] * 2, [5.0] * 2]
+    gates, mixers = [[x] * len(sites.KINDS) for x in (1.0, 0.2, 0.1)], [[0.2] * 2, [5.0] * 2]
     return Parameters(
         torch.eye(8, dtype=torch.float64).repeat(4, 1, 1),
         *(torch.tensor(x, dtype=torch.float64) for x in (gates, mixers)),
@@ -164,7 +163,7 @@ def _labelled(arrays: list[Any], height: int, width: int) -> xr.Dataset:
     fine, coarse = ("image", "orientation", "y", "x"), ("image", "orientation", "row", "column")
     names = {
         **dict.fromkeys(("response", "error"), fine),
-        **dict.fromkeys(("mixer", "attention", "gate_right", "gate_below", "gate_next"), coarse),
+        **dict.fromkeys(("mixer", "attention", "gate_right", "gate_below"), coarse),
     }
     y, x, rows, columns = (place(side) for place in (sites.positions, sites.centres) for side in (height, width))
     dataset = xr.Dataset(

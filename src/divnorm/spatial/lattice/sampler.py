@@ -19,7 +19,7 @@ class Means(NamedTuple):
     u: Tensor
     gains: Tensor
     gates: Tensor
-    """The openness of those to the right, below, and to the next orientation."""
+    """The openness of those to the right and below."""
     attention: Tensor
 
 
@@ -53,10 +53,10 @@ class Chains:
         self.cues = [half.of(y.new_zeros(y.shape[2:]) if cue is None else cue)[None, None] for half in self.halves]
         self.costs = None if cost is None else [half.of(cost)[:, None] for half in self.halves]
         self.a = list(self.cues)
-        self._shifts = [self._shift(colour) for colour in range(2)]
+        self._attention = [self._between(colour) for colour in range(2)]
 
-    def prior(self, colour: int) -> Prior:
-        return Prior.of(self.halves[colour].around(self.u[1 - colour]), self._shifts[colour], self.tables[colour])
+    def neighbours(self, colour: int) -> Tensor:
+        return self.halves[colour].around(self.u[1 - colour])
 
     def sweep(self) -> list[Tensor]:
         """Move every variable. For each half, this returns what `_move` does."""
@@ -64,24 +64,24 @@ class Chains:
         for colour, own in enumerate(self.u):
             shape = 2 * len(_REACHES) + (self.costs is not None), 1, *own.shape[1:]
             uniform = torch.rand(shape, generator=self.generator, dtype=torch.float32).to(own.device)
-            prior = self.prior(colour)
+            neighbours = self.neighbours(colour)
             if self.costs is not None:
+                prior = Prior.of(neighbours, own.new_zeros(()), self.tables[colour])
                 self.a[colour] = self.cues[colour] + top_down.draw(self.costs[colour], prior, own[None], uniform[-1])
-                self._shifts[colour] = self._shift(colour)
-            inputs = own[None], prior.neighbours, self._shifts[colour], self.tables[colour], *self.evidence[colour]
+                self._attention[colour] = self._between(colour)
+            inputs = own[None], neighbours, self._attention[colour], self.tables[colour], *self.evidence[colour]
             results.append(run(_move, None, (), (*inputs, uniform[: 2 * len(_REACHES)])))
             self.u[colour] = results[-1][0]
         return results
 
     def means(self, sweeps: int) -> Means:
-        totals, attention = self.sweep(), [a.clone() for a in self.a]
-        totals = [total.clone() for total in totals]
+        totals, attention = [x.clone() for x in self.sweep()], [a.clone() for a in self.a]
         for _ in range(sweeps - 1):
             torch._foreach_add_([*totals, *attention], [*self.sweep(), *self.a])
         parts = [torch.cat([x, a.expand_as(x[:1])]) for x, a in zip(totals, attention, strict=True)]
-        return Means(*(joined(parts, *self.shape) / sweeps).movedim(0, 2).split([1, 8, 3, 1], 2))
+        return Means(*(joined(parts, *self.shape) / sweeps).movedim(0, 2).split([1, 8, 2, 1], 2))
 
-    def _shift(self, colour: int) -> Tensor:
+    def _between(self, colour: int) -> Tensor:
         return (self.a[colour] + self.halves[colour].around(self.a[1 - colour])) / 2
 
 
@@ -92,7 +92,7 @@ def starting_points(basis: Basis, y: Tensor, chains: int, generator: torch.Gener
 
 
 def _move(_: None, u: Tensor, *inputs: Tensor) -> Tensor:
-    """The next u, its gains, and the openness of its first three gates."""
+    """The next u, its gains, and the openness of its first two gates."""
     prior, evidence, uniform = Prior.of(*inputs[:3]), Evidence(*inputs[3:5]), inputs[5]
     present = prior.log_density(u) + evidence.log_likelihood(u)
     for reach, (step, chance) in zip(_REACHES, uniform.split(2), strict=True):
@@ -100,4 +100,4 @@ def _move(_: None, u: Tensor, *inputs: Tensor) -> Tensor:
         proposed = prior.log_density(proposal) + evidence.log_likelihood(proposal)
         accepted = chance < (proposed - present).exp()
         u, present = proposal.where(accepted, u), proposed.where(accepted, present)
-    return torch.cat([u, evidence.gains(u), prior.openness(u)[:3]])
+    return torch.cat([u, evidence.gains(u), prior.openness(u)[:2]])

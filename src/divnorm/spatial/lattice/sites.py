@@ -15,11 +15,9 @@ STEP = 3
 """Pixels between filter positions."""
 SITE = 2 * STEP
 
-KINDS = ("along", "across", "oblique", "between orientations")
-"""Of gate. The first two are for vertical and horizontal filters, and say how it lies to their stripes."""
-# For each orientation: to the right, below, and to the next orientation.
-_KINDS = ((1, 2, 0, 2), (0, 2, 1, 2), (3, 3, 3, 3))
-_AXES = (2, 1, 0)
+KINDS = ("along", "across", "oblique")
+"""Of gate, by how it lies to its filters' stripes."""
+_KINDS = ((1, 2, 0, 2), (0, 2, 1, 2))  # for each orientation: to the right, and below
 
 
 def positions(side: int) -> NDArray[np.int64]:
@@ -57,25 +55,25 @@ def noise_covariance(filters: Filters) -> Tensor:
 
 
 class Half(NamedTuple):
-    """The mixers of one colour in a three-dimensional chequerboard. All their neighbours have the other colour."""
+    """The mixers of one colour in a chequerboard, whose colours swap from one orientation to the next."""
 
     members: Tensor
     """[mixers]: their places in the flattened [orientations, rows, columns]."""
     orientation: Tensor
     neighbours: Tensor
-    """[6, mixers]: places among the other half's members: right, below, next orientation, and their opposites."""
+    """[4, mixers]: places among the other half's members: right, below, left and above."""
     kinds: Tensor
-    """[6, mixers]: of each gate, as a place in `KINDS`."""
+    """[4, mixers]: of each gate, as a place in `KINDS`."""
     present: Tensor
-    """[6, mixers]: false past the image's edge."""
+    """[4, mixers]: false past the image's edge."""
 
     def of(self, values: Tensor) -> Tensor:
         """Its part of [..., orientations, rows, columns]."""
         return values.flatten(-3)[..., self.members]
 
     def around(self, others: Tensor) -> Tensor:
-        """Each neighbour's value, [6, images, chains, mixers], from the other half's [images, chains, mixers]."""
-        return others.expand(6, -1, -1, -1).gather(3, self.neighbours[:, None, None].expand(-1, *others.shape))
+        """Each neighbour's value, [4, images, chains, mixers], from the other half's [images, chains, mixers]."""
+        return others.expand(4, -1, -1, -1).gather(3, self.neighbours[:, None, None].expand(-1, *others.shape))
 
 
 @lru_cache(maxsize=4)
@@ -83,9 +81,9 @@ def halves(rows: int, columns: int, device: torch.device) -> tuple[Half, ...]:
     grid = torch.meshgrid([torch.arange(n, device=device) for n in (4, rows, columns)], indexing="ij")
     colour = torch.stack(grid).sum(0).flatten() % 2
     place = torch.where(colour == 1, colour.cumsum(0), (1 - colour).cumsum(0)).view(4, rows, columns) - 1
-    moves = [(axis, step) for step in (1, -1) for axis in _AXES]
+    moves = [(axis, step) for step in (1, -1) for axis in (2, 1)]
     neighbours = torch.stack([place.roll(-step, axis) for axis, step in moves]).flatten(1)
-    present = torch.stack([(grid[axis].roll(-step, axis) == grid[axis] + step) | (axis == 0) for axis, step in moves])
+    present = torch.stack([grid[axis].roll(-step, axis) == grid[axis] + step for axis, step in moves])
     orientation, kinds = grid[0].flatten(), torch.tensor(_KINDS * 2, device=device)
     return tuple(
         Half(own, orientation[own], neighbours[:, own], kinds[:, orientation[own]], present.flatten(1)[:, own])

@@ -10,13 +10,14 @@ import torch
 import xarray as xr
 from scipy import stats
 from torch import Tensor
+from torch.nn import functional
 
 from divnorm.spatial import MGSM, Cue, Lattice
 from divnorm.spatial.filters import ORIENTATIONS
 from divnorm.spatial.lattice import sites
 from divnorm.spatial.maps import patches_at
 from divnorm.stimuli.displays import PITCH, Border, Search, border_display, search_display
-from divnorm.studies.attention.claims import LATTICE
+from divnorm.studies.attention.claims import LATTICE, POINT, POOLED
 
 MIXTURE, ENERGY = "MGSM", "Filter energy"
 DIFFERENCES = (15, 30, 45, 60, 90)
@@ -35,15 +36,15 @@ class Observers:
         """The coefficients' squares, [displays, 8, orientations, rows, columns]."""
         return sites.coefficients(self.lattice._front_end(), torch.stack([x.image for x in displays])).square()
 
-    def salience(self, displays: list[Search]) -> dict[str, Tensor]:
-        """[displays, y, x] for each model. The MGSM's is zero away from the items that are scored."""
-        lattice = torch.from_numpy(self.infer(displays).salience.values)
+    def responses(self, displays: list[Search]) -> dict[str, Tensor]:
+        """[displays, orientations, y, x] for each model. The MGSM's are zero where no score reads them."""
+        lattice = torch.from_numpy(self.infer(displays).response.values)
         mixture = torch.zeros_like(lattice)
         for own, display in zip(mixture, displays, strict=True):
-            y, x = _owners(display, own.shape).any(0).nonzero().T
-            patches = patches_at(display.image, *(sites.STEP * i + sites.STEP // 2 for i in (y, x)))
-            own[y, x] = self.mixture.respond(patches, tolerance=0.03, seed=self.seed).amax(1)
-        return {LATTICE: lattice, MIXTURE: mixture, ENERGY: sites.amplitudes(self.energy(displays).sqrt()).amax(1)}
+            y, x = _pooled(_owners(display).any(0, keepdim=True).float())[0].nonzero().T
+            patches = patches_at(display.image, *_positions(display)[torch.stack([y, x])])
+            own[:, y, x] = self.mixture.respond(patches, tolerance=0.03, seed=self.seed).T
+        return {LATTICE: lattice, MIXTURE: mixture, ENERGY: sites.amplitudes(self.energy(displays).sqrt())}
 
     def closure(self, displays: list[Border]) -> dict[str, Tensor]:
         """[displays, pairs] for each model: how closed it is between two adjacent sites. See `pairs`."""
@@ -60,19 +61,23 @@ class Observers:
         }
 
 
+def singleton_displays(seed: int, count: int, difference: float) -> list[Search]:
+    return [search_display(difference, rng) for rng in _streams(seed, 0, count)]
+
+
 def pop_out(observers: Observers, count: int) -> pd.DataFrame:
     rows = []
     for difference in DIFFERENCES:
-        displays = [search_display(difference, rng) for rng in _streams(observers.seed, 0, count)]
-        for model, maps in observers.salience(displays).items():
-            rows.append({"model": model, "difference": difference, **_search_score(displays, maps)})
+        displays = singleton_displays(observers.seed, count, difference)
+        for model, maps in observers.responses(displays).items():
+            rows += [{"model": model, "difference": difference, **score} for score in _scores(displays, maps)]
     return pd.DataFrame(rows)
 
 
 def mixed_displays(seed: int, count: int) -> dict[int, list[Search]]:
     """By the target's orientation. Each distractor has one of the other three."""
     return {
-        angle: [search_display(45, rng, target=angle) for rng in _streams(seed, 1 + angle, count // 4)]
+        angle: [search_display(45, rng, target=angle) for rng in _streams(seed, 10 + angle, count // 4)]
         for angle in ORIENTATIONS
     }
 
@@ -82,11 +87,11 @@ def guided_search(observers: Observers, count: int) -> pd.DataFrame:
     groups, rows = mixed_displays(observers.seed, count), []
     for relevance in "none", "observed":
         maps = [
-            observers.infer(own, relevance=None if relevance == "none" else Cue(orientation=angle)).salience.values
+            observers.infer(own, relevance=None if relevance == "none" else Cue(orientation=angle)).response.values
             for angle, own in groups.items()
         ]
         every = [display for own in groups.values() for display in own]
-        rows.append({"relevance": relevance, **_search_score(every, torch.from_numpy(np.concatenate(maps)))})
+        rows += [{"relevance": relevance, **score} for score in _scores(every, torch.from_numpy(np.concatenate(maps)))]
     return pd.DataFrame(rows)
 
 
@@ -97,7 +102,7 @@ def border_displays(seed: int, count: int) -> dict[str, list[Border]]:
     }
 
 
-def grouping(observers: Observers, count: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def grouping(observers: Observers, count: int) -> dict[str, pd.DataFrame]:
     """The areas, and the ROC curves. Pairs are pooled over displays, so one threshold must serve them all."""
     groups, areas, curves = border_displays(observers.seed, count), [], []
     displays = [display for own in groups.values() for display in own]
@@ -110,7 +115,7 @@ def grouping(observers: Observers, count: int) -> tuple[pd.DataFrame, pd.DataFra
             areas.append({**labels, "area": _area(border, far), "area_with_near_pairs": _area(border, rest)})
             for rate in np.linspace(0, 1, 41) ** 2:
                 curves.append({**labels, "false_alarms": rate, "hits": np.mean(border >= np.quantile(far, 1 - rate))})
-    return pd.DataFrame(areas), pd.DataFrame(curves)
+    return {"grouping": pd.DataFrame(areas), "grouping-roc": pd.DataFrame(curves)}
 
 
 def pairs(display: Border) -> tuple[Tensor, Tensor]:
@@ -133,24 +138,25 @@ def _streams(seed: int, purpose: int, count: int) -> Iterator[np.random.Generato
     return (np.random.default_rng([seed, purpose, number]) for number in range(count))
 
 
-def _owners(display: Search, shape: torch.Size) -> Tensor:
+def _positions(display: Search) -> Tensor:
+    return torch.from_numpy(sites.positions(len(display.image)))
+
+
+def _owners(display: Search) -> Tensor:
     """[items, y, x]: the filter positions within half a pitch of each item."""
-    y, x = (sites.STEP * torch.arange(side) + sites.STEP // 2 for side in shape)
-    across, down = display.places.T[..., None, None]
-    return torch.hypot(x - across, y[:, None] - down) <= PITCH / 2
+    (x, y), positions = display.places.T[..., None, None], _positions(display)
+    return torch.hypot(positions - x, positions[:, None] - y) <= PITCH / 2
 
 
-def _search_score(displays: list[Search], maps: Tensor) -> dict[str, float]:
-    """An item's salience is the largest within it. The interval is Wilson's, at 95%."""
-    items = torch.stack([(own * _owners(x, own.shape)).amax((1, 2)) for x, own in zip(displays, maps, strict=True)])
-    targets = torch.tensor([display.target for display in displays])
-    test = stats.binomtest(int((items.argmax(1) == targets).sum()), len(displays))
-    low, high = test.proportion_ci(method="wilson")
-    lead = items.gather(1, targets[:, None])[:, 0] / items.median(1).values
-    return {
-        "displays": len(displays),
-        "percent_found": 100 * test.statistic,
-        "low": 100 * low,
-        "high": 100 * high,
-        "target_over_median": float(lead.median()),
-    }
+def _pooled(responses: Tensor) -> Tensor:
+    return functional.avg_pool2d(responses.square(), 3, 1, 1).sqrt()
+
+
+def _scores(displays: list[Search], responses: Tensor) -> Iterator[dict[str, Any]]:
+    """An item's salience is the largest response within it. The interval is Wilson's, at 95%."""
+    owners, targets = torch.stack([*map(_owners, displays)]), torch.tensor([x.target for x in displays])
+    for readout, maps in (POINT, responses), (POOLED, _pooled(responses)):
+        items = (maps.amax(1, keepdim=True) * owners).amax((2, 3))
+        test = stats.binomtest(int((items.argmax(1) == targets).sum()), len(displays))
+        low, high = (100 * x for x in test.proportion_ci(method="wilson"))
+        yield {"readout": readout, "displays": test.n, "percent_found": 100 * test.statistic, "low": low, "high": high}

@@ -1,19 +1,22 @@
-"""The criteria. They were set before the lattice was fitted, and before any model saw these displays."""
+"""The criteria. But for the two on the pooled readout, they were set before any model saw these displays."""
 
 import pandas as pd
 
 from divnorm.runs.claims import Claim
 
 LATTICE, REFERENCE = "Lattice", "Reynolds & Heeger"
+POINT, POOLED = "point", "pooled"
+"""A response is read at one filter position, or as the root mean square over 3x3."""
 WIDE, NARROW, FEATURE, OTHER_FEATURE = "Wide field", "Narrow field", "Its orientation", "The orthogonal one"
 
 
 def claims(tables: dict[str, pd.DataFrame]) -> list[Claim]:
-    found = tables["pop-out"].query("model == @LATTICE").set_index("difference").percent_found.sort_index()
+    search = tables["pop-out"].set_index(["model", "readout", "difference"]).percent_found.sort_index()[LATTICE]
+    found = search[POINT]
     area = tables["grouping"].query("model == @LATTICE").set_index("borders").area
     effects = tables["cue-effects"].set_index(["model", "cue"])
     gain, index = effects.percent_gain[LATTICE], effects.gain_index
-    guided = tables["guided-search"].set_index("relevance").percent_found["observed"]
+    guided = tables["guided-search"].set_index(["relevance", "readout"]).percent_found["observed"]
     hits, kind = "Displays in which it is the most salient of 49 items, %", "Gain index (1 contrast, −1 response)"
     roc, rise = "Area under the ROC curve", "Rise in the mean response, %"
     return [
@@ -45,5 +48,9 @@ def claims(tables: dict[str, pd.DataFrame]) -> list[Claim]:
         Claim(
             "response-gain", "The lattice: a narrow field gives response gain.", kind, index[LATTICE, NARROW], high=0
         ),
-        Claim("guided", "Attention inferred from relevance finds a target among mixed items.", hits, guided, low=90),
+        Claim(
+            "guided", "Attention inferred from relevance finds a target among mixed items.", hits, guided[POINT], low=90
+        ),
+        Claim("pop-out-pooled", "Post hoc: pop-out, with pooled responses.", hits, search[POOLED, 90], low=90),
+        Claim("guided-pooled", "Post hoc: guided search, with pooled responses.", hits, guided[POOLED], low=90),
     ]

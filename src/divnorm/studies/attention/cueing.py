@@ -11,7 +11,7 @@ from divnorm.spatial import Cue, Lattice, ReynoldsHeeger
 from divnorm.stimuli.displays import gabor
 from divnorm.studies.attention.claims import FEATURE, LATTICE, NARROW, OTHER_FEATURE, REFERENCE, WIDE
 
-_SIDE, _MIDDLE = 90, 44.5  # the middle of a site
+_SIDE, _MIDDLE = 78, 38.5  # the middle of a site
 _PHASES = torch.arange(4) * 45.0
 
 # The standard deviation of the stimulus, and the cue. The first two are Reynolds & Heeger's Figure 2.
@@ -23,28 +23,19 @@ CONDITIONS = {
 }
 
 
-def curves(lattice: Lattice, seed: int) -> pd.DataFrame:
+def measure(lattice: Lattice, seed: int) -> dict[str, pd.DataFrame]:
     """The reference's σ puts its curves at far lower contrasts, so each model has a range of its own."""
-    parts = []
+    curves, effects = [], []
     for name, (size, cue) in CONDITIONS.items():
         for model, lowest in (LATTICE, 1e-3), (REFERENCE, 1e-6):
-            contrasts = np.geomspace(lowest, 1, 19)
+            contrasts, labels = np.geomspace(lowest, 1, 19), {"model": model, "cue": name}
             neutral, cued = (
                 _lattice(lattice, contrasts, size, own, seed) if model == LATTICE else _reference(contrasts, size, own)
                 for own in (replace(cue, strength=0), cue)
             )
-            parts.append(
-                pd.DataFrame({"model": model, "cue": name, "contrast": contrasts, "neutral": neutral, "cued": cued})
-            )
-    return pd.concat(parts, ignore_index=True)
-
-
-def effects(table: pd.DataFrame) -> pd.DataFrame:
-    rows = [
-        {"model": model, "cue": cue, **gains(own.contrast.values, own.neutral.values, own.cued.values)}
-        for (model, cue), own in table.groupby(["model", "cue"], sort=False)
-    ]
-    return pd.DataFrame(rows)
+            curves.append(pd.DataFrame({**labels, "contrast": contrasts, "neutral": neutral, "cued": cued}))
+            effects.append({**labels, **gains(contrasts, neutral, cued)})
+    return {"cue-curves": pd.concat(curves, ignore_index=True), "cue-effects": pd.DataFrame(effects)}
 
 
 def gains(contrasts: Any, neutral: Any, cued: Any) -> dict[str, float]:
@@ -67,7 +58,8 @@ def gains(contrasts: Any, neutral: Any, cued: Any) -> dict[str, float]:
 def _lattice(lattice: Lattice, contrasts: Any, size: float, cue: Cue, seed: int) -> Any:
     patterns = gabor(_SIDE, _MIDDLE, _MIDDLE, size, phase=_PHASES)
     images = 0.5 + 0.5 * torch.tensor(contrasts).view(-1, 1, 1, 1) * patterns
-    return lattice.respond(images.flatten(0, 1), cue=cue, seed=seed)[:, 0].view(len(contrasts), -1).mean(1).numpy()
+    responses = lattice.respond(images.flatten(0, 1), cue=cue, sweeps=100, chains=2, seed=seed)
+    return responses[:, 0].view(len(contrasts), -1).mean(1).numpy()
 
 
 def _reference(contrasts: Any, size: float, cue: Cue) -> Any:

@@ -1,0 +1,141 @@
+"""`dn.respond`: maps of a whole image."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+from torch.nn import functional
+
+from divnorm.errors import DataError, RunError
+from divnorm.runs.progress import progress_bar
+from divnorm.spatial import Lattice, SpatialModel, ThirdOrder, maps
+from divnorm.spatial.estimation import ordinary_torch
+from divnorm.spatial.filters import SIZE, luminance
+from divnorm.spatial.third_order import encoder
+from divnorm.stimuli.photographs import random_patches, read_image, sample_photographs
+from divnorm.store.files import digest
+from divnorm.store.models import load
+
+DEFAULT_MODEL = "third-order-bsds500"
+MOST_PIXELS = 64_000_000
+USUAL_LOCATIONS = 40_000
+"""Exact inference takes a minute or two for this many."""
+
+_encoders: dict[str, nn.Module] = {}
+
+
+@ordinary_torch()
+def respond(
+    image: Any,
+    model: Any = DEFAULT_MODEL,
+    *,
+    preview: bool | nn.Module = False,
+    stride: int | None = None,
+    size: int | None = None,
+    progress: str | None = "Responding",
+    **options: Any,
+) -> xr.Dataset:
+    """Maps of the `response` and the `gate` by (orientation, y, x), and of `salience`, the largest response.
+
+    Args:
+        image: A file, or [height, width] as floats from 0 to 1 or as uint8.
+        model: A spatial model or a lattice, or what `dn.load` takes.
+        preview: Use a network in place of a third-order model's sampler: True, or one from `fit_encoder`. The
+            result's attributes then give its error on this image. Otherwise there is a map of the Monte Carlo `error`.
+        stride: Pixels between locations. By default 1 for a preview, and otherwise the least that gives at most
+            40,000 locations. A lattice's is always 3.
+        size: Shrink the image first, until its longer side has at most this many pixels.
+        progress: The label of the progress bar, or None for no bar.
+        options: Those of the model's `estimate`, or of the lattice's `infer`, such as `seed` and `cue`.
+    """
+    model = checked_model(model, preview=preview is not False, stride=stride, attends=attends(options))
+    pixels = prepared(image, size)
+    if isinstance(model, Lattice):
+        method, compute = "joint", partial(maps.lattice_maps, model, pixels)
+    elif preview is False:
+        method, compute = "exact", partial(maps.exact_maps, model, pixels, stride or _usual_stride(pixels))
+    else:
+        network = _encoder_for(model, progress) if preview is True else preview
+        method, compute = "preview", partial(maps.preview_maps, encoder.Amortized(model, network), pixels, stride or 1)
+    with progress_bar(shown=progress is not None) as bar:
+        line = bar.add_task(progress or "", total=1, note="")
+        return compute(lambda done: bar.update(line, completed=done), **options).assign_attrs(method=method)
+
+
+def fit_encoder(
+    model: ThirdOrder,
+    images: str | PathLike[str] | Sequence[Path] | None = None,
+    *,
+    patches: int = 20_000,
+    seed: int = 0,
+    progress: str | None = "Fitting a preview",
+) -> nn.Module:
+    """The network that previews this model, fitted on a folder or some files. By default, the sample photographs."""
+    if patches < 1000:
+        raise RunError(f"An encoder needs at least 1,000 patches, not {patches}.")
+    model = checked_model(model, preview=True)
+    pixels = random_patches(sample_photographs() if images is None else images, patches, seed=seed)
+    with progress_bar(shown=progress is not None) as bar:
+        line = bar.add_task(progress or "", total=1, note="")
+        return encoder.fit_encoder(model, pixels, seed, lambda done: bar.update(line, completed=done))
+
+
+def attends(options: dict[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in ("cue", "relevance"))
+
+
+def checked_model(model: Any, *, preview: bool, stride: int | None = None, attends: bool = False) -> Any:
+    model = load(model) if isinstance(model, str | PathLike) else model
+    if not isinstance(model, SpatialModel | Lattice) or model.filters is None:
+        raise RunError(f"Maps need a spatial model that has filters, such as {DEFAULT_MODEL} or lattice-bsds500.")
+    if preview and not isinstance(model, ThirdOrder):
+        raise RunError(f"Only a third-order model has a preview. A {type(model).__name__} is quick without one.")
+    if attends and not isinstance(model, Lattice):
+        raise RunError("Only a lattice has attention. Use the model lattice-bsds500.")
+    if stride is not None and (stride < 1 or isinstance(model, Lattice)):
+        raise RunError("The stride must be at least 1, and a lattice takes none: its filters are 3 pixels apart.")
+    return model
+
+
+def prepared(image: Any, size: int | None) -> Tensor:
+    """Luminance on the CPU, checked and shrunk."""
+    is_file = isinstance(image, str | PathLike)
+    if not is_file and (len(shape := np.shape(image)) != 2 or math.prod(shape) > MOST_PIXELS):
+        raise DataError(
+            f"Give a file, or luminance as [height, width] with at most {MOST_PIXELS:,} pixels, not {list(shape)}."
+        )
+    pixels = read_image(Path(image).expanduser(), most_pixels=MOST_PIXELS) if is_file else luminance(image).cpu()
+    shape = pixels.shape
+    if size is not None and size < max(shape):
+        shape = torch.Size(round(side * size / max(shape)) for side in shape)
+    if min(shape) < SIZE:
+        name = image if is_file else "The image"
+        raise DataError(f"{name} comes to {shape[1]}x{shape[0]} pixels, and the filters need {SIZE} each way.")
+    if shape == pixels.shape:
+        return pixels
+    return functional.interpolate(pixels[None, None], shape, mode="bicubic", antialias=True)[0, 0].clamp(0, 1)
+
+
+def _usual_stride(pixels: Tensor) -> int:
+    strides = range(1, max(pixels.shape))
+    return next(x for x in strides if math.prod(math.ceil(side / x) for side in pixels.shape) <= USUAL_LOCATIONS)
+
+
+def _encoder_for(model: ThirdOrder, progress: str | None) -> nn.Module:
+    """The shipped one for the shipped model. Any other model gets its own, once in a process."""
+    if not _encoders:
+        _encoders[identity(load(DEFAULT_MODEL))] = load(f"{DEFAULT_MODEL}-encoder")
+    if (key := identity(model)) not in _encoders:
+        _encoders[key] = fit_encoder(model, progress=progress and "Fitting a preview")
+    return _encoders[key].to(model.coupling.device)
+
+
+def identity(model: Any) -> str:
+    return f"{type(model).__name__} {digest(model.state_dict())} {model.settings()}"

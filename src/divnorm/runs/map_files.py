@@ -1,0 +1,85 @@
+"""`divnorm respond`: a folder of maps for each image."""
+
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from torch import Tensor
+
+from divnorm.errors import DataError, RunError
+from divnorm.lab import plots
+from divnorm.runs import image_maps, map_pictures
+from divnorm.runs.folder import run_folder
+from divnorm.stimuli.photographs import image_files
+from divnorm.store.files import write_atomically
+
+FORMAT = 1
+
+
+def write_maps(
+    images: Sequence[Path], out: Path, model: str, tell: Callable[[str], None], *, size: int | None, **options: Any
+) -> None:
+    """Folders among the `images` are searched. Finished images are skipped, and a bad one does not stop the rest."""
+    attends, failures = image_maps.attends(options), []
+    loaded = image_maps.checked_model(model, preview=options["preview"], stride=options["stride"], attends=attends)
+    settings = {"model": image_maps.identity(loaded), "size": size, **{name: str(x) for name, x in options.items()}}
+    for name, file in _named(images, out).items():
+        folder = out / (f"{name}-preview" if options["preview"] else name)
+        try:
+            pixels = image_maps.prepared(file, size)
+            with run_folder(
+                folder, {"image": hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()[:16], **settings}
+            ):
+                if (folder / "overview.png").exists():
+                    tell(f"{folder}: already done")
+                    continue
+                maps = image_maps.respond(pixels, loaded, progress=file.name, **options)
+                _write(folder, pixels, maps)
+                tell(f"{folder}: {map_pictures.description(maps)}")
+        except (DataError, RunError) as error:
+            failures.append(str(error))
+    if failures:
+        raise RunError("\n".join(failures))
+
+
+def _named(images: Sequence[Path], out: Path) -> dict[str, Path]:
+    """By the name of each one's folder: its stem, after its path within a folder that was given."""
+    if not images:
+        raise RunError("Give at least one image, as in: divnorm respond photo.jpg")
+    named = {}
+    for given in images:
+        if not given.exists():
+            raise DataError(f"There is no file at {given}.")
+        if not given.is_dir():
+            named[given.resolve()] = Path(given.name), given
+            continue
+        ours = out.resolve() if out.resolve() != given.resolve() else None
+        for file in image_files(given):
+            if ours not in file.resolve().parents and not (file.parent / "run.json").exists():
+                named[file.resolve()] = file.relative_to(given), file
+    stems = Counter(str(name.with_suffix("")).lower() for name, _ in named.values())
+    folders: dict[str, tuple[str, Path]] = {}
+    for name, file in named.values():
+        stem = str(name.with_suffix(""))
+        label = stem if stems[stem.lower()] == 1 else f"{stem}-{name.suffix[1:]}"
+        if label.lower() in folders:
+            raise RunError(f"{folders[label.lower()][1]} and {file} have one name. Give the folder that holds both.")
+        folders[label.lower()] = label, file
+    return dict(folders.values())
+
+
+def _write(folder: Path, pixels: Tensor, maps: xr.Dataset) -> None:
+    """The overview comes last, and marks the folder as finished."""
+    arrays: dict[str, Any] = {str(name): x.values for name, x in maps.variables.items()}
+    np.savez(file := io.BytesIO(), format=FORMAT, **arrays, **maps.attrs)
+    write_atomically(folder / "maps.npz", file.getvalue())
+    for name, content in map_pictures.pictures(maps):
+        write_atomically(folder / f"{name}.png", content)
+    with plots.style():
+        map_pictures.overview(pixels, maps).savefig(file := io.BytesIO(), format="png", dpi=150)
+    write_atomically(folder / "overview.png", file.getvalue())
