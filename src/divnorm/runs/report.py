@@ -37,6 +37,8 @@ class Findings:
     claims: list[Claim] = field(default_factory=list)
     remarks: dict[str, list[str]] = field(default_factory=dict)
     """Paragraphs under their headings."""
+    overview: pd.DataFrame | None = None
+    """A short table to show first. It is not saved."""
 
 
 def _inert(cell: Any) -> Any:
