@@ -67,7 +67,7 @@ class CellFolder:
         except Exception as error:
             with suppress(OSError):
                 traceback.print_exc()
-            return self.fail(described(error))
+            return self.fail(described(error).replace(f"{self.path}{os.sep}", ""))  # equal causes read alike
         return None
 
     def _capture_output(self) -> None:

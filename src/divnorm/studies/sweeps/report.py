@@ -1,7 +1,7 @@
 """A sweep's report: what ran, what failed, and then each study over seeds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -11,13 +11,13 @@ from divnorm.lab.plots import style
 from divnorm.runs.report import Findings, Plate, write_report
 from divnorm.studies.sweeps import figures
 from divnorm.studies.sweeps.designs import DESIGNS, TASK
-from divnorm.studies.sweeps.grid import Cell, cell_name, model_name
+from divnorm.studies.sweeps.grid import Cell, model_name
 from divnorm.studies.sweeps.mechanisms import NONE
 from divnorm.studies.sweeps.tables import ACCURACY, GAIN, LAYER, Sweep
 
 _BASELINE = model_name(NONE, NONE)
 _PLATES = ("accuracy", "conditions", "parameters", "training")
-_MOST_FAILURES, _MOST_SEEDS = 50, 20  # to list in words
+_MOST_LISTED = 12  # in words
 
 
 def write_sweep_report(found: Sweep, cells: Sequence[Cell], title: str) -> None:
@@ -32,24 +32,23 @@ def write_sweep_report(found: Sweep, cells: Sequence[Cell], title: str) -> None:
 
 
 def _overview(found: Sweep, cells: Sequence[Cell]) -> Findings:
-    seeds = found.cells.seed.unique()
     variants = {cell.mechanism: dict(cell.job.identity["training"]["mechanism"]) for cell in cells}
     described = [
         f"{name} is {own.pop('type')}" + "".join(f", {key} = {value}" for key, value in own.items())
         for name, own in variants.items()
         if name != own["type"]
     ]
-    failures = [
-        f"{cell_name(row)}: {row.cause} Log: {row.folder}/log.txt"
-        for row in found.failures.head(_MOST_FAILURES).itertuples()
-    ]
-    rest = ["The others are in tables/cells.csv."] * (len(found.failures) > _MOST_FAILURES)
-    caution = "Means leave these out, which flatters a model that fails when it trains badly."
+    failures = [_failed(cause, own) for cause, own in found.failures.groupby("cause", sort=False)]
+    rest = ["The others are in tables/cells.csv."] * (len(failures) > _MOST_LISTED)
+    caution = (
+        "Means leave these out, which flatters a model that fails when it trains badly. Each has a log.txt in the "
+        "folder that tables/cells.csv gives."
+    )
     return Findings(
         title="The grid",
         summary=f"{found.progress}. Each cell trains one network, and scores it on held-out images.",
         method={
-            "Seeds": ", ".join(map(str, seeds[:_MOST_SEEDS])) + " …" * (len(seeds) > _MOST_SEEDS),
+            "Seeds": _listed(found.cells.seed.unique()),
             "Intervals": "Student's 95% for the mean over seeds. One seed has none. Nothing corrects for the number "
             "of comparisons, or covers other test images.",
             "Gain": "Accuracy less that of the network without adaptation that had the same seed, and so the same "
@@ -58,7 +57,7 @@ def _overview(found: Sweep, cells: Sequence[Cell]) -> Findings:
             **({"Variants": "; ".join(described)} if described else {}),
             **({"Devices": ", ".join(devices)} if len(devices := found.cells.device.dropna().unique()) else {}),
         },
-        remarks={"Failed cells": [caution, *failures, *rest]} if failures else {},
+        remarks={"Failed cells": [caution, *failures[:_MOST_LISTED], *rest]} if failures else {},
         tables={"results": found.results, "summary": found.summary, "cells": found.cells, "training": found.training},
     )
 
@@ -103,7 +102,7 @@ def _study(found: Sweep, cell: Cell) -> Findings:
     overview = pd.DataFrame(
         {
             "Model": name,
-            "Seeds": f"{accuracy.seeds.get(name, 0)} of {planned[name]}",
+            "Seeds": f"{accuracy.seeds.get(name, 0)}/{planned[name]}",
             "Accuracy (%)": _interval(accuracy, name, ".1f"),
             **({"Gain (points)": _interval(gain, name, "+.1f")} if len(gain) else {}),
         }
@@ -119,6 +118,21 @@ def _study(found: Sweep, cell: Cell) -> Findings:
         },
         overview=overview,
         plates=[plate._replace(name=f"{cell.study}-{plate.name}") for plate in plates],
+    )
+
+
+def _failed(cause: str, cells: pd.DataFrame) -> str:
+    models = [
+        f"{study}, {model_name(mechanism, layers)}, seed{'s' * (len(own) > 1)} {_listed(own.seed)}"
+        for (study, mechanism, layers), own in cells.groupby(["study", "mechanism", "layers"], sort=False)
+    ]
+    return f"{_listed(models, '; ')}: {cause}"
+
+
+def _listed(items: Iterable[object], separator: str = ", ") -> str:
+    words = list(map(str, items))
+    return separator.join(words[:_MOST_LISTED]) + f" and {len(words) - _MOST_LISTED:,} more" * (
+        len(words) > _MOST_LISTED
     )
 
 
