@@ -28,6 +28,28 @@ def test_kernels_are_compiled_once_with_no_compiler_on_the_path(tmp_path):
     assert all(RESPONSE in output for output in (first, second, python(code, env=environment)))
 
 
+def test_two_cold_processes_compile_the_same_kernel_at_once(tmp_path):
+    meet = f"""
+import os, pathlib, time, divnorm.temporal
+here = pathlib.Path({str(tmp_path)!r})
+(here / f"{{os.getpid()}}.ready").touch()
+while len(list(here.glob("*.ready"))) < 2:
+    time.sleep(0.001)
+"""
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda _: python(meet + RESPOND, env=environment), range(2)))
+    outputs.append(python(RESPOND, env=environment))
+    assert all(RESPONSE in output for output in outputs)
+    assert "data loaded" in outputs[2]
+
+
+def test_kernels_work_with_nowhere_to_keep_them(tmp_path):
+    (tmp_path / "file").touch()  # no folder can be made in it, even by root
+    only = {"NUMBA_CACHE_DIR": str(tmp_path / "file"), "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+    assert python(RESPOND, env={**os.environ, **only, "NUMBA_DEBUG_CACHE": "1"}).strip() == RESPONSE
+
+
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_narrower_vectors_match_the_loop(capability):
     code = """

@@ -1,13 +1,12 @@
 """Training under torchrun, on two CPU ranks. One launch of ranks.py serves every test."""
 
-import os
-import socket
 import subprocess
 import sys
 
 import pytest
 import ranks
 import torch
+from faults import torchrun
 
 import divnorm as dn
 from divnorm.runs import training
@@ -24,11 +23,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def launch(folder):
     dn.train(ranks.network(), ranks.task(), **ranks.BUDGET | {"epochs": 1}, checkpoint=folder / "from-one-process")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
-    command = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, ranks.__file__, folder
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    return subprocess.run(torchrun(ranks.__file__, folder), capture_output=True, text=True, timeout=300)
 
 
 @pytest.fixture(scope="module")

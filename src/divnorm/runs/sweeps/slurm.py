@@ -9,11 +9,11 @@ import logging
 import os
 import shutil
 import subprocess
-import time
 import uuid
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
+from time import sleep, time_ns
 from typing import Any, NamedTuple
 
 from divnorm.errors import RunError
@@ -70,7 +70,7 @@ def run_on_slurm(
         except RunError:
             if not attempts or (silences := silences + 1) > _MOST_SILENCES:
                 raise
-            time.sleep(SLOWEST_POLL)
+            sleep(SLOWEST_POLL)
             continue
         live, wanted = [], []
         for job in jobs:
@@ -89,7 +89,7 @@ def run_on_slurm(
         attempts.update(job.folder for job in wanted)
         jobs = [*live, *wanted] if wait else []
         if jobs:
-            time.sleep(pause)
+            sleep(pause)
             pause = min(1.2 * pause, SLOWEST_POLL)
 
 
@@ -129,7 +129,7 @@ def _submit(work: Work, jobs: Sequence[Job], folder: Path, settings: Mapping[str
     for job in jobs:
         job.request()
     # New and private, so the pickle that a job loads is the one written here.
-    own = folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+    own = folder / f"{time_ns()}-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
     own.mkdir(mode=0o700)
     listing = {"format": FORMAT, "cells": [job.folder.path.name for job in jobs]}

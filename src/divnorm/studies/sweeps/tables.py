@@ -13,6 +13,7 @@ from divnorm.studies.sweeps.mechanisms import NONE
 
 ACCURACY, GAIN, LAYER = "accuracy", "gain", "layer"
 FINISHED, FAILED = "finished", "failed"
+_LEAST, _MOST = {ACCURACY: 0, GAIN: -100}, {ACCURACY: 100, GAIN: 100}
 _MODEL, _MEASURE = AXES[:-1], ["measure", "condition", "level"]
 
 
@@ -72,9 +73,8 @@ def over_seeds(results: pd.DataFrame) -> pd.DataFrame:
     groups = results.groupby([*_MODEL, *_MEASURE], sort=False, dropna=False).value
     found = groups.agg(mean="mean", sd="std", seeds="count").reset_index()
     margin = stats.t.ppf(0.975, found.seeds - 1) * found.sd / found.seeds**0.5
-    found = found.assign(low=found["mean"] - margin, high=found["mean"] + margin)
-    for measure, least in (ACCURACY, 0), (GAIN, -100):
-        found.loc[found.measure == measure, ["low", "high"]] = found[["low", "high"]].clip(least, 100)
+    least, most = (found.measure.map(ends).astype(float) for ends in (_LEAST, _MOST))
+    found = found.assign(low=(found["mean"] - margin).clip(lower=least), high=(found["mean"] + margin).clip(upper=most))
     return found[[*_MODEL, *_MEASURE, "mean", "low", "high", "sd", "seeds"]]
 
 

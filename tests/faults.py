@@ -1,0 +1,128 @@
+"""Kills runs and sweeps at random moments. `python tests/faults.py` does so 50 times. test_faults.py uses its checks.
+
+After each kill, every file must be whole and no progress lost. At the end, the files must be an undisturbed run's.
+"""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from divnorm.store.files import read_tensors
+
+RUN = """
+import sys
+from functools import partial
+from divnorm.cli import main
+from divnorm.runs import training
+from divnorm.studies import noise_suppression as study
+training.SECONDS_PER_CHECKPOINT, training.STEPS_PER_ROW = 0, 2
+study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=3200), 64
+sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", sys.argv[1]]))
+"""
+SWEEP = """
+import sys
+from divnorm.studies.sweeps import sweep
+grid = {{"study": "noise-suppression", "mechanism": ["none", "additive"], "seed": 0, "dataset": "digits"}}
+found = sweep(grid | {{"epochs": 1, "epoch_size": {size}, "test_images": 64}}, sys.argv[1], processes=1)
+sys.exit(len(found.failures))
+"""
+
+
+def torchrun(*arguments):
+    """The command for two ranks on the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    environment = "env", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "CUDA_VISIBLE_DEVICES="
+    return [*environment, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments]
+
+
+def children(pid):
+    found = []
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            found += [int(file.parent.name)] * (int(file.read_text().rpartition(")")[2].split()[1]) == pid)
+    return found
+
+
+def is_alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("[!.]*") if file.is_file() and file.name != "log.txt")
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def check(folder, expected, before):
+    """Return how far each checkpoint and cell has got."""
+    progress = {}
+    for name, content in contents(folder).items():
+        owner = name.partition("/checkpoints/")[0].removesuffix("/model.safetensors")
+        if "checkpoints/" in name:
+            history = read_tensors(folder / name, "checkpoint")[1]["history"]
+            progress[owner] = max(progress.get(owner, 0), history[-1]["step"] if history else 0)
+        elif name.endswith("failure.json"):
+            raise AssertionError(json.loads(content))
+        else:
+            assert content == expected[name], name
+            progress[owner] = float("inf")
+    assert all(progress.get(name, -1) >= step for name, step in before.items()), (before, progress)
+    return progress
+
+
+def campaign(command, home, kills, victims, seed=0):
+    """`command(folder)` gives the arguments. `victims` are some of "parent", "child" and "all", taken in turn."""
+    rng, started = random.Random(seed), time.monotonic()
+    subprocess.run(command(home / "whole"), check=True, capture_output=True, timeout=900)
+    duration, expected = time.monotonic() - started, contents(home / "whole")
+    done = folders = 0
+    while done < kills:
+        folder, progress, code = home / str(folders := folders + 1), {}, None
+        while code != 0:
+            with subprocess.Popen(command(folder), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                family, victim = [], None
+                try:
+                    process.wait(rng.uniform(0.1, 0.9) * duration if done < kills else 900)
+                except subprocess.TimeoutExpired:
+                    family, victim = children(process.pid), victims[done % len(victims)]
+                    chosen = {"parent": [], "child": rng.sample(family, min(len(family), 1)), "all": family}[victim]
+                    for pid in [*[process.pid] * (victim != "child" or not chosen), *chosen]:
+                        with suppress(ProcessLookupError):
+                            os.kill(pid, signal.SIGKILL)
+                    done += 1
+                code = process.wait(900)
+            assert victim or code == 0
+            until(lambda family=family: not any(map(is_alive, family)))
+            progress = check(folder, expected, progress)
+            print(f"kill {done}: {victim}, exit code {code}, {len(progress)} of {len(expected)} files", flush=True)
+        assert contents(folder) == expected
+
+
+if __name__ == "__main__":
+    campaigns = {
+        "run": (lambda out: [sys.executable, "-c", RUN, out], 20, ["parent"]),
+        "sweep": (lambda out: [sys.executable, "-c", SWEEP.format(size=32_000), out], 20, ["parent", "all", "child"]),
+        "torchrun": (lambda out: torchrun("--no-python", sys.executable, "-c", RUN, out), 10, ["child", "all"]),
+    }
+    for kind in sys.argv[1:] or campaigns:
+        with tempfile.TemporaryDirectory() as scratch:
+            command, kills, victims = campaigns[kind]
+            campaign(command, Path(scratch), kills, victims)
+        print(f"{kind}: {kills} kills changed nothing", flush=True)
