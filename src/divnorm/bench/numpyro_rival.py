@@ -1,6 +1,6 @@
-"""The third-order posterior under NumPyro's compiled NUTS, written in JAX as a skilled user would.
+"""Third-order densities under NumPyro's compiled NUTS, written in JAX as a skilled user would.
 
-It has the Schur complement and the coordinates of divnorm's own NUTS. All chains run in one compiled loop.
+The posterior has the Schur complement and the coordinates of divnorm's own NUTS. All chains run in one compiled loop.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from numpyro.infer.hmc import hmc
+from torch import Tensor
 
+from divnorm.spatial import Graph
 from divnorm.spatial.third_order.density import Density
 
 
@@ -72,3 +75,19 @@ def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> C
         return np.asarray(run(jnp.asarray(forms.numpy(), float), jnp.asarray(starts.numpy(), float), keys))
 
     return sample
+
+
+def graph_sampler(graph: Graph, chains: int, warmup: int, draws: int) -> Callable[[], Tensor]:
+    """It gives [chains, draws, variables], for a graph whose base measure is exp(-Σ x⁴)."""
+    index, weights = graph.index.numpy(), jnp.asarray(graph.beta * graph.weights.detach().numpy(), float)
+
+    def potential(x: Any) -> Any:
+        return (x**4).sum() + weights @ jnp.append(x, 1)[index].prod(0)
+
+    def chain(key: Any) -> Any:
+        start, step = hmc(potential, algo="NUTS")
+        state = start(jax.random.uniform(key, len(graph.variables), minval=-1), warmup, rng_key=key)
+        return jax.lax.scan(lambda now, _: ((then := step(now)), then.z), state, length=warmup + draws)[1][warmup:]
+
+    run = jax.jit(lambda keys: jax.lax.map(chain, keys))
+    return lambda: torch.tensor(np.asarray(run(jax.random.split(jax.random.PRNGKey(0), chains))))

@@ -81,7 +81,7 @@ def draw(panel: Any, maps: xr.Dataset, name: str, *, orientation: int | None = N
 def _show(panel: Any, values: Tensor, extent: tuple[float, ...], colours: str, top: float, title: str) -> Any:
     shrunk = functional.avg_pool2d(values[None], math.ceil(max(values.shape) / _MOST_DRAWN), ceil_mode=True)[0]
     panel.set(title=title, xticks=[], yticks=[], frame_on=False)
-    return panel.imshow(shrunk, colours, vmin=0, vmax=top, extent=extent)
+    return panel.imshow(shrunk.numpy(), colours, vmin=0, vmax=top, extent=extent)
 
 
 def _panels(rows: int, columns: int, image: Tensor) -> tuple[Figure, list[Any]]:

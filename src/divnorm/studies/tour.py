@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from divnorm.runs.report import Findings
-from divnorm.studies import Options, Study, dynamics, noise_suppression, surround
+from divnorm.studies import Options, Study, dynamics, noise_suppression, photograph, surround
 
 
 @dataclass
@@ -27,5 +27,6 @@ def prepare(options: Options) -> Tour:
             dynamics.prepare(small),
             replace(noise_suppression.prepare(small), control=False),
             surround.Surround(seed=options.seed, brief=True),
+            photograph.Photograph(options.seed),
         ]
     )

@@ -1,22 +1,15 @@
 """Hamiltonian Monte Carlo for many chains of many targets at once. Points are [variables, targets, chains]."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_ACCEPTANCE, _MOST_LEAPS = 0.9, 12
+from divnorm.spatial.graph.paths import Target
+
+_ACCEPTANCE, _MOST_LEAPS = 0.9, 24
 _CAUTION = 0.6  # of the tuned step: tails that fall faster than a Gaussian's need a shorter one than the bulk
 _DIVERGENT = 1000  # the gain in energy at which a path is taken to have blown up
-
-
-class Target(NamedTuple):
-    log_density: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
-    low: float
-    high: float
 
 
 def run_chains(target: Target, x: Tensor, draws: int, warmup: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -47,23 +40,8 @@ def run_chains(target: Target, x: Tensor, draws: int, warmup: int, generator: to
 
 def _move(target: Target, start: Tensor, step: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """The next points, and the change in log probability along each path. Paths bounce off the bounds."""
-    first = torch.randn(start.shape, generator=generator, dtype=start.dtype).to(start.device)
-    jitter, chance = torch.rand(2, *start.shape[1:], generator=generator, dtype=start.dtype).to(start.device)
-    leaps, step = int(torch.randint(1, _MOST_LEAPS + 1, (), generator=generator)), step * (0.5 + jitter)
-    x, momentum = start, first + step / 2 * target.slope(start)
-    for leap in range(1, leaps + 1):
-        x = x + step * momentum
-        if math.isfinite(target.low) or math.isfinite(target.high):
-            x, momentum = _bounce(x, momentum, target.low, target.high)
-        momentum = momentum + step * target.slope(x) / (1 + (leap == leaps))
-    change = target.log_density(x) - target.log_density(start) + (first.square() - momentum.square()).sum(0) / 2
-    change = change.nan_to_num(-math.inf)
-    return x.where(chance.log() < change, start), change
-
-
-def _bounce(x: Tensor, momentum: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    if math.isfinite(width := high - low):
-        lap = (x - low).remainder(2 * width)
-        return (high - (lap - width).abs()).clamp(low, high), momentum.where(lap <= width, -momentum)
-    inside = x.clamp(low, high)
-    return 2 * inside - x, momentum.where(inside == x, -momentum)
+    momentum = torch.randn(start.shape, generator=generator, dtype=torch.float32, device="cpu").double()
+    jitter, chance = torch.rand(2, *start.shape[1:], generator=generator, dtype=start.dtype, device="cpu")
+    leaps = int(torch.randint(1, _MOST_LEAPS + 1, (), generator=generator, device="cpu"))
+    end, change = target.follow(start, momentum, step * (0.5 + jitter), leaps)
+    return end.where(chance.log() < change.nan_to_num_(-math.inf), start), change

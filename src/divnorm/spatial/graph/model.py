@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from divnorm.spatial.graph import hmc
 from divnorm.spatial.graph.base import BaseMeasure
+from divnorm.spatial.graph.paths import Target
 from divnorm.spatial.graph.score_matching import matched_weights
 from divnorm.spatial.graph.terms import Products
 from divnorm.spatial.sampling import chain_diagnostics, generator_for
@@ -119,48 +120,39 @@ class Graph(nn.Module):
         """
         self._check_weights(self.weights)
         observed = [self._number(name) for name in given or {}]
-        values = torch.broadcast_tensors(
-            *(torch.as_tensor(x, dtype=self.weights.dtype, device=self.weights.device) for x in (given or {}).values())
-        )
+        cases = (torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in (given or {}).values())
+        values = torch.broadcast_tensors(*cases)
         shape, free = values[0].shape if values else torch.Size(), sorted(set(self._numbers.values()) - set(observed))
         if not free or not shape.numel() or min(draws, warmup) < 8 or chains < 1:
             raise ValueError("Sampling needs a variable that is not given, a chain, and 8 draws and warm-up steps.")
         if (size := shape.numel() * chains * draws * len(self.variables)) > MOST_DRAWN:
             raise ValueError(f"That would be {size:,} numbers, and the limit is {MOST_DRAWN:,}. Ask for fewer at once.")
-        fixed = self.weights.new_zeros(len(self.variables), shape.numel(), chains)
+        fixed = torch.zeros(len(observed), shape.numel(), chains, dtype=torch.float64, device="cpu")
         if values:
-            fixed[observed] = self._checked(torch.stack(values).view(len(values), -1))[..., None]
-        rows = torch.tensor(free, device=fixed.device)
-
-        def whole(x: Tensor) -> Tensor:
-            return (fixed.index_copy(0, rows, x) if values else x).flatten(1)
-
-        def slope(x: Tensor) -> Tensor:
-            total = self.base.slope(full := whole(x)) - Products.at(self.index, full).slope(self.beta * self.weights)
-            return total[rows].view(x.shape)
-
-        target = hmc.Target(
-            lambda x: self.log_density(whole(x).T).view(x.shape[1:]), slope, self.base.low, self.base.high
-        )
+            fixed[:] = self._checked(torch.stack(values).view(len(values), -1))[..., None]
+        places = torch.tensor([*free, *observed, len(self.variables)], device="cpu").argsort()
+        terms, weights = places[self.index.cpu().T].contiguous(), self.beta * self.weights.cpu().double()
         generator = generator_for(seed)
         # Chains start far apart, so that R-hat can tell if they stay in different modes.
         reach = min(2 * self.base.scale, self.base.high - self.base.low)
         lowest = min(max(-reach / 2, self.base.low), self.base.high - reach)
-        start = lowest + reach * torch.rand(len(free), *fixed.shape[1:], generator=generator, dtype=fixed.dtype)
-        drawn, divergences = hmc.run_chains(target, start.to(fixed.device), draws, warmup, generator)
+        start = lowest + reach * fixed.new_empty(len(free), *fixed.shape[1:]).uniform_(generator=generator)
+        drawn, divergences = hmc.run_chains(Target(self.base, terms, weights, fixed), start, draws, warmup, generator)
 
-        every = fixed.permute(1, 2, 0)[:, :, None].repeat(1, 1, draws, 1)
-        every[..., rows] = drawn.permute(2, 3, 0, 1)
-        diagnostics = fixed.new_full((2, *fixed.shape[1::-1]), math.nan)
-        diagnostics[..., rows] = torch.stack(chain_diagnostics(drawn.permute(3, 0, 2, 1)))
-        if not (worst := diagnostics[0][:, rows].max()) < 1.05 or divergences.max() > _RARE * chains * draws:
+        every = fixed.new_empty(shape.numel(), chains, draws, len(self.variables))
+        every[..., free], every[..., observed] = drawn.permute(2, 3, 0, 1), fixed.permute(1, 2, 0)[:, :, None]
+        diagnostics = fixed.new_full((2, shape.numel(), len(self.variables)), math.nan)
+        diagnostics[..., free] = torch.stack(chain_diagnostics(drawn.permute(3, 0, 2, 1)))
+        if not (worst := diagnostics[0][:, free].max()) < 1.05 or divergences.max() > _RARE * chains * draws:
             warnings.warn(
                 f"The chains mixed poorly (R-hat up to {worst:.2f}, {int(divergences.sum())} divergences). "
                 "Raise draws and warmup, or lower beta.",
                 stacklevel=3,
             )
-        r_hat, effective = diagnostics.view(2, *shape, -1)
-        return Samples(every.view(*shape, chains, draws, -1), r_hat, effective, divergences.view(shape))
+        numbers = (
+            x.to(self.weights) for x in (every.view(*shape, chains, draws, -1), *diagnostics.view(2, *shape, -1))
+        )
+        return Samples(*numbers, divergences.view(shape).to(self.weights.device))  # type: ignore[call-arg, arg-type]
 
     @torch.no_grad()
     def fit(self, data: Any) -> Self:

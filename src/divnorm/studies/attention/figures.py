@@ -74,13 +74,14 @@ def cueing(curves: pd.DataFrame, effects: pd.DataFrame) -> Plate:
         kind = "contrast gain" if effect.gain_index > 0 else "response gain"
         words = f"{effect.percent_gain:+.0f}%, {kind}" if abs(effect.percent_gain) >= 5 else "under 5% change"
         panel.set(title=f"{cue}\n{words}" if model == LATTICE else words, xlabel="Contrast")
-    axes[0].set_ylabel(f"{LATTICE}: response")
-    axes[len(CONDITIONS)].set_ylabel(f"{REFERENCE}: response")
+        panel.xaxis.set_major_formatter("{x:g}")
+    axes[0].set_ylabel(LATTICE)
+    axes[len(CONDITIONS)].set_ylabel(REFERENCE)
     plots.legend(figure, axes[0])
     caption = (
-        "A vertical Gabor patch. Left two: a cue to its place, of SD 30 px on a patch of SD 3, and of SD 3 on one of "
-        "SD 5. Right two: a cue to an orientation, everywhere. Contrast gain shifts a curve left, and response gain "
-        "scales it. Each panel names the one that fits better, and the change in the mean response."
+        "Responses to a vertical Gabor patch. Left two: a cue to its place, of SD 30 px on a patch of SD 3, and of "
+        "SD 3 on one of SD 5. Right two: a cue to an orientation, everywhere. Contrast gain shifts a curve left, and "
+        "response gain scales it. Each panel names the one that fits better, and the change in the mean response."
     )
     return Plate("attention-cueing", "Cueing", caption, figure)
 

@@ -1,0 +1,40 @@
+"""The tour's last stop: the third-order model's view of a whole photograph."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from divnorm.lab import plots
+from divnorm.runs import map_pictures
+from divnorm.runs.image_maps import respond
+from divnorm.runs.report import Findings, Plate
+from divnorm.stimuli import read_image, sample_photographs
+
+
+@dataclass
+class Photograph:
+    seed: int
+
+    @property
+    def configuration(self) -> dict[str, Any]:
+        return {"seed": self.seed}
+
+    def run(self, folder: Path) -> list[Findings]:
+        image = read_image(next(file for file in sample_photographs() if file.stem == "camera"))
+        maps = respond(image, preview=True, seed=self.seed, progress=None)
+        figure, axes = plots.panels(1, 3, height=3.6)
+        map_pictures.photograph(axes[0], image)
+        for panel, name in zip(axes[1:], ("salience", "gate"), strict=True):
+            map_pictures.draw(panel, maps, name)
+        caption = f"{map_pictures.description(maps)}. The photograph is by Lav Varshney (CC0), from scikit-image."
+        findings = Findings(
+            title="A whole photograph",
+            summary="Where the centre and its surround are alike, as in the sky and the grass, the gates open and "
+            "the response is divided down. At outlines they close, and the response stands out.",
+            method={"Command": "divnorm respond --preview IMAGE"},
+            plates=[Plate("photograph", "Salience and gates", caption, figure)],
+            tables={"preview-error": pd.DataFrame([maps.attrs])},
+        )
+        return [findings]

@@ -1,0 +1,209 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage, stats
+from torch.nn import functional
+
+import divnorm as dn
+from divnorm import lab
+from divnorm.spatial.lattice import sites, top_down
+from divnorm.spatial.lattice.density import Basis, Parameters, Prior
+from divnorm.spatial.lattice.fitting import fit_parameters
+from divnorm.spatial.lattice.sampler import Chains
+from divnorm.stimuli import random_patches, read_image, sample_photographs
+from divnorm.stimuli.displays import gabor
+
+
+@pytest.fixture(scope="module")
+def lattice():
+    return dn.load("lattice-bsds500")
+
+
+@pytest.fixture(scope="module")
+def photograph():
+    return read_image(sample_photographs()[5])
+
+
+def test_a_site_holds_the_centre_filters_at_four_positions(lattice, photograph):
+    image = photograph[100:160, 200:248]
+    k, noise = sites.coefficients(lattice.filters, image[None])[0], torch.randn(4000, 24, 24)
+    for place, (y, x) in enumerate([(25, 19), (25, 22), (28, 19), (28, 22)]):
+        expected = lattice.filters(image[None, y - 10 : y + 11, x - 10 : x + 11])[0, :8].float()
+        torch.testing.assert_close(k[place::4, :, 4, 3].T.flatten(), expected)
+        torch.testing.assert_close(sites.amplitudes(k)[:, y // 3, x // 3], expected.view(4, 2).norm(dim=1))
+    drawn = sites.coefficients(lattice.filters, noise)[:, :, 1, 1, 2]
+    expected = sites.noise_covariance(lattice.filters)[1] / lattice.filters.noise**2
+    torch.testing.assert_close(drawn.T.cov(), expected.float(), atol=0.08, rtol=0)
+
+
+def by_nuts(lattice, image, cue, cost):
+    """The model as documented, with every gate as a variable and the full covariances."""
+    import jax
+    import jax.numpy as jnp
+    import numpyro
+    from numpyro import distributions
+
+    k = sites.coefficients(lattice.filters, image[None])[0].permute(1, 2, 3, 0).numpy()
+    covariance, noise = (
+        x.numpy()[:, None, None] for x in (lattice.covariance, sites.noise_covariance(lattice.filters))
+    )
+    power, confinement = lattice.mixer_prior.numpy()[:, [0, 1, 0, 1], None, None]
+
+    def model():
+        u = numpyro.sample("u", distributions.Normal(-3, 3).expand(k.shape[:3]).mask(False))
+        inferred = numpyro.sample("inferred", distributions.Uniform().expand(k.shape[:3]))
+        numpyro.factor("relevance", -(cost * inferred).sum())
+        a = numpyro.deterministic("attention", cue + inferred)
+        numpyro.factor("mixers", (power * u - confinement * jnp.exp(2 * u)).sum())
+        for name, axis, kinds in ("gate_right", 2, [1, 2, 0, 2]), ("gate_below", 1, [0, 2, 1, 2]):
+            shape, rate, floor = lattice.gate_prior.numpy()[:, kinds, None, None]
+            step = jnp.diff(u, axis=axis)
+            w = numpyro.sample(f"w{axis}", distributions.Gamma(shape, rate).expand(step.shape))
+            w = w + shape / rate * (floor + jnp.delete(a, 0, axis) - jnp.diff(a, axis=axis) / 2)
+            numpyro.factor(f"tie{axis}", -(w * step**2).sum() / 2)
+            numpyro.deterministic(name, w * rate / shape)
+        v = jnp.exp(u)[..., None, None]
+        total = (v**2 * covariance + noise) / noise.max()
+        scaled = k / np.sqrt(noise.max())
+        numpyro.sample("k", distributions.MultivariateNormal(jnp.zeros(8), total), obs=scaled)
+        numpyro.deterministic("g", (v * covariance @ jnp.linalg.solve(total, k[..., None]))[..., 0] / noise.max())
+
+    run = numpyro.infer.MCMC(
+        numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median, max_tree_depth=6),
+        num_warmup=300,
+        num_samples=1500,
+        progress_bar=False,
+    )
+    run.run(jax.random.key(0))
+    return {name: np.array(x.mean(0)) for name, x in run.get_samples().items()}
+
+
+def test_inference_agrees_with_nuts_on_a_small_lattice(lattice, photograph):
+    image, rows, columns = photograph[400:412, 283:301], sites.centres(12), sites.centres(18)
+    cue, relevance = dn.Cue(x=3, width=5, strength=0.3), dn.Cue(orientation=0)
+    cued, relevant = (x.field((0, 45, 90, 135), rows, columns) for x in (cue, relevance))
+    cost = top_down.cost(sites.coefficients(lattice.filters, image[None]), lattice.filters.noise, relevant)[0]
+    exact = by_nuts(lattice, image, cued.numpy(), cost.numpy())
+    ours = lattice.infer(image, cue=cue, relevance=relevance, sweeps=400, chains=32)
+
+    np.testing.assert_allclose(ours.response, sites.amplitudes(torch.tensor(exact["g"]).permute(3, 0, 1, 2)), rtol=0.04)
+    np.testing.assert_allclose(np.log(ours.mixer), exact["u"], atol=0.05)
+    np.testing.assert_allclose(ours.attention, exact["attention"], atol=0.03)
+    np.testing.assert_allclose(ours.gate_right[..., :-1], exact["gate_right"], atol=0.1)
+    np.testing.assert_allclose(ours.gate_below[:, :-1], exact["gate_below"], atol=0.1)
+    assert ours.gate_right[..., -1].isnull().all()
+    assert ours.attention.min() < 0.05 < 0.8 < ours.attention.max()
+
+
+def test_the_reported_error_is_the_scatter_between_seeds(lattice, photograph):
+    runs = [lattice.infer(photograph[150:210, 230:290], seed=seed) for seed in range(6)]
+    scatter = np.std([run.response for run in runs], 0, ddof=1)
+    ratio = np.sqrt(np.mean([run.error**2 for run in runs]) / np.mean(scatter**2))
+    assert 0.8 < ratio < 1.25
+    assert np.median(scatter / runs[0].response) < 0.02
+
+
+def test_the_kernel_is_the_plain_code_and_images_do_not_affect_each_other(lattice, photograph):
+    images = photograph[200:230].unfold(1, 41, 100).movedim(1, 0)
+    together = lattice.infer(images, sweeps=4)
+    with dn.reference_loop():
+        alone = lattice.infer(images[2], sweeps=4)
+    assert together.response.shape == (5, 4, 10, 12)
+    assert np.isclose(together.response[2], alone.response, rtol=1e-3).mean() > 0.98
+
+
+def test_a_blank_gives_zero_and_a_surround_suppresses(lattice):
+    assert (lattice.infer(torch.full((12, 12), 0.3), sweeps=4).response == 0).all()
+    sizes = lab.size_tuning(lattice, diameters=(6, 21), contrasts=(1.0,))
+    assert sizes[0, 1] < 0.9 * sizes[0, 0]
+
+
+def test_a_cue_acts_only_at_its_place_and_orientation(lattice):
+    image = 0.5 + 0.3 * gabor(96, torch.tensor([20.5, 74.5]), 44.5, 4.0).sum(0)
+
+    def rise(cue):
+        cued, neutral = (lattice.infer(image, cue=x).response.sel(orientation=0, y=43, x=[19, 73]) for x in (cue, None))
+        return (cued / neutral).values
+
+    assert rise(dn.Cue(20, 44, 8)).tolist() == [pytest.approx(2, abs=0.7), pytest.approx(1, abs=0.04)]
+    assert (rise(dn.Cue(orientation=180)) > 1.3).all()
+    assert rise([dn.Cue(20, 44, 8, orientation=90)]) == pytest.approx(1, abs=0.04)
+
+
+def test_inferred_attention_is_a_truncated_exponential():
+    prior = Prior.of(torch.ones(4, 1), torch.zeros(()), torch.tensor([1.0] * 4 + [2.0] * 4 + [0.0] * 6)[:, None])
+    uniform = torch.linspace(0.01, 0.99, 9)
+    for cost, rate in (3.0, 5), (-9.0, -7):
+        drawn = top_down.draw(torch.tensor(cost), prior, torch.zeros(1, 1), uniform)
+        expected = stats.truncexpon.ppf(uniform, abs(rate), scale=1 / abs(rate))
+        np.testing.assert_allclose(drawn, expected if rate > 0 else 1 - expected, atol=1e-5)
+
+
+def test_fitting_recovers_known_parameters(lattice):
+    generator, noise = torch.Generator().manual_seed(0), sites.noise_covariance(lattice.filters)
+    gates = torch.tensor([[1.5, 0.6, 1.0], [0.2, 0.2, 0.2], [1e-3] * 3], dtype=torch.float64)
+    true = Parameters(lattice.covariance, gates, torch.tensor([[1.0, 1.0], [40.0, 40.0]], dtype=torch.float64))
+    # With no variance in the likelihood, the chains sample the prior.
+    silent = Basis(torch.eye(8).expand(4, 8, 8), torch.zeros(4, 8))
+    chains = Chains(true, silent, torch.zeros(1, 8, 4, 10, 10), torch.full((1, 200, 4, 10, 10), -2.5), generator)
+    for _ in range(300):
+        chains.sweep()
+    v = sites.joined(chains.u, 10, 10)[0].exp()
+    g, hiss = (
+        torch.einsum("oij,njorc->niorc", torch.linalg.cholesky(x).float(), torch.randn(200, 8, 4, 10, 10))
+        for x in (true.covariance, noise)
+    )
+    start = Parameters(torch.eye(8).double().repeat(4, 1, 1), torch.full_like(gates, 0.3), true.mixers / 3)
+    found = fit_parameters(v[:, None] * g + hiss, noise, start, 600, generator, None)
+
+    torch.testing.assert_close(found.covariance, true.covariance, atol=0.08, rtol=0)
+    steps = torch.tensor([0.3, 0.6, 1.0])[:, None]
+    ties = [
+        shape * ((steps**2 / 2 / rate).log1p() + floor * steps**2 / 2 / rate)
+        for shape, rate, floor in (found.gates, gates)
+    ]
+    torch.testing.assert_close(*ties, rtol=0.2, atol=0)
+    torch.testing.assert_close(found.mixers, true.mixers, rtol=0.3, atol=0)
+
+
+def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
+    fitted = dn.Lattice().fit(random_patches(sample_photographs(), 16, 30), steps=5)
+    dn.save(fitted, tmp_path / "lattice.safetensors")
+    loaded, image = dn.load(tmp_path / "lattice.safetensors"), photograph[200:218, 200:218]
+    assert loaded.notes == fitted.notes
+    assert loaded.infer(image, sweeps=4).equals(fitted.infer(image, sweeps=4))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lattice: lattice.infer(torch.rand(5, 30)), "from 6 px"),
+        (lambda lattice: lattice.infer(255 * torch.rand(30, 30)), "from 0 to 1"),
+        (lambda lattice: lattice.infer(torch.zeros(1, 1).expand(3000, 3000)), "works in tiles"),
+        (lambda lattice: lattice.infer(torch.rand(30, 30), cue=(3, 4)), "dn.Cue"),
+        (lambda lattice: dn.Lattice().infer(torch.rand(30, 30)), "not fitted"),
+        (lambda lattice: dn.Lattice().fit(torch.rand(3, 30, 30)), "at least 8 square"),
+        (lambda lattice: dn.Cue(width=0), "positive width"),
+    ],
+)
+def test_bad_input_is_named(lattice, call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(lattice)
+
+
+def test_reynolds_and_heegers_model_is_its_equation():
+    stimulus = functional.pad(torch.rand(2, 12, 5, 7, dtype=torch.float64), (3, 3, 2, 2))
+    cue, model = (
+        dn.Cue(x=4, y=3, width=2, orientation=165),
+        dn.ReynoldsHeeger(1.5, 4, suppressive_tuning=25, excitatory_tuning=10, sigma=0.1),
+    )
+    turn, y, x = np.ogrid[:12, :9, :13]
+    away = np.minimum(abs(15 * turn - 165), 180 - abs(15 * turn - 165))
+    field = 1 + np.exp(-((x - 4) ** 2 + (y - 3) ** 2) / 8 - away**2 / 800)
+
+    def blurred(values, width, tuning):
+        modes = ["constant", "wrap", "constant", "constant"]
+        return ndimage.gaussian_filter(values, (0, tuning / 15, width, width), mode=modes, truncate=8)
+
+    drive = field * blurred(stimulus.numpy(), 1.5, 10)
+    np.testing.assert_allclose(model(stimulus, cue), drive / (blurred(drive, 4, 25) + 0.1), rtol=1e-3, atol=1e-9)

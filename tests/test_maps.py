@@ -1,0 +1,168 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import divnorm as dn
+from divnorm.cli import main
+from divnorm.errors import DataError, RunError
+from divnorm.spatial import maps
+from divnorm.stimuli import read_image, sample_photographs
+from divnorm.stimuli.displays import border_display, search_display
+from divnorm.studies import run_study
+from divnorm.studies.attention.cueing import gains
+
+
+@pytest.fixture(scope="module")
+def photograph():
+    return read_image(sample_photographs()[2])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return dn.load("third-order-bsds500")
+
+
+def respond(*arguments, **options):
+    return dn.respond(*arguments, progress=None, **options)
+
+
+def test_the_default_is_the_models_own_answer_at_each_location(model, photograph):
+    image = photograph[100:140, 200:251]
+    found = respond(image, stride=7)
+    padded = torch.from_numpy(np.pad(image, 10, "reflect"))
+    patches = torch.stack([padded[y : y + 21, x : x + 21] for y in found.y.values for x in found.x.values])
+    expected = model.estimate(patches, gates=True).value.T.reshape(8, 6, 7)
+    assert found.method == "exact"
+    np.testing.assert_allclose(np.concatenate([found.response, found.gate]), expected, rtol=1e-4)
+    assert found.salience.equals(found.response.max("orientation"))
+    assert (found.error <= np.maximum(0.01 * found.response, 0.005 * model.response_scale)).all()
+
+
+def test_the_gates_are_the_posteriors(model, photograph):
+    patches = maps.patches_at(photograph, torch.tensor([60, 110, 300]), torch.tensor([180, 250, 400]))
+    for own in model, dn.load("mgsm-bsds500"):
+        copies = own.filters.observe(patches.repeat(24, 1, 1))
+        if own is model:
+            w = torch.from_numpy(own.posterior(copies, draws=200).w.values[0])
+            expected = (w / (1 + w)).mean(0)
+        else:
+            expected = own.responsibilities(copies)[:, 1:]
+        found = own.estimate(patches, gates=True).value[:, 4:]
+        np.testing.assert_allclose(found, expected.view(24, 3, 4).mean(0), atol=0.08)
+
+
+@pytest.mark.parametrize("options", [{"preview": True}, {"model": "mgsm-bsds500", "stride": 3}])
+def test_tiles_leave_no_seams(photograph, options):
+    """Cutting the image moves every tile's edge."""
+    whole, cut = respond(photograph[:130, :190], **options), respond(photograph[9:130, 15:190], **options)
+    inside = cut.sel(y=slice(10, None), x=slice(10, None))
+    same = whole.sel(y=inside.y.values + 9, x=inside.x.values + 15)
+    for name in "response", "gate":
+        np.testing.assert_allclose(inside[name], same[name], atol=2e-3)
+
+
+def test_a_lattice_in_tiles_is_the_lattice_of_the_whole(photograph):
+    image, cue = photograph[100:124].repeat(1, 2)[:, 130:850], dn.Cue(x=600, width=20, strength=0.2)
+    whole = dn.load("lattice-bsds500").infer(image, cue=cue, chains=8)
+    tiled = respond(image, "lattice-bsds500", cue=cue, chains=8)
+    np.testing.assert_allclose(tiled.attention[:, ::2, ::2], whole.attention, atol=1e-5)
+    scores = (tiled.response - whole.response) / np.hypot(tiled.error, whole.error)
+    assert float(scores.sel(x=slice(588, 612)).std()) < 1.5 > float(scores.std())
+
+
+def test_a_preview_is_close_and_says_how_close(model, photograph):
+    preview, exact = respond(photograph, preview=True, stride=25), respond(photograph, stride=25)
+    error = abs(preview.response - exact.response) / exact.response.clip(0.1 * model.response_scale)
+    assert preview.method == "preview"
+    assert float(error.median()) < 0.015
+    assert preview.median_error == pytest.approx(float(error.median()), rel=0.4)
+    assert float(abs(preview.gate - exact.gate).mean()) < 0.02
+    assert (respond(torch.full((21, 30), 0.7), preview=True).salience == 0).all()
+
+
+def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, photograph):
+    other, fit = dn.load("third-order-bsds500"), dn.fit_encoder
+    other.coupling /= 30
+    image, fitted = photograph[:100, 150:250], []
+    monkeypatch.setattr(
+        "divnorm.runs.image_maps.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
+    )
+    own, again = (respond(image, other, preview=True) for _ in range(2))
+    shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"))
+    assert len(fitted) == 1
+    assert own.equals(again)
+    assert own.median_error < 0.04 < shipped.median_error
+
+
+@pytest.mark.parametrize(
+    ("image", "options", "message"),
+    [
+        (torch.rand(3, 40, 40), {}, r"\[height, width\]"),
+        (torch.zeros(1, 1).expand(9000, 9000), {}, "at most 64,000,000"),
+        (torch.rand(20, 400), {}, "400x20"),
+        (torch.rand(100, 400), {"size": 40}, "40x10"),
+        (torch.rand(40, 40), {"stride": 0}, "at least 1"),
+        (torch.rand(40, 40), {"cue": dn.Cue()}, "Only a lattice"),
+        (torch.rand(40, 40), {"model": "mgsm-bsds500", "preview": True}, "Only a third-order"),
+        (torch.rand(40, 40), {"model": "novel-object-none"}, "spatial model"),
+    ],
+)
+def test_bad_input_is_named(image, options, message):
+    with pytest.raises((DataError, RunError), match=message):
+        respond(image, **options)
+
+
+def test_the_command_writes_pictures_and_arrays_and_loses_nothing(tmp_path, monkeypatch, capsys, photograph):
+    monkeypatch.chdir(tmp_path)
+    pixels = (255 * photograph[100:140, 200:250]).byte().numpy()
+    Image.fromarray(pixels).save("cup.png")
+    Image.fromarray(255 - pixels).save("cup.bmp")
+    Image.new("1", (9000, 9000)).save("a huge one.png")
+    assert main(["respond", ".", "--preview"]) == 1
+    assert "limit is 64,000,000" in capsys.readouterr().err
+
+    folder, expected = tmp_path / "maps" / "cup-png-preview", respond(pixels, preview=True)
+    with np.load(folder / "maps.npz") as arrays:
+        assert (arrays["format"], arrays["method"]) == (1, "preview")
+        np.testing.assert_allclose(arrays["response"], expected.response, atol=1e-4)
+    np.testing.assert_allclose(np.array(Image.open(folder / "gate-45.png")) / 255, expected.gate[1], atol=0.003)
+    assert len(list(folder.glob("*.png"))) == 10
+
+    (tmp_path / "a huge one.png").unlink()
+    assert main(["respond", ".", "--preview"]) == 0
+    assert capsys.readouterr().out.count("already done") == 2
+    assert main(["respond", "cup.png", "--model", "lattice-bsds500", "--cue", "X=20, y=10"]) == 0
+    with np.load(tmp_path / "maps" / "cup" / "maps.npz") as arrays:
+        assert arrays["attention"][0, 3, 6] > 0.9
+    assert main(["respond", "cup.png"]) == main(["respond", "cup.png", "--cue", "left"]) == 1
+    assert "holds a different run" in capsys.readouterr().err
+
+
+def test_the_displays_are_what_they_say():
+    filters, rng = dn.Filters(), np.random.default_rng(0)
+    display = search_display(45, rng, target=135)
+    amplitudes = filters(maps.patches_at(display.image, *display.places.round().long().T.flip(0)))[:, :8]
+    assert (amplitudes.view(49, 4, 2).norm(dim=2).argmax(1) == 3).nonzero().flatten().tolist() == [display.target]
+    border, axis = border_display(3, 0, rng), torch.arange(96)
+    distance = border.distance(axis, axis[:, None])
+    assert border.image[distance < -1].std() / border.image[distance > 1].std() == pytest.approx(3, rel=0.25)
+
+
+def test_the_gain_index_tells_a_shift_from_a_scaling():
+    contrasts = np.geomspace(1e-4, 1, 30)
+    neutral, shifted = (c / (c + 0.01) for c in (contrasts, 2 * contrasts))
+    assert gains(contrasts, neutral, shifted)["gain_index"] > 0.99
+    assert gains(contrasts, neutral, shifted)["contrast_gain"] == pytest.approx(2, rel=0.02)
+    assert gains(contrasts, neutral, 1.5 * neutral)["gain_index"] == pytest.approx(-1)
+
+
+def test_the_attention_study(tmp_path):
+    run_study("attention", tmp_path, quick=True)
+    claims = {claim["id"]: claim for claim in json.loads((tmp_path / "claims.json").read_text())}
+    sure = "grouping grouping-equal spatial-cue feature-cue feature-specific reference-wide reference-narrow"
+    assert all(claims[name]["holds"] for name in sure.split())
+    assert claims["pop-out"]["measured"] > 30
+    assert len(list(tmp_path.glob("figures/*.png"))) == 4
