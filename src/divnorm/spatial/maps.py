@@ -15,6 +15,7 @@ from divnorm.spatial.filters import ORIENTATIONS, SIZE
 from divnorm.spatial.lattice import Lattice, sites
 from divnorm.spatial.lattice.model import Cues, listed
 from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.sampling import choose, generator_for
 from divnorm.spatial.third_order.encoder import Amortized
 
 Progress = Callable[[float], None]
@@ -50,7 +51,7 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
 
 
 def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Progress, **options: Any) -> xr.Dataset:
-    """Its attributes give its error against exact inference, at some random locations of this image."""
+    """Its attributes give its error against exact inference, at locations drawn in proportion to their salience."""
     kernels, half = amortized.model._front_end().kernels.float(), SIZE // 2
 
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
@@ -62,9 +63,13 @@ def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Pro
 
     y, x = _every(stride, image)
     maps = _tiled(tile, y, x, 80, progress)
-    down, across = (np.random.default_rng(i).integers(len(axis), size=_CHECKED) for i, axis in enumerate((y, x)))
+    salience, generator = torch.from_numpy(maps.salience.values), generator_for(0)
+    down = choose(salience.sum(1) + 1e-30, _CHECKED, generator)
+    across = choose(salience[down] + 1e-30, 1, generator)[:, 0]
     exact = amortized.model.estimate(patches_at(image, y[down], x[across]), gates=True, **options).value
-    guessed = np.concatenate([maps[name].values[:, down, across] for name in ("response", "gate") if name in maps])
+    guessed = np.concatenate(
+        [maps[name].values[:, down.numpy(), across.numpy()] for name in ("response", "gate") if name in maps]
+    )
     return maps.assign_attrs(errors(torch.from_numpy(guessed.T), exact.cpu(), amortized.model.response_scale))
 
 

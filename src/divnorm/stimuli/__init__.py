@@ -3,6 +3,7 @@
 from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
 from divnorm.stimuli.catalogue import TASKS
 from divnorm.stimuli.datasets import DATASETS, datasets_in, load_dataset
+from divnorm.stimuli.displays import border_display, gabor, search_display
 from divnorm.stimuli.gratings import Grating, display
 from divnorm.stimuli.images import Dataset, LabelledImages
 from divnorm.stimuli.noise import NoiseTask, QuadrantNoiseTask
@@ -32,12 +33,15 @@ __all__ = [
     "TwoObjectProbe",
     "batch_on",
     "batches",
+    "border_display",
     "datasets_in",
     "display",
+    "gabor",
     "load_dataset",
     "quadrant_mask",
     "random_patches",
     "read_frames",
     "read_image",
     "sample_photographs",
+    "search_display",
 ]

@@ -14,11 +14,18 @@ _RINGS = 2  # of items around those, since the edge of an array stands out too
 _TEXTURE_SIZE = 96
 
 
-def gabor(size: int, x: Tensor | float, y: Tensor | float, width: float, **wave: Tensor | float) -> Tensor:
-    """Departures from grey [..., size, size], with an `orientation` and a `phase` in degrees. All broadcast."""
+def gabor(
+    size: int,
+    x: Tensor | float,
+    y: Tensor | float,
+    width: float,
+    *,
+    orientation: Tensor | float = 0,
+    phase: Tensor | float = 0,
+) -> Tensor:
+    """Departures from grey [..., size, size], at 0.25 cycle/px. Angles are in degrees, and tensors broadcast."""
     x, y, angle, phase = (
-        torch.as_tensor(value, dtype=torch.float32)[..., None, None]
-        for value in (x, y, wave.get("orientation", 0.0), wave.get("phase", 0.0))
+        torch.as_tensor(value, dtype=torch.float32)[..., None, None] for value in (x, y, orientation, phase)
     )
     right, up, angle = torch.arange(size) - x, y - torch.arange(size)[:, None], angle.deg2rad()
     carrier = torch.cos(2 * math.pi * FREQUENCY * (right * angle.cos() + up * angle.sin()) + phase.deg2rad())
