@@ -4,6 +4,7 @@ After each kill, every file must be whole and no progress lost. At the end, the 
 """
 
 import json
+import math
 import os
 import random
 import signal
@@ -30,8 +31,8 @@ sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--
 SWEEP = """
 import sys
 from divnorm.studies.sweeps import sweep
-grid = {{"study": "noise-suppression", "mechanism": ["none", "additive"], "seed": 0, "dataset": "digits"}}
-found = sweep(grid | {{"epochs": 1, "epoch_size": {size}, "test_images": 64}}, sys.argv[1], processes=1)
+grid = {"study": "noise-suppression", "mechanism": ["none", "additive"], "seed": 0, "dataset": "digits"}
+found = sweep(grid | {"epochs": 1, "epoch_size": 25_600, "test_images": 64}, sys.argv[1], processes=1)
 sys.exit(len(found.failures))
 """
 
@@ -44,18 +45,24 @@ def torchrun(*arguments):
     return [*environment, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments]
 
 
+def status(pid):
+    """The fields of /proc/PID/stat from the state on, or none if it is gone."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return []
+
+
 def children(pid):
-    found = []
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            found += [int(file.parent.name)] * (int(file.read_text().rpartition(")")[2].split()[1]) == pid)
-    return found
+    return [int(x.name) for x in Path("/proc").glob("[0-9]*") if status(x.name)[1:2] == [str(pid)]]
 
 
 def is_alive(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
+    return status(pid)[:1] not in ([], ["Z"])
+
+
+def work_done(*pids):
+    """Their seconds on a processor, with their dead children's. Unlike the clock, it ignores a busy machine."""
+    return sum(int(ticks) for pid in pids for ticks in status(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
 def until(condition, seconds=120):
@@ -82,43 +89,43 @@ def check(folder, expected, before):
             raise AssertionError(json.loads(content))
         else:
             assert content == expected[name], name
-            progress[owner] = float("inf")
+            progress[owner] = math.inf
     assert all(progress.get(name, -1) >= step for name, step in before.items()), (before, progress)
     return progress
 
 
 def campaign(command, home, kills, victims, seed=0):
     """`command(folder)` gives the arguments. `victims` are some of "parent", "child" and "all", taken in turn."""
-    rng, started = random.Random(seed), time.monotonic()
-    subprocess.run(command(home / "whole"), check=True, capture_output=True, timeout=900)
-    duration, expected = time.monotonic() - started, contents(home / "whole")
+    rng, before = random.Random(seed), work_done(os.getpid())
+    subprocess.run(command(home / "whole"), check=True, capture_output=True)
+    whole, expected = work_done(os.getpid()) - before, contents(home / "whole")
     done = folders = 0
     while done < kills:
         folder, progress, code = home / str(folders := folders + 1), {}, None
         while code != 0:
+            moment, family, victim = rng.uniform(0.1, 0.9) * whole if done < kills else math.inf, [], None
             with subprocess.Popen(command(folder), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-                family, victim = [], None
-                try:
-                    process.wait(rng.uniform(0.1, 0.9) * duration if done < kills else 900)
-                except subprocess.TimeoutExpired:
-                    family, victim = children(process.pid), victims[done % len(victims)]
+                while process.poll() is None and work_done(process.pid, *(family := children(process.pid))) < moment:
+                    time.sleep(0.1)
+                if process.poll() is None:
+                    victim, done = victims[done % len(victims)], done + 1
                     chosen = {"parent": [], "child": rng.sample(family, min(len(family), 1)), "all": family}[victim]
                     for pid in [*[process.pid] * (victim != "child" or not chosen), *chosen]:
                         with suppress(ProcessLookupError):
                             os.kill(pid, signal.SIGKILL)
-                    done += 1
                 code = process.wait(900)
             assert victim or code == 0
             until(lambda family=family: not any(map(is_alive, family)))
             progress = check(folder, expected, progress)
-            print(f"kill {done}: {victim}, exit code {code}, {len(progress)} of {len(expected)} files", flush=True)
+            steps = [step for step in progress.values() if step < math.inf]
+            print(f"kill {done}: {victim}, exit code {code}, {len(contents(folder))} files, steps {steps}", flush=True)
         assert contents(folder) == expected
 
 
 if __name__ == "__main__":
     campaigns = {
         "run": (lambda out: [sys.executable, "-c", RUN, out], 20, ["parent"]),
-        "sweep": (lambda out: [sys.executable, "-c", SWEEP.format(size=32_000), out], 20, ["parent", "all", "child"]),
+        "sweep": (lambda out: [sys.executable, "-c", SWEEP, out], 20, ["parent", "all", "child"]),
         "torchrun": (lambda out: torchrun("--no-python", sys.executable, "-c", RUN, out), 10, ["child", "all"]),
     }
     for kind in sys.argv[1:] or campaigns:

@@ -219,12 +219,13 @@ def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
         ("seed = true", "whole number"),
         ("learning_rate = nan", "above 0"),
         ("seed = 1, 2", "line 3"),
+        ("seed =\xa01", r"'seed =\xa01'"),
         pytest.param(f"seed = {list(range(4000))}", "12,000 cells", id="many cells"),
         pytest.param("#" * 1_000_000, "larger than the limit", id="large file"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_no_folder(lines, message, tmp_path, capsys):
-    (tmp_path / "grid.toml").write_text(f"study = 'noise-suppression'\ndataset = 'digits'\n{lines}")
+    (tmp_path / "grid.toml").write_text(f"study = 'noise-suppression'\ndataset = 'digits'\n{lines}", "utf-8")
     assert main(["sweep", str(tmp_path / "grid.toml"), "--out", str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -15,8 +15,9 @@ _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)")
 _LEAST_MINUTES = 3  # a job is warned a minute or two before its limit
 
 
-def nearest(word: object, choices: Collection[str]) -> str:
-    return difflib.get_close_matches(str(word).strip().lower(), choices, 1, cutoff=0)[0]
+def _suggestion(word: object, choices: Collection[str], likeness: float = 0) -> str:
+    nearest = difflib.get_close_matches(str(word).strip().lower(), choices, 1, likeness)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def table(checks: Mapping[str, Check], elsewhere: Mapping[str, str] | None = None) -> Check:
@@ -29,7 +30,7 @@ def table(checks: Mapping[str, Check], elsewhere: Mapping[str, str] | None = Non
             problem = f"There is no key {name!r}{f' under [{key}]' if key else ''}."
             if elsewhere and name in elsewhere:
                 raise RunError(f"{problem} It belongs {elsewhere[name]}.")
-            raise RunError(f"{problem} Did you mean {nearest(name, checks)!r}? The keys are {', '.join(checks)}.")
+            raise RunError(f"{problem}{_suggestion(name, checks)} The keys are {', '.join(checks)}.")
         return {name: checks[name](x, f"{key}.{name}" if key else name) for name, x in value.items()}
 
     return check
@@ -38,8 +39,8 @@ def table(checks: Mapping[str, Check], elsewhere: Mapping[str, str] | None = Non
 def choice(choices: Collection[str]) -> Check:
     def check(value: Any, key: str) -> str:
         if not isinstance(value, str) or value not in choices:
-            guess = nearest(value, choices)
-            raise RunError(f"{key} cannot be {value!r}. Did you mean {guess!r}? Choose from {', '.join(choices)}.")
+            guess = _suggestion(value, choices, 0.4)
+            raise RunError(f"{key} cannot be {value!r}.{guess} Choose from {', '.join(choices)}.")
         return value
 
     return check

@@ -1,5 +1,6 @@
 """Reads and checks a sweep's file."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from divnorm.studies.sweeps import fields, mechanisms
 from divnorm.studies.sweeps.designs import DESIGNS
 from divnorm.studies.sweeps.mechanisms import NONE, TYPES
 
-MOST_CELLS, MOST_BYTES = 10_000, 1_000_000
+MOST_CELLS, MOST_CHARACTERS = 10_000, 1_000_000
 ALL = "all"
 _MOST_TRACES = 16
 
@@ -45,18 +46,20 @@ _PLACES = {
 def read_settings(file: Path) -> dict[str, Any]:
     """A relative `data` starts from the file's folder."""
     try:
-        with file.open("rb") as stream:
-            content = stream.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise RunError(f"It is larger than the limit of {MOST_BYTES:,} bytes.")
-        return checked(tomllib.loads(content.decode("utf-8-sig")), file.parent)
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(MOST_CHARACTERS + 1)
+        if len(text) > MOST_CHARACTERS:
+            raise RunError(f"It is larger than the limit of {MOST_CHARACTERS:,} characters.")
+        return checked(tomllib.loads(text), file.parent)
     except OSError as error:
         raise RunError(f"{file} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise RunError(f"{file} is not text in UTF-8. Save it as that.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        example = 'Each line is like seed = [0, 1] or study = "novel-object", with plain quotes.'
-        raise RunError(f"{file} is not TOML: {error}. {example}") from error
+        number = re.search(r"at line (\d+)", str(error))
+        shown = text.split("\n")[int(number[1]) - 1][:100] if number else None  # its repr shows what is invisible
+        example = 'A line is like seed = [0, 1] or study = "novel-object", with plain quotes.'
+        raise RunError(f"{file} is not TOML: {error}{f': {shown!r}' if shown else ''}. {example}") from error
     except RunError as error:
         raise RunError(f"{file}: {error}") from error
 
