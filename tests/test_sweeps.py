@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -172,7 +173,7 @@ def test_every_study_is_scored_and_drawn(study, tmp_path, in_process, monkeypatc
 
 
 def test_the_grid_has_one_baseline_and_no_repeats():
-    found = cells(mechanism=["none", "additive"], layers=[0, [1, 0], [0, 1], "all", [0, 1, 2]], seed=range(2))
+    found = cells(mechanism=["none", "additive"], layers=[0, [1, 0], [0, 1], "all", [0, 1, 2]], seed=np.arange(2))
     assert [cell.layers for cell in found[::2]] == ["none", "0", "0+1", "0+1+2"]
     assert len({cell.job.folder for cell in found}) == 8
 

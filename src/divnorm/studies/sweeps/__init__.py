@@ -93,7 +93,11 @@ def _live(folder: Path) -> dict[str, str]:
     """The states of the cells in SLURM's queue."""
     if not ((folder / "slurm").is_dir() and shutil.which("squeue")):
         return {}
-    return {name: job.state.lower() for name, job in cluster.queue(folder / "slurm").items() if job.is_live}
+    try:
+        return {name: job.state.lower() for name, job in cluster.queue(folder / "slurm").items() if job.is_live}
+    except RunError as error:  # the finished cells can still be reported
+        logging.getLogger("divnorm").warning("%s", error)
+        return {}
 
 
 def _follow(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from os import PathLike, fspath
 from typing import Any
 
+import numpy as np
+
 from divnorm.errors import RunError
 
 Check = Callable[[Any, str], Any]
@@ -126,14 +128,14 @@ def like(default: Any) -> Check:
             return [float(x) for x in value]
         if not (_is_number(value) or value == "all"):
             raise RunError(f"{key} must be a number, not {value!r}.")
-        return float(value) if isinstance(default, float) and _is_number(value) else value
+        return float(value) if isinstance(default, float) and _is_number(value) else np.asarray(value).item()
 
     return check
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | range)
+    return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,7 @@ def _learned(value: Any, key: str) -> bool | list[str]:
 
 
 def _layer_sets(value: Any, key: str) -> list[Any]:
-    if fields.is_list(value) and len(value) > 1 and all(isinstance(x, int) for x in value):
+    if fields.is_list(value) and len(value) > 1 and all(isinstance(x, Integral) for x in value):
         raise RunError(
             f"layers = {list(value)} could mean two things. Write {[list(value)]} for one network that adapts after "
             f"all of them, or {[[x] for x in value]} for a network for each."
