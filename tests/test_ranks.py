@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import ranks
@@ -10,7 +12,7 @@ from faults import torchrun
 
 import divnorm as dn
 from divnorm.runs import training
-from divnorm.runs.team import Team
+from divnorm.runs.team import Team, _unused_part
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -114,6 +116,14 @@ def test_a_study_is_written_and_reported_once(both, folder, launch):
     assert (code, written[-1], other) == (0, "report.html", (0, []))
     assert launch.stdout.count("Report: ") == launch.stderr.count("holds a different run") == 1
     assert [own["refused"] for own in both] == [1, 0]
+
+
+def test_restarted_ranks_find_each_other_and_nothing_of_the_dead_ones():
+    store = torch.distributed.HashStore()
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as pool:
+            parts = list(pool.map(partial(_unused_part, store, size=3), range(3)))
+        assert [part.add("address", 1) for part in parts] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("local_rank", "visible", "expected"), [(3, 4, 3), (3, 1, 0)])

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -140,9 +142,27 @@ def current_team() -> Team:
     if not distributed.is_available():
         return Team()
     if is_one_of_several() and not distributed.is_initialized():
-        distributed.init_process_group("gloo")
+        store, rank, size = next(distributed.rendezvous("env://"))
+        distributed.init_process_group("gloo", store=_unused_part(store, rank, size), rank=rank, world_size=size)
         atexit.register(_disband)
     return _team_of(distributed.group.WORLD) if distributed.is_initialized() else Team()
+
+
+def _unused_part(store: Any, rank: int, size: int) -> Any:
+    """Torchrun's store outlives a restart, and in it the addresses of dead ranks. So agree on a new prefix.
+
+    Each rank asks under a new name of its own, since any fixed key may hold an old answer.
+    """
+    name = f"divnorm/{uuid.uuid4().hex}"
+    if rank:
+        store.set(f"divnorm/asking/{rank}", name)
+        name = store.get(name).decode()
+        store.add(f"{name}/joined", 1)
+    while rank == 0 and store.add(f"{name}/joined", 0) < size - 1:
+        for other in range(1, size):
+            store.set(store.get(f"divnorm/asking/{other}").decode(), name)
+        time.sleep(0.02)
+    return distributed.PrefixStore(name, store)
 
 
 @cache
