@@ -42,14 +42,18 @@ def whole_images(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     ]
 
     sizes = [(481, 321), (2000, 1500), *([(6000, 4000)] if slow_rivals else [])]
-    for name, options in {"Preview": {"preview": True}, "Lattice": {"model": "lattice-bsds500"}}.items():
+    for name, own in {"Preview": model, "Lattice": load("lattice-bsds500")}.items():
         results = []
-        for width, height in sizes[: 3 if name == "Preview" else 2]:
-            job = partial(respond, _photograph(width, height), progress=None, **options)
+        for width, height in sizes[: 3 if own is model else 2]:
+            job = partial(respond, _photograph(width, height), own, preview=own is model, progress=None)
             [result] = race(f"{name}: a pixel", {f"{width}x{height}": job}, 1)
             results.append(result._replace(value=1e3 * result.value / width / height, unit="µs"))
         yield results
     yield from peaks("Memory: preview", {f"{w}x{h}": partial(_preview, w, h) for w, h in sizes})
+
+
+def _draws(graph: Graph) -> Tensor:
+    return graph.sample().values
 
 
 def graphs(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
@@ -62,7 +66,7 @@ def graphs(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for size in 3, 30, 300:
         terms = {tuple(sorted((i + j) % size for j in range(3))): -1.0 for i in range(size)}
         graph, found = Graph(size, terms, BaseMeasure(power=4)), {}
-        samplers = {OURS: lambda graph=graph: graph.sample().values, "NumPyro NUTS": graph_sampler(graph, 4, 200, 1000)}
+        samplers = {OURS: partial(_draws, graph), "NumPyro NUTS": graph_sampler(graph, 4, 200, 1000)}
         for name, sampler in samplers.items():
             found[name] = float(chain_diagnostics(sampler())[1].min())
         times = race(f"Effective draws: a graph of {size} variables", samplers, 3)

@@ -47,7 +47,8 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
         value, errors = (part.T.unflatten(1, (len(y), len(x))) for part in found[:2])
         return {**_named(value), "error": errors[:4]}
 
-    return _tiled(tile, *_every(stride, image), 24, progress)
+    y, x = _every(stride, image)
+    return _tiled(tile, y, x, 24, progress)
 
 
 def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Progress, **options: Any) -> xr.Dataset:

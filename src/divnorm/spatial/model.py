@@ -214,4 +214,4 @@ def centre_pairs(noisy: Tensor, gains: Tensor) -> Tensor:
 
 def _over_pairs(copies: Tensor) -> Tensor:
     """The two halves of the copies have opposite noise."""
-    return torch.lerp(*copies.chunk(2, 1), 0.5)
+    return copies.unflatten(1, (2, -1)).mean(1)

@@ -24,7 +24,7 @@ class Photograph:
     def run(self, folder: Path) -> list[Findings]:
         image = read_image(next(file for file in sample_photographs() if file.stem == "camera"))
         maps = respond(image, preview=True, seed=self.seed, progress=None)
-        figure, axes = plots.panels(1, 3, height=3.6)
+        figure, axes = plots.panels(1, 3, height=3.7)
         map_pictures.photograph(axes[0], image)
         for panel, name in zip(axes[1:], ("salience", "gate"), strict=True):
             map_pictures.draw(panel, maps, name)

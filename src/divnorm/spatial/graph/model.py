@@ -149,10 +149,9 @@ class Graph(nn.Module):
                 "Raise draws and warmup, or lower beta.",
                 stacklevel=3,
             )
-        numbers = (
-            x.to(self.weights) for x in (every.view(*shape, chains, draws, -1), *diagnostics.view(2, *shape, -1))
-        )
-        return Samples(*numbers, divergences.view(shape).to(self.weights.device))  # type: ignore[call-arg, arg-type]
+        r_hat, effective = diagnostics.view(2, *shape, -1).to(self.weights)
+        points = every.view(*shape, chains, draws, -1).to(self.weights)
+        return Samples(points, r_hat, effective, divergences.view(shape).to(points.device))
 
     @torch.no_grad()
     def fit(self, data: Any) -> Self:

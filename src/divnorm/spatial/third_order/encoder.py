@@ -1,6 +1,7 @@
 """Amortized inference: a small network that learns to give what a third-order model's sampler would."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
     """Regress on rough samples of the posteriors. Half of the `progress` is the sampling."""
     parts, targets = patches.split(_PER_SEED), []
     for number, part in enumerate(parts):
-        options = {"tolerance": _ROUGHLY, "absolute_tolerance": _ROUGHLY * model.response_scale}
+        options: dict[str, Any] = {"tolerance": _ROUGHLY, "absolute_tolerance": _ROUGHLY * model.response_scale}
         targets.append(model.estimate(part, gates=True, seed=seed * len(parts) + number, **options).value)
         progress((number + 1) / len(parts) / 2)
     wanted, gates, generator = torch.cat(targets), len(model.groups) - 1, generator_for(seed)
@@ -88,5 +89,5 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
     first = encoder.requires_grad_(False)[0]
     assert isinstance(first, nn.Linear)
     first.weight.copy_(first.weight @ whitening)
-    first.bias -= first.weight @ mean
+    first.bias.sub_(first.weight @ mean)
     return encoder.eval()

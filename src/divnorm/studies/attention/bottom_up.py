@@ -51,7 +51,7 @@ class Observers:
         found = self.infer(displays)
         right, below = (torch.from_numpy(found[x].mean("orientation").values) for x in ("gate_right", "gate_below"))
         logs = self.energy(displays).mean(1).clamp_min(1e-12).log()
-        x, y = (sum(pairs(displays[0])) / 2).round().long()
+        x, y = torch.stack(pairs(displays[0])).mean(0).round().long()
         filters = self.mixture._front_end()
         coefficients = torch.stack([filters.observe(patches_at(one.image, y, x), self.seed) for one in displays])
         return {

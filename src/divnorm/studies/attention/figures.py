@@ -111,4 +111,5 @@ def _maps(observers: Observers, display: Any, **options: Any) -> Any:
 
 def _search(panel: Any, display: Search) -> None:
     photograph(panel, display.image, "Display")
-    panel.add_patch(Circle(display.places[display.target].tolist(), 0.75 * PITCH, fill=False, color="yellow"))
+    x, y = display.places[display.target].tolist()
+    panel.add_patch(Circle((x, y), 0.75 * PITCH, fill=False, color="yellow"))
