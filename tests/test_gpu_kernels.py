@@ -251,7 +251,6 @@ def test_a_tensor_beyond_two_to_the_31(pooled):
         found.append(
             [response.detach()[-1].clone(), gradients[0][-1].clone(), *(x / len(drive) for x in gradients[1:])]
         )
-        one.requires_grad_(False)
     assert drive.numel() > 1 << 31
     assert_same(*found, 1e-6)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from divnorm.bench import fits, inference, lab, layers, networks
+from divnorm.bench import fits, gpu, inference, lab, layers, networks
 from divnorm.bench.timing import Result
 from divnorm.errors import RunError
 from divnorm.store.files import write_atomically
@@ -24,6 +24,7 @@ CASES = {
     "fit": fits.delayed_normalization,
     "inference": inference.posteriors,
     "respond": inference.responses,
+    "gpu": gpu.on_gpu,
 }
 
 
@@ -33,7 +34,11 @@ def run_benchmarks(cases: Sequence[str] = (), *, quick: bool = False, out: Path 
         raise RunError(f"There is no benchmark called {unknown[0]!r}. Choose from {', '.join(CASES)}.")
     if out is not None and out.is_dir():
         out = out / "bench.csv"
-    cases = cases or list(CASES)
+    if not cases and not torch.cuda.is_available():
+        print("Leaving out gpu, since torch sees no NVIDIA GPU.")
+        cases = [case for case in CASES if case != "gpu"]
+    elif not cases:
+        cases = list(CASES)
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}")
 
@@ -44,7 +49,7 @@ def run_benchmarks(cases: Sequence[str] = (), *, quick: bool = False, out: Path 
             for result in results:
                 rows.append((*result, result.value / results[0].value))
                 print(
-                    f"  {result.contender:<26}{result.value:>12,.2f} {result.unit:<3}{rows[-1][-1]:>10.3g}x",
+                    f"  {result.contender:<26}{result.value:>12,.2f} {result.unit:<4}{rows[-1][-1]:>10.3g}x",
                     flush=True,
                 )
     table = pd.DataFrame(rows, columns=[*Result._fields, "ratio"])

@@ -59,7 +59,14 @@ def check_agreement(name: str, theirs: Tensor, ours: Tensor, tolerance: float = 
 
 
 def _seconds(contender: Callable[[], object], calls: int) -> float:
-    start = time.perf_counter()
+    start = _now()
     for _ in range(calls):
         contender()
-    return (time.perf_counter() - start) / calls
+    return (_now() - start) / calls
+
+
+def _now() -> float:
+    """The time at which all the work given to a GPU is done too."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from divnorm.scan.trace import Program
 
 _WARP, _WARPS = 32, 4
-_TAPE_BYTES = 4 * 180  # of a thread's 255 registers, for what the backward pass holds of a segment. Forward: half
+# What a thread may hold of a segment. With more, too few threads fit a multiprocessor to hide each other's waits.
+_FORWARD_BYTES, _TAPE_BYTES = 4 * 90, 4 * 160
 _LONGEST_SEGMENT = 10
 _MOST_STEPS = 28  # written out in a segment: compiling takes time in proportion to their square
 _WIDEST_LOAD = 16  # bytes
@@ -26,7 +27,7 @@ def budget_for(program: Program, window: int, itemsize: int, time: int) -> Budge
     """Checkpoints cost bandwidth, so the registers go to long segments first, and to wide loads after that."""
     frames = _TAPE_BYTES // (itemsize * (window * _held(program) + 1))
     segment = math.ceil(time / math.ceil(time / max(min(frames, _LONGEST_SEGMENT, _MOST_STEPS // window), 1)))
-    forward = _TAPE_BYTES // (2 * itemsize * window * (segment + 2 * len(program.rest)))
+    forward = _FORWARD_BYTES // (itemsize * window * (segment + 2 * len(program.rest)))
     return Budget(
         segment, _power_below(min(forward, _WIDEST_LOAD // itemsize)), 2 if frames >= 2 * max(segment, 3) else 1
     )
