@@ -1,5 +1,8 @@
 """Which device to work on, and how to get numbers there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,10 +17,21 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
 
 
-def device_of(model: object) -> torch.device:
-    """Where a model keeps its numbers. One that has none, or a plain function, is on the CPU."""
-    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, torch.nn.Module) else ()
-    return tensors[0].device if tensors else CPU
+def device_of(model: object, otherwise: torch.device = CPU) -> torch.device:
+    """Where a model keeps its numbers, if it has any."""
+    tensors = chain(model.parameters(), model.buffers()) if isinstance(model, torch.nn.Module) else ()
+    return next((x.device for x in tensors), otherwise)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Within the block, torch's generators for the CPU and for this device start from a seed."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            torch.get_device_module(other).set_rng_state(torch.Generator(other).manual_seed(seed).get_state(), other)
+        yield
 
 
 def upload(values: Any, device: Device) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from divnorm.devices import device_of
 from divnorm.stimuli import Batch, Task, batches
 from divnorm.temporal import Sequential, evaluating
 from divnorm.temporal.outputs import activation
@@ -29,8 +30,7 @@ class Accuracy(NamedTuple):
 
 def answers(model: nn.Module, batch: Batch) -> Tensor:
     """The model's logits at the frames that have labels."""
-    like = next(model.parameters(), batch.frames)
-    frames = batch.frames.to(like.device, like.dtype)
+    frames = batch.frames.to(device_of(model, batch.frames.device), next(model.parameters(), batch.frames).dtype)
     if batch.labels.dim() > 1:
         return activation(model(frames))
     return model(frames, last=True) if type(model).forward is Sequential.forward else activation(model(frames))[:, -1]
@@ -43,8 +43,8 @@ def accuracy(model: nn.Module, task: Task, seed: int = 0, sequences: int | None 
     """
     correct, total = 0.0, len(task.images) if sequences is None else min(sequences, len(task.images))
     with evaluating(model):
-        for batch in batches(task, seed=seed, count=total):
-            logits = answers(model, batch).cpu()
-            hits = (logits.argmax(-1) == batch.labels) & ~logits.isnan().any(-1)
-            correct += float(hits.double().reshape(len(hits), -1).mean(1).sum())
+        for batch in batches(task, seed=seed, count=total, device=device_of(model)):
+            logits = answers(model, batch)
+            hits = (logits.argmax(-1) == batch.labels.to(logits.device)) & ~logits.isnan().any(-1)
+            correct += float(hits.cpu().double().reshape(len(hits), -1).mean(1).sum())
     return Accuracy.of(correct, total)

@@ -32,7 +32,7 @@ def receptive_fields(
     if not regions or frames.dim() < 3:
         raise ValueError("Give at least one region by name, and frames that have an axis for it.")
     image = frames.shape[2:][-2:]
-    masks = {name: mask_of(region, image, f"The region {name}") for name, region in regions.items()}
+    masks = {name: mask_of(region, image, f"The region {name}").cpu() for name, region in regions.items()}
     recorder = Recorder(model, layers, None)
     bypasses = [taps.Tap(x.module, around=lambda _, __, drive, ___: drive) for x in mechanisms_in(recorder.module)]
     with taps.suspended(), taps.attached(bypasses), recorder.running():

@@ -52,6 +52,7 @@ def ablate(
     stop: int | None = None,
 ) -> Block:
     """Silence the layer, or only its units that are both `where` a mask is true and among some `channels`."""
+    channels = channels.cpu() if isinstance(channels, Tensor) else channels
     chosen = (
         None
         if channels is None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from divnorm.devices import CPU, device_of
 from divnorm.lab.reductions import Reduce, Reduction
 from divnorm.scan import Frames
 from divnorm.temporal import Temporal, evaluating, taps
@@ -24,6 +25,7 @@ Model = Callable[[Tensor], Any]
 Names = str | Iterable[str] | None
 
 _NUMBERS_AT_A_TIME = 1 << 19  # of input
+_MORE_ON_A_GPU = 8  # times, or it would wait for the host
 _FEWEST_FRAMES = 32  # with fewer, passing the state on would cost more than the frames themselves
 _SUMMARIES: dict[Any, Any] = {"mean": "means", "channels": "means", "magnitude": "magnitudes"}
 
@@ -66,14 +68,15 @@ class Recorder:
 
     def shape_of_chunks(self, frame_size: int, time: int) -> tuple[int, int]:
         """How many sequences and frames to show at a time."""
-        frames = max(_NUMBERS_AT_A_TIME // max(frame_size, 1), 1)
+        numbers = _NUMBERS_AT_A_TIME * (1 if device_of(self.module) == CPU else _MORE_ON_A_GPU)
+        frames = max(numbers // max(frame_size, 1), 1)
         return max(frames // time, 1), max(frames, _FEWEST_FRAMES) if self.streams else time
 
     def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
         """Each recording as [batch, time, ...], on the CPU."""
         like = next(self.module.parameters(), chunk if chunk.is_floating_point() else torch.zeros(()))
         has_weights = any(x.dim() > 1 for x in self.module.parameters()) or not chunk.is_floating_point()
-        chunk = chunk.to(like.device, like.dtype if has_weights else chunk.dtype)
+        chunk = chunk.to(device_of(self.module, chunk.device), like.dtype if has_weights else chunk.dtype)
         self._pieces.clear()
         try:
             output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)

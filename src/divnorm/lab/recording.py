@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from divnorm.devices import device_of
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.lab.reductions import Reduce, check_reduce
@@ -41,7 +42,7 @@ def record(
         seed: That of a task.
     """
     check_reduce(reduce, by_region=regions is not None)
-    count, parts = _parts(frames, seed)
+    count, parts = _parts(frames, seed, device_of(model))
     first = next(parts)
     layers = layers if layers is None or isinstance(layers, str | int) else list(layers)
     fields = None if regions is None else _filled_fields(model, first, regions, layers)
@@ -66,9 +67,9 @@ def record(
     }
 
 
-def _parts(frames: Tensor | Task, seed: int) -> tuple[int, Iterator[Tensor]]:
+def _parts(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:
     if hasattr(frames, "images") and not isinstance(frames, Tensor):
-        return len(frames.images), (batch.frames for batch in batches(frames, seed=seed))
+        return len(frames.images), (batch.frames for batch in batches(frames, seed=seed, device=device))
     check_sequence(frames)
     if not frames.numel():
         raise ValueError(f"There is nothing to record in a sequence of shape {list(frames.shape)}.")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from divnorm.devices import device_of
 from divnorm.temporal import evaluating
 
 
@@ -14,8 +15,9 @@ def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
     adds at the first, over the units that respond to the test both times. A weight of 1 cancels the adapter.
     It is NaN if there are no such units.
     """
+    frames = frames.to(device_of(layers, frames.device))
     with evaluating(layers):
-        adapted, rested = layers(frames).double(), layers(frames[:, [1, 1, 2]]).double()
+        adapted, rested = (layers(x).cpu().double() for x in (frames, frames[:, [1, 1, 2]]))
     return weight_between(adapted[:, 0] - rested[:, 0], adapted[:, 2], rested[:, 2])
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from divnorm.devices import device_of
 from divnorm.scan import Frames
 from divnorm.stimuli import Grating, display
 from divnorm.temporal import Sequential, Temporal, evaluating, taps
@@ -128,9 +129,9 @@ class Unit:
             raise _Reached
 
         is_temporal = any(isinstance(part, Temporal) for part in self.model.modules())
-        like = next(self.model.parameters(), frames)
+        frames = frames.to(device_of(self.model, frames.device), next(self.model.parameters(), frames).dtype)
         with taps.attached([taps.Tap(self.layer.module, self.layer.call, output=stop)]), suppress(_Reached):
-            (self.model if is_temporal else Sequential(self.model))(frames.to(like)[:, None])
+            (self.model if is_temporal else Sequential(self.model))(frames[:, None])
         if not seen:
             raise ValueError(f"The layer {self.layer.name} did not run. Choose one that does.")
         return seen[0]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from divnorm import lab
+from divnorm.devices import default_device
 from divnorm.errors import RunError
 from divnorm.lab.plots import style
 from divnorm.runs.folder import run_folder
@@ -34,13 +35,16 @@ def audit_file(
     seed: int = 0,
     out: Path | None = None,
 ) -> lab.Audit:
-    """Audit a saved or shipped network on the test images. Its notes give the task, data set and baseline."""
-    network = load(model)
+    """Audit a saved or shipped network on the test images. Its notes give the task, data set and baseline.
+
+    It runs on a GPU if there is one.
+    """
+    network = load(model).to(default_device())
     notes = getattr(network, "notes", {})
     if baseline is None and (twin := Path(notes.get("baseline", "")).name):
         beside = Path(model).expanduser().with_name(f"{twin}.safetensors")
         baseline = twin if model in SHIPPED and twin in SHIPPED else str(beside) if beside.is_file() else None
-    other = None if baseline is None else load(baseline)
+    other = None if baseline is None else load(baseline).to(default_device())
     task, dataset = task or notes.get("task"), dataset or notes.get("dataset")
     if task not in TASKS:
         problem = f"There is no task called {task!r}" if task else f"{model} does not note its task"

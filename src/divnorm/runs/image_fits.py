@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from divnorm.devices import default_device
 from divnorm.errors import DataError, RunError
 from divnorm.runs.progress import progress_bar
 from divnorm.spatial import GSM, MGSM, Filters, SpatialModel, ThirdOrder
@@ -50,7 +51,10 @@ def fit_images(
     seed: int = 0,
     steps: int | None = None,
 ) -> Any:
-    """Fit one of the `RECIPES` to noisy patches of some files, or of a folder, or of its `train` folder."""
+    """Fit one of the `RECIPES` to noisy patches of some files, or of a folder, or of its `train` folder.
+
+    The fit runs on a GPU if there is one. The model comes back on the CPU, as from `dn.load`.
+    """
     if model not in RECIPES:
         raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)}.")
     if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0 or (steps is not None and steps < 1):
@@ -69,7 +73,7 @@ def fit_images(
             "seed": seed,
             "progress": lambda done: bar.update(line, completed=done),
         }
-        fitted = recipe.kind(filters=filters, **recipe.settings)
+        fitted = recipe.kind(filters=filters, **recipe.settings).to(default_device())
         fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
         bar.update(line, completed=1)
     fitted.notes |= {
@@ -77,4 +81,4 @@ def fit_images(
         "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}"
         + (f" --steps {steps}" if steps and recipe.objective else ""),
     }
-    return fitted
+    return fitted.cpu()

@@ -15,6 +15,7 @@ MOST_DRAWS = 1 << 23
 _STEADY_EFFORT = 2  # from here on, blocks are added up rather than replaced by larger ones
 _MOST_EFFORT = 5
 _CHUNK = 1 << 16  # draws at a time
+_GPU_CHUNK = 1 << 19  # with fewer, it would wait for the host
 
 
 class Block(NamedTuple):
@@ -66,11 +67,12 @@ def until_precise(
     counts, efforts, draws = (torch.zeros(shape[0], dtype=torch.int64, device=device) for _ in range(3))
     values, errors = torch.zeros_like(sums), sums.new_zeros(shape[:2])
     pending, round_number = torch.arange(shape[0], device=device), 0
+    chunk = _CHUNK if device.type == "cpu" else _GPU_CHUNK
 
     while len(pending):
         unfinished = []
         for effort, stimuli in [(e, pending[efforts[pending] == e]) for e in efforts[pending].unique().tolist()]:
-            for which in stimuli.split(max(1, _CHUNK // cost(effort))):
+            for which in stimuli.split(max(1, chunk // cost(effort))):
                 replicates, trusted = block(which, effort, round_number)
                 sums[which] += replicates.sum(1)
                 squares[which] += replicates.square().sum(1)

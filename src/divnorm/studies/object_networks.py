@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from divnorm.devices import default_device
 from divnorm.errors import RunError
 from divnorm.lab import plots
 from divnorm.runs.report import Plate
@@ -105,6 +106,7 @@ class ObjectNetworks:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)  # every model starts from the same weights
             network = novel_object_network(MODELS[name].mechanism(), shape, every_layer=self.recipe.every_layer)
+        network.to(default_device())
         budget: dict[str, Any] = {"epochs": self.recipe.epochs, "epoch_size": self.epoch_size, "seed": self.seed}
         history = train(
             network, self.task(self.data.train), checkpoint=checkpoint, progress=MODELS[name].label, **budget
@@ -139,7 +141,7 @@ class ObjectNetworks:
 
     @cached_property
     def _shipped(self) -> Networks:
-        return {name: load(f"{self.study}-{name}") for name in self.models}
+        return {name: load(f"{self.study}-{name}").to(default_device()) for name in self.models}
 
 
 def training_table(networks: Networks) -> pd.DataFrame:

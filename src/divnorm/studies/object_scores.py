@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from divnorm import lab
+from divnorm.devices import device_of
 from divnorm.runs.claims import Claim
 from divnorm.runs.progress import progress_bar
 from divnorm.stimuli import SceneTask
@@ -22,7 +23,7 @@ def answers(networks: Networks, task: SceneTask, seed: int, label: str = "Testin
     tables, done = [], 0
     with progress_bar() as bar:
         line = bar.add_task(label, total=len(task.images), note="")
-        for scene, batch in task.trials(seed=seed):
+        for scene, batch in task.trials(seed=seed, device=device_of(next(iter(networks.values())))):
             count, time = batch.labels.shape
             earlier = (scene.quadrants[:, :, None] == scene.quadrants[:, None]) & (
                 scene.onsets[:, :, None] > scene.onsets[:, None]
@@ -37,7 +38,7 @@ def answers(networks: Networks, task: SceneTask, seed: int, label: str = "Testin
             for name, network in networks.items():
                 with lab.evaluating(network):
                     correct = lab.answers(network, batch).argmax(-1) == batch.labels
-                tables.append(pd.DataFrame({"model": name, **shown, "correct": correct.flatten().numpy()}))
+                tables.append(pd.DataFrame({"model": name, **shown, "correct": correct.flatten().cpu().numpy()}))
             done += count
             bar.advance(line, count)
     return pd.concat(tables, ignore_index=True)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from divnorm.devices import CPU, Device
 from divnorm.lab.behaviour import Accuracy, accuracy
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.interventions import swap
 from divnorm.lab.presentation import present
-from divnorm.stimuli import Batch, LabelledImages, NoiseTask, SceneTask, Task, TwoObjectProbe, batches, scenes
+from divnorm.stimuli import Batch, LabelledImages, NoiseTask, SceneTask, Task, TwoObjectProbe, batch_on, batches, scenes
 from divnorm.temporal.names import OUTPUT
 
 _ONSET = 8
@@ -108,23 +109,23 @@ class _Altered:
 
 
 class _Jittered(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator) -> Batch:
-        frames, labels = self.task.batch(which, rng)
+    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+        frames, labels = batch_on(device, self.task, which, rng)
         axes = tuple(range(1, frames.dim() - 1))[-2:]
         moved = [x.roll(_ROUND[age % 4][-len(axes) :], axes) for age, x in enumerate(frames.unbind(1)[::-1])]
         return Batch(torch.stack(moved[::-1], 1), labels)
 
 
 class _OthersPast(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator) -> Batch:
-        frames, labels = self.task.batch(which, rng)
-        others = self.task.batch(rng.integers(len(self.images), size=len(which)), rng).frames
+    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+        frames, labels = batch_on(device, self.task, which, rng)
+        others = batch_on(device, self.task, rng.integers(len(self.images), size=len(which)), rng).frames
         return _after(others, Batch(frames, labels))
 
 
 class _BlankPast(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator) -> Batch:
-        batch = self.task.batch(which, rng)
+    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+        batch = batch_on(device, self.task, which, rng)
         return _after(blanks_for(self.task, batch.frames[:, -1])[:, None].expand_as(batch.frames), batch)
 
 

@@ -73,7 +73,7 @@ def fit_density(
     batches: list[Tensor] = []
     for step in range(steps):
         batches = batches or [*torch.randperm(rows, generator=generator).tensor_split(math.ceil(rows / batch_size))]
-        batch, density = batches.pop(), parameters.density()
+        batch, density = batches.pop().to(sample.device), parameters.density()
         value = climbed(density, density.forms([group[batch] for group in groups]), batch)
         if not value.isfinite():
             raise ConvergenceError(
@@ -84,7 +84,7 @@ def fit_density(
         optimizer.step()
         schedule.step()
         with torch.no_grad():
-            parameters.log_stiffness.clamp_(max=math.log(family.most_coupling) + float(parameters.gate[0]))
+            parameters.log_stiffness.clamp_(max=math.log(family.most_coupling) + parameters.gate[0])
         if progress is not None:
             progress((step + 1) / steps)
     return parameters.requires_grad_(False).density()

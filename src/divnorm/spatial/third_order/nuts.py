@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from divnorm.devices import seeded
 from divnorm.errors import ConvergenceError
 from divnorm.spatial.estimation import MOST_DRAWS, Estimate
 from divnorm.spatial.filters import Filters
@@ -48,8 +49,7 @@ def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup:
     starts = starting_points(density, forms, chains, seed)
     samples, diverging = [], torch.zeros(chains, draws, dtype=torch.bool)
     for chain in range(chains):
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(generator_for(seed, chain).initial_seed())
+        with seeded(forms.device, generator_for(seed, chain).initial_seed()), torch.enable_grad():
             kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)
             sampler = MCMC(kernel, draws, warmup, initial_params={"x": starts[chain]}, disable_progbar=True)
             sampler.run()
@@ -96,7 +96,10 @@ def responses(
     runs = [run_chains(density, density.forms(model.split(k)), draws, chains, warmup, seed) for k in noisy]
     diagnostics(runs)
     gains = noisy.new_tensor([(-run.log_v[0]).exp().mean((0, 1)).tolist() for run in runs]).view(noisy.shape[:2])
-    pairs, spent = centre_pairs(noisy, gains), torch.full((len(noisy),), 2 * noise_pairs * chains * draws)
+    pairs, spent = (
+        centre_pairs(noisy, gains),
+        torch.full((len(noisy),), 2 * noise_pairs * chains * draws, device=noisy.device),
+    )
     return Estimate(pairs.mean(1).norm(dim=2), (pairs.var(1).sum(2) / noise_pairs).sqrt(), spent)
 
 

@@ -48,7 +48,8 @@ class Likelihood(nn.Module):
         _, placed, log_weights = draw_mixers(density, forms, candidates, standard)
         placed[:, 0, 0] = log_v
         log_weights[0, 0] = weigh_mixers(density, forms, z[:, None, None], log_v[:, None, None])[0, 0]
-        chosen, every = choose(log_weights.flatten(0, 1).T.softmax(1), 1, self.generator)[:, 0], torch.arange(rows)
+        chosen = choose(log_weights.flatten(0, 1).T.softmax(1), 1, self.generator)[:, 0]
+        every = torch.arange(rows, device=self.device)
         return candidates[:, 0, chosen % _PROPOSALS, every], placed.flatten(1, 2)[:, chosen, every]
 
 

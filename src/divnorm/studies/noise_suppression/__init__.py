@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from divnorm.devices import default_device
 from divnorm.errors import DataError
 from divnorm.runs.report import Findings
 from divnorm.runs.training import train
@@ -78,7 +79,7 @@ class NoiseSuppression:
             torch.default_generator.manual_seed(self.seed)  # every model starts from the same weights
             network = noise_network(MODELS[name].mechanism(), self.data.train.pixels.shape[1:])
         history = train(
-            network,
+            network.to(default_device()),
             NoiseTask(self.data.train),
             epochs=self.epochs,
             epoch_size=self.epoch_size,

@@ -140,7 +140,8 @@ def _training(table: pd.DataFrame) -> Figure:
         "k": "K",
         "sigma": "σ",
     }
-    table = table[(table.quantity != "loss") | (table.step % STEPS_PER_ROW == 0)]  # a short last row is noisy
+    is_whole = (table.step % STEPS_PER_ROW == 0) | (table.step < STEPS_PER_ROW)  # a short last row is noisy
+    table = table[(table.quantity != "loss") | is_whole]
     figure, grid = plots.panels(2, 3, height=5, sharex=True)
     for axes, (quantity, title) in zip(grid, titles.items(), strict=True):
         for name, rows in table[table.quantity == quantity].groupby("model", sort=False):

@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from divnorm import lab
+from divnorm.devices import device_of
 from divnorm.runs.progress import progress_bar
 from divnorm.stimuli import LabelledImages, NoiseTask, batches
 from divnorm.studies.models import MODELS
@@ -68,7 +69,7 @@ def parameters(networks: Networks) -> pd.DataFrame:
 def feature_maps(network: Sequential, frames: Tensor) -> Tensor:
     """The first layer's responses, after adaptation and before pooling."""
     with lab.evaluating(network):
-        return network[:2](frames)
+        return network[:2](frames.to(device_of(network))).cpu()
 
 
 def first_layer(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:

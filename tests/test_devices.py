@@ -1,0 +1,281 @@
+"""The whole library on another device gives what it gives on the CPU.
+
+These run on a GPU if there is one. In any case the last test runs them on a device that poses as one.
+"""
+
+import copy
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import posing
+import pytest
+import torch
+from helpers import assert_same, with_gradients
+from test_object_studies import data, run  # noqa: F401 (a fixture)
+from torch import nn
+
+import divnorm as dn
+from divnorm import devices, lab
+from divnorm.runs import audits, image_fits
+from divnorm.scan import dispatch
+from divnorm.scan.gpu import launch
+from divnorm.stimuli import (
+    TASKS,
+    AugmentedTask,
+    NoiseTask,
+    NovelObjectTask,
+    QuadrantNoiseTask,
+    ReplacementTask,
+    batches,
+    load_dataset,
+    quadrant_mask,
+    random_patches,
+    sample_photographs,
+)
+from divnorm.studies import noise_suppression, object_networks
+from divnorm.studies.pretrained import subject
+from divnorm.temporal.networks import noise_network
+
+_install = cache(posing.install)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        return devices.default_device()
+    for module in audits, image_fits, noise_suppression, object_networks, subject:
+        monkeypatch.setattr(module, "default_device", _install)
+    return _install()
+
+
+@pytest.fixture
+def with_kernels(device, request, monkeypatch):
+    """The posing device has none of its own, as Apple's has not."""
+    if device.type == posing.NAME:
+        request.getfixturevalue("interpreter")
+        run = launch._run
+        monkeypatch.setattr(dispatch, "kernels_on", lambda own: "gpu" if own == device else "cpu")
+        monkeypatch.setattr(dispatch, "_ORDINARY", (*dispatch._ORDINARY, posing.Posing))
+        monkeypatch.setattr(launch, "_run", lambda *arguments: run(*map(posing.inner, arguments)))
+
+
+@pytest.fixture
+def without_float64(monkeypatch):
+    monkeypatch.setattr(posing.rules, "has_float64", False)
+
+
+@contextmanager
+def never_waiting(device):
+    posing.waits.clear()
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert posing.waits == []
+
+
+def on_cpu(tensors):
+    return [x.cpu() for x in tensors]
+
+
+def images(count=6):
+    return load_dataset("digits").test[:count]
+
+
+def small_network(mechanism):
+    layers = nn.Conv2d(1, 3, 5, 4), mechanism, nn.MaxPool2d(2), nn.Conv2d(3, 2, 3), nn.ReLU(), nn.MaxPool2d(2)
+    return dn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 10))
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(
+    "make",
+    [
+        *TASKS.values(),
+        lambda x: QuadrantNoiseTask(x, variance=0.1, shift=2, fresh=True),
+        lambda x: AugmentedTask(ReplacementTask(x, noise=0.1, contrast_drift=0.2)),
+    ],
+)
+def test_a_task_makes_the_same_batch(make, device, without_float64):
+    task = make(images())
+    with never_waiting(device):
+        frames, labels = next(batches(task, 4, device=device))
+    assert frames.device == labels.device == device
+    torch.testing.assert_close(on_cpu([frames, labels]), next(batches(task, 4)), rtol=0, atol=2e-5)
+
+
+def test_a_users_task_that_counts_on_the_cpu_is_moved(device):
+    @dataclass(frozen=True)
+    class Dimmed(NovelObjectTask):
+        def finish(self, frames, rng):
+            return frames * torch.from_numpy(rng.random(frames.shape[-1], np.float32))
+
+    class Flipped(NoiseTask):
+        def batch(self, which, rng):
+            batch = super().batch(which, rng)
+            return batch._replace(frames=torch.from_numpy(batch.frames.numpy()[..., ::-1].copy()))
+
+    for task in Dimmed(images()), AugmentedTask(Dimmed(images())), Flipped(images()):
+        batch = next(batches(task, 2, device=device))
+        assert batch.frames.device == device
+        assert all(map(torch.equal, on_cpu(batch), next(batches(task, 2))))
+
+
+@pytest.mark.parametrize(
+    "mechanism", [dn.Divisive(channels=3), dn.DelayedNormalization(), dn.PooledDivisive(), dn.Lateral(3)], ids=type
+)
+def test_a_network_matches_the_cpu(mechanism, device, without_float64):
+    network, frames = small_network(mechanism), next(batches(NovelObjectTask(images(), 4), 2)).frames
+    twin = copy.deepcopy(network).to(device)
+    first, state = twin.stream(frames[:, :1].to(device))
+    ours = with_gradients(torch.cat([first, twin.stream(frames[:, 1:].to(device), state)[0]], 1), *twin.parameters())
+    assert_same(on_cpu(ours), with_gradients(network(frames), *network.parameters()), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("last", [False, True])
+def test_the_host_never_waits_for_the_kernels(last, device, with_kernels, triton_launches):
+    network, frames = small_network(dn.Additive(channels=3)), next(batches(NovelObjectTask(images(), 8), 1)).frames
+    twin, moved = copy.deepcopy(network).to(device), frames.to(device)
+    for block in torch.enable_grad(), never_waiting(device):  # the first pass compiles
+        triton_launches.clear()
+        with block:
+            ours = torch.autograd.grad(twin(moved, last=last).square().sum(), [*twin.parameters()])
+    assert triton_launches == ["scan_forward", "scan_backward"]
+    assert_same(
+        on_cpu(ours), torch.autograd.grad(network(frames, last=last).square().sum(), [*network.parameters()]), 1e-4
+    )
+
+
+def test_training_matches_the_cpu_and_resumes(device, tmp_path):
+    network, task = small_network(dn.Additive()), NovelObjectTask(images(), 3)
+    options = {"batch_size": 3, "progress": None}
+    for epochs in 1, 2:
+        twin = copy.deepcopy(network).to(device)
+        history = dn.train(twin, task, epochs=epochs, checkpoint=tmp_path / "checkpoint", **options)
+    dn.train(network, task, epochs=2, **options)
+    dn.save(twin, tmp_path / "model")
+    assert history.step.tolist() == [2, 4]
+    assert_same(dn.load(tmp_path / "model").parameters(), network.parameters(), 1e-3)
+
+
+def test_the_lab_matches_the_cpu(device, without_float64):
+    task = NovelObjectTask(images(), 3)
+    frames, masks = next(batches(task, 3)).frames, [quadrant_mask(x, (56, 56)) for x in (0, 3)]
+
+    def measure(network, place):
+        own, regions = frames.to(place), {str(i): mask.to(place) for i, mask in enumerate(masks)}
+        fields, stills = lab.receptive_fields(network, own, regions, "1")["1"].values(), own[:, -1]
+        yield from dn.record(network, task, "1", state=True).values()
+        yield dn.record(network, frames, "1", regions=regions)["1"]
+        for change in (
+            lab.swap(network, "1", *fields),
+            lab.ablate(network, "1", channels=torch.tensor([1], device=place)),
+            lab.rescale(network, "1", 2, where=next(iter(fields)).to(place)),
+            lab.clamp(network, "1", start=1),
+            lab.freeze(network, start=1),
+        ):
+            with change:
+                yield dn.record(network, own, "output")["output"]
+        yield lab.accuracy(network, task)
+        yield lab.subtraction_weight(network[:2], frames)
+        yield lab.repetition(network, stills, duration=2, gaps=(1, 2)).responses
+        yield lab.morph_aftereffect(network, stills[:1], stills[1:2], adaptation=2).responses
+        yield lab.Unit(network, "1", 0, (1, 56, 56))(stills[:, 0, :21, :21])
+        yield dn.record(dn.Additive(learn=False).to(place), frames)["output"]
+
+    network = small_network(dn.Additive())
+    for ours, expected in zip(
+        [*measure(copy.deepcopy(network).to(device), device)], [*measure(network, "cpu")], strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_adapt_puts_its_mechanisms_with_the_model(device):
+    model, frames = nn.Sequential(nn.Linear(4, 5), nn.GELU()), torch.randn(2, 3, 4)
+    expected = dn.adapt(model, dn.Additive, after=nn.GELU, example=frames, rectify=False)(frames)
+    ours = dn.adapt(model.to(device), dn.Additive, after=nn.GELU, example=frames.to(device), rectify=False)
+    assert_same([ours(frames.to(device)).cpu()], [expected], 1e-5)
+
+
+def test_the_audit_command_takes_the_device(device, tmp_path, monkeypatch, without_float64):
+    network, audit, places = small_network(dn.Additive()), lab.audit, []
+    dn.save(network, tmp_path / "net")
+    monkeypatch.setattr(lab, "audit", lambda x, *a, **k: places.append(devices.device_of(x)) or audit(x, *a, **k))
+    found = audits.audit_file(str(tmp_path / "net"), task="novel-object", dataset="digits", sequences=2)
+    assert places == [device]
+    expected = audit(network, NovelObjectTask(load_dataset("digits").test), sequences=2)
+    pd.testing.assert_frame_equal(found.table, expected.table, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["gsm", "mgsm", "third-order"])
+def test_spatial_inference_matches_the_cpu(name, device):
+    model, patches = dn.load(f"{name}-bsds500"), random_patches(sample_photographs()[:1], 1, seed=0)
+    twin, k = copy.deepcopy(model).to(device), model.filters.observe(patches)
+    for method, given, tolerance in ("respond", patches, 0.05), ("posterior_mean", k, 0.05), ("log_prob", k, 0.002):
+        ours = getattr(twin, method)(given.to(device))
+        assert ours.device == device
+        assert_same([ours.cpu()], [getattr(model, method)(given)], tolerance)
+    assert_same([twin.sample(5, seed=0).cpu()], [model.sample(5, seed=0)], 1e-6)
+    ours, expected = (x.posterior(k, draws=200).v.median("draw") for x in (twin, model))
+    np.testing.assert_allclose(ours, expected, rtol=0.3)
+
+
+@pytest.mark.filterwarnings("ignore:NUTS mixed poorly")
+@pytest.mark.parametrize("objective", ["likelihood", "elbo"])
+def test_a_third_order_fit_matches_the_cpu(objective, device):
+    k = torch.randn(200, 4, dtype=torch.float64) * torch.rand(200, 1)
+    ours, expected = (dn.ThirdOrder([2, 2]).to(x).fit(k, objective=objective, steps=2) for x in (device, "cpu"))
+    assert ours.coupling.device == device
+    assert_same(on_cpu(ours.buffers()), expected.buffers(), 0.05)
+    if objective == "elbo":
+        first, again = (ours.posterior(k[:1], method="nuts", draws=4, warmup=4, chains=1) for _ in range(2))
+        assert first.equals(again)
+
+
+@pytest.mark.parametrize("recipe", ["gsm", "third-order"])
+def test_fit_images_takes_the_device_and_answers_on_the_cpu(recipe, device, monkeypatch):
+    kind, places = image_fits.RECIPES[recipe].kind, []
+    fit = kind.fit
+    monkeypatch.setattr(kind, "fit", lambda self, k, **options: places.append(k.device) or fit(self, k, **options))
+    model = dn.fit_images(sample_photographs()[:2], recipe, patches=1000, steps=1)
+    assert places == [device]
+    assert model.sample(2).isfinite().numpy().all()
+
+
+def test_a_study_trains_and_measures_on_the_device(device, tmp_path, monkeypatch):
+    networks = []
+    monkeypatch.setattr(
+        noise_suppression, "noise_network", lambda *a: networks.append(noise_network(*a)) or networks[-1]
+    )
+    few = load_dataset("digits")
+    few = type(few)(few.name, few.classes, few.train[:4], few.test[:2])
+    (findings,) = noise_suppression.NoiseSuppression(few, epochs=1, epoch_size=4, control=False).run(tmp_path)
+    assert {devices.device_of(x) for x in networks} == {device}
+    assert findings.tables["accuracy"].accuracy.notna().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("study", ["novel-object", "adaptation-depth", "resensitization", "pretrained"])
+def test_the_studies_of_objects_run_on_the_device(study, device, data, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(object_networks, "QUICK_EPOCH_SIZE", 8)
+    local = "--model", "novel-object-none", "--size", 56
+    claims, _ = run(tmp_path, study, "--data", data, "--quick", *(local if study == "pretrained" else ["--retrain"]))
+    assert claims
+
+
+def test_on_a_device_that_poses_as_a_gpu(pytestconfig):
+    if pytestconfig.getoption("posing"):
+        pytest.skip("this is that run")
+    command = [sys.executable, "-m", "pytest", __file__, "--posing", "-m", "not gpu", "-q", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-6000:]
