@@ -156,6 +156,12 @@ def test_the_host_never_waits_for_the_kernels(last, device, with_kernels, triton
     )
 
 
+def test_a_stream_can_change_devices(device, with_kernels):
+    layer, drive = dn.Additive(), torch.rand(2, 4, 3)
+    expected, state = layer(drive)[:, 2:], layer.stream(drive[:, :2])[1]
+    assert_same([layer.to(device).stream(drive[:, 2:].to(device), state)[0].cpu()], [expected], 1e-6)
+
+
 def test_training_matches_the_cpu_and_resumes(device, tmp_path):
     network, task = small_network(dn.Additive()), NovelObjectTask(images(), 3)
     options = {"batch_size": 3, "progress": None}

@@ -123,7 +123,7 @@ class Mechanism(RangedParameters, Temporal):
             return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
 
         dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
-        state = self._given_state(carry.state, shape, dtype)
+        state = self._given_state(carry.state, shape, drive)
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
@@ -142,7 +142,7 @@ class Mechanism(RangedParameters, Temporal):
     ) -> Frames:
         """Run on the kernels, with the options of `scan.fused`. `frame` is the shape of one frame of drive."""
         dtype = scan.working_type(frames.rows)
-        state = self._given_state(carry.state, (frames.batch, *frame), dtype)
+        state = self._given_state(carry.state, (frames.batch, *frame), frames.rows)
         parameters = self._aligned(frame, dtype)
         with torch._C._DisableAutocast():
             response, final = scan.fused(
@@ -205,7 +205,7 @@ class Mechanism(RangedParameters, Temporal):
             )
         return [value.view(-1, *[1] * (rank - 1 - axis)) for value in values]
 
-    def _given_state(self, state: Any, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor] | None:
+    def _given_state(self, state: Any, shape: Sequence[int], drive: Tensor) -> list[Tensor] | None:
         if state is None:
             return None
         sides = state if isinstance(state, Signed) else [state]
@@ -218,7 +218,7 @@ class Mechanism(RangedParameters, Temporal):
                 f"The state has shape {list(state[0].shape)}, but this chunk needs {list(shape)}. "
                 "Pass state=None to start new sequences."
             )
-        return [x.to(dtype) for x in state]
+        return [x.to(drive.device, scan.working_type(drive)) for x in state]
 
     def _check_bare(self, drive: Tensor) -> None:
         check_sequence(drive)

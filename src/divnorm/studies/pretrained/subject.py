@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from divnorm.devices import CPU, default_device, device_of
+from divnorm.devices import default_device, device_of
 from divnorm.errors import DataError, RunError
 from divnorm.stimuli import read_frames, sample_photographs
 from divnorm.stimuli.photographs import image_files
@@ -43,19 +43,17 @@ class Subject:
         after = options.after or [x for x in kinds if any(part in x.__name__.lower() for part in _ACTIVATIONS)]
         if not after:
             raise RunError(f"{name} has no activation modules. Name those to adapt after with --after.")
-        device = device_of(model)
+        example = images[None, :1].to(device_of(model))
         try:
             # Behind a ReLU nothing is negative, and half the state will do.
             signed = any(not isinstance(x, type) or not issubclass(x, nn.ReLU | nn.ReLU6) for x in after)
-            network = adapt(
-                model, Additive(**PRESET), after=after, example=images[None, :1].to(device), rectify=not signed
-            )  # type: ignore[arg-type]
+            network = adapt(model, Additive(**PRESET), after=after, example=example, rectify=not signed)  # type: ignore[arg-type]
         except (ValueError, TypeError, RuntimeError) as error:
             raise RunError(f"{name} cannot be adapted, for frames of shape {list(shape)}: {error}") from error
         where = "sample photographs" if options.images is None else f"images in {Path(options.images).name}"
         return Subject(
             Path(name).name if Path(name).exists() else name,
-            network.to(default_device() if device == CPU else device),
+            network.to(default_device() if example.is_cpu else example.device),
             images,
             f"{len(chosen)} of the {len(files)} {where}",
         )
