@@ -13,12 +13,6 @@ def pytest_addoption(parser):
     parser.addoption("--posing", action="store_true", help="run the tests of devices on one that poses as a GPU")
 
 
-def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
-        kind = "posing" if metafunc.config.getoption("posing") else pytest.param("cuda", marks=pytest.mark.gpu)
-        metafunc.parametrize("device", [kind], indirect=True)
-
-
 def pytest_runtest_setup(item):
     poses = item.config.getoption("posing") and "device" in item.fixturenames
     if item.get_closest_marker("gpu") and not (poses or torch.cuda.is_available()):

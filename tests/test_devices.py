@@ -44,6 +44,12 @@ from divnorm.temporal.networks import noise_network
 _install = cache(posing.install)
 
 
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        kind = "posing" if metafunc.config.getoption("posing") else pytest.param("cuda", marks=pytest.mark.gpu)
+        metafunc.parametrize("device", [kind], indirect=True)
+
+
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "cuda":
