@@ -2,7 +2,10 @@
 
 import json
 import math
+from contextlib import nullcontext
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -58,6 +61,31 @@ def test_a_gaussian_with_scales_far_apart():
     values = graph.sample(chains=64).values.flatten(0, 1)
     torch.testing.assert_close(values.T.cov(), covariance, rtol=0.08, atol=0)
     assert ((values.mean(0) - 3 * covariance[0]).abs() < 0.05 * values.std(0)).all()
+
+
+def test_far_modes_within_bounds_are_reported_too():
+    with pytest.warns(UserWarning, match="mixed poorly"):
+        dn.Graph(["x"], {"x": 10.0, ("x", "x"): -1.0}, dn.BaseMeasure(low=0, high=10)).sample()
+
+
+def test_an_exponential_distribution():
+    values = dn.Graph(np.int64(1), {np.int64(0): 2.0}, dn.BaseMeasure(low=0)).sample(chains=64).values
+    assert [values.mean(), values.std()] == pytest.approx([0.5, 0.5], rel=0.05)
+
+
+@given(st.integers(0, 1000))
+def test_a_quadratic_graph_is_accepted_just_when_it_is_positive_definite(seed):
+    matrix = np.random.default_rng(seed).normal(size=(5, 5))
+    matrix = matrix + matrix.T + 5 * np.eye(5)
+    terms = {(i, j): matrix[i, j] * (1 + (i != j)) for i in range(5) for j in range(i + 1)}
+    with nullcontext() if np.linalg.eigvalsh(matrix)[0] > 0 else pytest.raises(ValueError, match="not positive"):
+        dn.Graph(5, terms)
+
+
+def test_a_long_gaussian_chain_and_a_data_frame():
+    terms = {**{(i, i): 1.0 for i in range(30_000)}, **{(i, i + 1): -1.0 for i in range(29_999)}}
+    assert dn.Graph(30_000, terms).energy(torch.ones(30_000)) == 1
+    assert dn.Graph("xy", {"x": 1.0}, dn.BaseMeasure(4)).energy(pd.DataFrame({"y": [1.0], "x": [2.0]})) == 2
 
 
 def test_chains_stuck_in_different_modes_are_reported():

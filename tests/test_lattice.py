@@ -66,6 +66,8 @@ def by_nuts(lattice, image, cue, cost):
         total = (v**2 * covariance + noise) / noise.max()
         scaled = k / np.sqrt(noise.max())
         numpyro.sample("k", distributions.MultivariateNormal(jnp.zeros(8), total), obs=scaled)
+        averaged = jnp.trace(jnp.linalg.solve(total, jnp.broadcast_to(noise / noise.max(), total.shape)), 0, -1, -2)
+        numpyro.factor("noise", -averaged.sum() / 2)
         numpyro.deterministic("g", (v * covariance @ jnp.linalg.solve(total, k[..., None]))[..., 0] / noise.max())
 
     run = numpyro.infer.MCMC(
@@ -101,6 +103,23 @@ def test_the_reported_error_is_the_scatter_between_seeds(lattice, photograph):
     ratio = np.sqrt(np.mean([run.error**2 for run in runs]) / np.mean(scatter**2))
     assert 0.8 < ratio < 1.25
     assert np.median(scatter / runs[0].response) < 0.02
+
+
+def test_a_faint_stimulus_on_a_blank_has_converged(lattice):
+    images = 0.5 + torch.tensor([0.0015, 0.005])[:, None, None] * gabor(42, 20.5, 20.5, 3.0)
+    for cue in None, dn.Cue(20.5, 20.5, 30):
+        short, long = (lattice.infer(images, cue=cue, sweeps=n).sel(orientation=0, y=19, x=19) for n in (200, 3000))
+        assert (abs(short.response - long.response) < 0.03 * long.response + 3 * short.error).all()
+        np.testing.assert_allclose(short.response, long.response, rtol=0.2)
+
+
+@pytest.mark.parametrize("angle", [0, 15, 22.5, 100])
+def test_relevance_finds_any_orientation(lattice, angle):
+    image = 0.5 + 0.3 * gabor(60, torch.tensor([14.5, 44.5]), 26.5, 4.0, orientation=angle + torch.tensor([0, 90])).sum(
+        0
+    )
+    attention = lattice.infer(image, relevance=dn.Cue(orientation=angle)).attention.max("orientation").sel(row=26.5)
+    assert attention.sel(column=14.5) > 0.7 > 0.1 > attention.sel(column=44.5)
 
 
 def test_the_kernel_is_the_plain_code_and_images_do_not_affect_each_other(lattice, photograph):

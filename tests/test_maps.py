@@ -73,6 +73,12 @@ def test_a_lattice_in_tiles_is_the_lattice_of_the_whole(photograph):
     assert float(scores.sel(x=slice(588, 612)).std()) < 1.5 > float(scores.std())
 
 
+def test_places_are_in_the_pixels_of_the_image_as_given(photograph):
+    found = respond(photograph, "lattice-bsds500", size=150, cue=dn.Cue(400, 110, 30), sweeps=2).attention[0]
+    centre = [float((found * found[axis]).sum() / found.sum()) for axis in "xy"]
+    assert centre == pytest.approx([400, 110], abs=2)
+
+
 def test_a_preview_is_close_and_says_how_close(model, photograph):
     preview, exact = respond(photograph, preview=True, stride=25), respond(photograph, stride=25)
     error = abs(preview.response - exact.response) / exact.response.clip(0.1 * model.response_scale)
@@ -104,6 +110,7 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
         (torch.zeros(1, 1).expand(9000, 9000), {}, "at most 64,000,000"),
         (torch.rand(20, 400), {}, "400x20"),
         (torch.rand(100, 400), {"size": 40}, "40x10"),
+        (torch.rand(40, 40), {"model": "lattice-bsds500", "cue": dn.Cue(90)}, "outside the image"),
         (torch.rand(40, 40), {"stride": 0}, "at least 1"),
         (torch.rand(40, 40), {"cue": dn.Cue()}, "Only a lattice"),
         (torch.rand(40, 40), {"model": "mgsm-bsds500", "preview": True}, "Only a third-order"),
@@ -132,6 +139,7 @@ def test_the_command_writes_pictures_and_arrays_and_loses_nothing(tmp_path, monk
     assert len(list(folder.glob("*.png"))) == 10
 
     (tmp_path / "a huge one.png").unlink()
+    assert main(["respond", ".", "--preview", "--out", str(tmp_path.parent / "above")]) == 0
     assert main(["respond", ".", "--preview"]) == 0
     assert capsys.readouterr().out.count("already done") == 2
     assert main(["respond", "cup.png", "--model", "lattice-bsds500", "--cue", "X=20, y=10"]) == 0

@@ -16,6 +16,7 @@ from torch.nn import functional
 from divnorm.errors import DataError, RunError
 from divnorm.runs.progress import progress_bar
 from divnorm.spatial import Lattice, SpatialModel, ThirdOrder, maps
+from divnorm.spatial.attention import Cue, listed
 from divnorm.spatial.estimation import ordinary_torch
 from divnorm.spatial.filters import SIZE, luminance
 from divnorm.spatial.third_order import encoder
@@ -36,7 +37,7 @@ def respond(
     image: Any,
     model: Any = DEFAULT_MODEL,
     *,
-    preview: bool | nn.Module = False,
+    preview: Any = False,
     stride: int | None = None,
     size: int | None = None,
     progress: str | None = "Responding",
@@ -51,22 +52,31 @@ def respond(
             result's attributes then give its error on this image. Otherwise there is a map of the Monte Carlo `error`.
         stride: Pixels between locations. By default 1 for a preview, and otherwise the least that gives at most
             40,000 locations. A lattice's is always 3.
-        size: Shrink the image first, until its longer side has at most this many pixels.
+        size: Shrink the image first, until its longer side has at most this many pixels. Cues, y and x stay
+            in the pixels of the image as given.
         progress: The label of the progress bar, or None for no bar.
         options: Those of the model's `estimate`, or of the lattice's `infer`, such as `seed` and `cue`.
     """
-    model = checked_model(model, preview=preview is not False, stride=stride, attends=attends(options))
-    pixels = prepared(image, size)
+    preview = load(preview) if isinstance(preview, str | PathLike) else preview
+    cues = {name: listed(options.pop(name, None)) for name in ("cue", "relevance")}
+    model = checked_model(model, preview=bool(preview), stride=stride, attends=any(cues.values()))
+    given = checked_image(image)
+    pixels = _shrunk(given, size)
     if isinstance(model, Lattice):
-        method, compute = "joint", partial(maps.lattice_maps, model, pixels)
-    elif preview is False:
+        placed = {name: [_placed(cue, given, pixels) for cue in own] for name, own in cues.items()}
+        method, compute = "joint", partial(maps.lattice_maps, model, pixels, **placed)
+    elif not preview:
         method, compute = "exact", partial(maps.exact_maps, model, pixels, stride or _usual_stride(pixels))
     else:
-        network = _encoder_for(model, progress) if preview is True else preview
+        network = preview if isinstance(preview, nn.Module) else _encoder_for(model, progress)
         method, compute = "preview", partial(maps.preview_maps, encoder.Amortized(model, network), pixels, stride or 1)
     with progress_bar(shown=progress is not None) as bar:
         line = bar.add_task(progress or "", total=1, note="")
-        return compute(lambda done: bar.update(line, completed=done), **options).assign_attrs(method=method)
+        found = compute(lambda done: bar.update(line, completed=done), **options).assign_attrs(method=method)
+    if pixels is given:
+        return found
+    sides = zip("yx", given.shape, pixels.shape, strict=True)
+    return found.assign_coords({axis: (found[axis] + 0.5) * old / new - 0.5 for axis, old, new in sides})
 
 
 def fit_encoder(
@@ -87,10 +97,6 @@ def fit_encoder(
         return encoder.fit_encoder(model, pixels, seed, lambda done: bar.update(line, completed=done))
 
 
-def attends(options: dict[str, Any]) -> bool:
-    return any(options.get(name) is not None for name in ("cue", "relevance"))
-
-
 def checked_model(model: Any, *, preview: bool, stride: int | None = None, attends: bool = False) -> Any:
     model = load(model) if isinstance(model, str | PathLike) else model
     if not isinstance(model, SpatialModel | Lattice) or model.filters is None:
@@ -104,23 +110,32 @@ def checked_model(model: Any, *, preview: bool, stride: int | None = None, atten
     return model
 
 
-def prepared(image: Any, size: int | None) -> Tensor:
-    """Luminance on the CPU, checked and shrunk."""
+def checked_image(image: Any) -> Tensor:
+    """Luminance on the CPU, from a file or an array."""
     is_file = isinstance(image, str | PathLike)
     if not is_file and (len(shape := np.shape(image)) != 2 or math.prod(shape) > MOST_PIXELS):
         raise DataError(
             f"Give a file, or luminance as [height, width] with at most {MOST_PIXELS:,} pixels, not {list(shape)}."
         )
-    pixels = read_image(Path(image).expanduser(), most_pixels=MOST_PIXELS) if is_file else luminance(image).cpu()
+    return read_image(Path(image).expanduser(), most_pixels=MOST_PIXELS) if is_file else luminance(image).cpu()
+
+
+def _shrunk(pixels: Tensor, size: int | None) -> Tensor:
     shape = pixels.shape
     if size is not None and size < max(shape):
         shape = torch.Size(round(side * size / max(shape)) for side in shape)
     if min(shape) < SIZE:
-        name = image if is_file else "The image"
-        raise DataError(f"{name} comes to {shape[1]}x{shape[0]} pixels, and the filters need {SIZE} each way.")
+        raise DataError(f"The image comes to {shape[1]}x{shape[0]} pixels, and the filters need {SIZE} each way.")
     if shape == pixels.shape:
         return pixels
     return functional.interpolate(pixels[None, None], shape, mode="bicubic", antialias=True)[0, 0].clamp(0, 1)
+
+
+def _placed(cue: Cue, given: Tensor, shrunk: Tensor) -> Cue:
+    height, width = given.shape
+    if not (-1 <= (cue.x or 0) <= width and -1 <= (cue.y or 0) <= height):
+        raise DataError(f"A cue at x = {cue.x}, y = {cue.y} is outside the image of {width}x{height} pixels.")
+    return cue.seen_from(0, 0, max(shrunk.shape) / max(given.shape))
 
 
 def _usual_stride(pixels: Tensor) -> int:

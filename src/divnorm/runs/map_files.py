@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from divnorm.errors import DataError, RunError
+from divnorm.errors import DataError, DivnormError, RunError
 from divnorm.lab import plots
 from divnorm.runs import image_maps, map_pictures
 from divnorm.runs.folder import run_folder
@@ -21,17 +21,15 @@ from divnorm.store.files import write_atomically
 FORMAT = 1
 
 
-def write_maps(
-    images: Sequence[Path], out: Path, model: str, tell: Callable[[str], None], *, size: int | None, **options: Any
-) -> None:
+def write_maps(images: Sequence[Path], out: Path, model: str, tell: Callable[[str], None], **options: Any) -> None:
     """Folders among the `images` are searched. Finished images are skipped, and a bad one does not stop the rest."""
-    attends, failures = image_maps.attends(options), []
+    attends, failures = "cue" in options or "relevance" in options, []
     loaded = image_maps.checked_model(model, preview=options["preview"], stride=options["stride"], attends=attends)
-    settings = {"model": image_maps.identity(loaded), "size": size, **{name: str(x) for name, x in options.items()}}
-    for name, file in _named(images, out).items():
+    settings = {"model": image_maps.identity(loaded), **{name: str(x) for name, x in options.items()}}
+    for name, file in _named(images).items():
         folder = out / (f"{name}-preview" if options["preview"] else name)
         try:
-            pixels = image_maps.prepared(file, size)
+            pixels = image_maps.checked_image(file)
             with run_folder(
                 folder, {"image": hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()[:16], **settings}
             ):
@@ -41,13 +39,13 @@ def write_maps(
                 maps = image_maps.respond(pixels, loaded, progress=file.name, **options)
                 _write(folder, pixels, maps)
                 tell(f"{folder}: {map_pictures.description(maps)}")
-        except (DataError, RunError) as error:
-            failures.append(str(error))
+        except DivnormError as error:
+            failures.append(str(error) if str(file) in str(error) else f"{file}: {error}")
     if failures:
         raise RunError("\n".join(failures))
 
 
-def _named(images: Sequence[Path], out: Path) -> dict[str, Path]:
+def _named(images: Sequence[Path]) -> dict[str, Path]:
     """By the name of each one's folder: its stem, after its path within a folder that was given."""
     if not images:
         raise RunError("Give at least one image, as in: divnorm respond photo.jpg")
@@ -58,10 +56,10 @@ def _named(images: Sequence[Path], out: Path) -> dict[str, Path]:
         if not given.is_dir():
             named[given.resolve()] = Path(given.name), given
             continue
-        ours = out.resolve() if out.resolve() != given.resolve() else None
-        for file in image_files(given):
-            if ours not in file.resolve().parents and not (file.parent / "run.json").exists():
-                named[file.resolve()] = file.relative_to(given), file
+        files = [file for file in image_files(given) if not (file.parent / "run.json").exists()]
+        if not files:
+            raise DataError(f"{given} holds only divnorm's own maps. Give the photographs.")
+        named |= {file.resolve(): (file.relative_to(given), file) for file in files}
     stems = Counter(str(name.with_suffix("")).lower() for name, _ in named.values())
     folders: dict[str, tuple[str, Path]] = {}
     for name, file in named.values():

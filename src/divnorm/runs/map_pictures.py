@@ -50,8 +50,8 @@ def overview(image: Tensor, maps: xr.Dataset) -> Figure:
 
 
 def description(maps: xr.Dataset) -> str:
-    step = int(np.diff(maps.x).max(initial=1))
-    where = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {step} px apart"
+    step = np.diff(maps.x).max(initial=1)
+    where = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {step:.3g} px apart"
     if maps.method != "preview":
         return f"{maps.method.capitalize()} inference at {where}"
     return (

@@ -1,6 +1,7 @@
 """Where attention is directed, and the normalization model of attention (Reynolds & Heeger 2009)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -43,9 +44,26 @@ class Cue:
         place = bell(y, self.y, self.width)[:, None] * bell(x, self.x, self.width)
         return self.strength * bell(orientations, self.orientation, self.tuning, 180)[:, None, None] * place
 
-    def seen_from(self, left: float, top: float) -> Self:
-        """The same cue, in a part of the image that begins there."""
-        return replace(self, x=None if self.x is None else self.x - left, y=None if self.y is None else self.y - top)
+    def seen_from(self, left: float, top: float, scale: float = 1.0) -> Self:
+        """The same cue, in a part of the image that begins there, and is then resized by `scale`."""
+        x, y = (
+            None if own is None else (own - start + 0.5) * scale - 0.5 for own, start in ((self.x, left), (self.y, top))
+        )
+        return replace(self, x=x, y=y, width=self.width * scale)
+
+
+Cues = Cue | Sequence[Cue] | None
+
+
+def listed(cues: Any) -> list[Cue]:
+    every = [] if cues is None else list(cues) if isinstance(cues, list | tuple) else [cues]
+    if not all(isinstance(cue, Cue) for cue in every):
+        raise TypeError(f"Give a dn.Cue or a list of them, as in dn.Cue(x=40, y=25), not {cues!r}.")
+    return every
+
+
+def sum_of(cues: list[Cue], orientations: Any, y: Any, x: Any) -> Tensor:
+    return sum((cue.field(orientations, y, x) for cue in cues), torch.zeros((), dtype=torch.float32))
 
 
 class ReynoldsHeeger(nn.Module):
@@ -75,16 +93,15 @@ class ReynoldsHeeger(nn.Module):
         if not all(0 < x < math.inf for x in (excitatory, suppressive, excitatory_tuning, suppressive_tuning, sigma)):
             raise ValueError("The widths, the tunings and sigma must all be positive and finite.")
 
-    def forward(self, stimulus: Any, cue: Cue | Tensor | None = None) -> Tensor:
+    def forward(self, stimulus: Any, cue: Cues | Tensor = None) -> Tensor:
         """The responses, in the stimulus's shape. Attention is a cue, or any field that broadcasts against it."""
         drive = as_tensor(stimulus)
         if drive.dim() < 3 or not drive.is_floating_point() or not (drive >= 0).all():
             raise ValueError("The stimulus must be [..., orientations, y, x], in floats from 0 up, such as contrasts.")
         count, height, width = drive.shape[-3:]
-        if isinstance(cue, Cue):
-            cue = cue.field(torch.arange(count) * 180 / count, range(height), range(width))
-        drive = _pooled(drive, self.excitatory, self.excitatory_tuning)
-        drive = drive if cue is None else drive * (1 + as_tensor(cue).to(drive))
+        if isinstance(cue, Cue | list | tuple | None):
+            cue = sum_of(listed(cue), torch.arange(count) * 180 / count, range(height), range(width))
+        drive = _pooled(drive, self.excitatory, self.excitatory_tuning) * (1 + as_tensor(cue).to(drive))
         return drive / (_pooled(drive, self.suppressive, self.suppressive_tuning) + self.sigma)
 
 

@@ -81,7 +81,7 @@ def as_tensor(values: Any) -> Tensor:
 def luminance(images: Any) -> Tensor:
     """Floats from 0 to 1 or uint8, checked, as float32."""
     _check_range(pixels := as_tensor(images).detach(), "Images")
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+    return pixels.float() / 255 if pixels.dtype == torch.uint8 else pixels.float()
 
 
 def _check_range(pixels: Tensor, what: str) -> None:
@@ -92,6 +92,8 @@ def _check_range(pixels: Tensor, what: str) -> None:
         raise ValueError(f"{what} must be floats from 0 to 1, or uint8, not {pixels.dtype}. Scale them first.")
     elif pixels.numel():
         low, high = (float(extreme) for extreme in pixels.detach().aminmax())
+        if math.isnan(low):
+            raise ValueError(f"{what} must not hold NaN. Fill those pixels first, as with 0.5.")
         if not (low >= -1e-4 and high <= 1 + 1e-4):
             raise ValueError(
                 f"{what} must be luminance from 0 to 1, but these run from {low:g} to {high:g}. "

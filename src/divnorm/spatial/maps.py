@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from divnorm.errors import ConvergenceError
+from divnorm.spatial.attention import Cues, listed
 from divnorm.spatial.filters import ORIENTATIONS, SIZE
 from divnorm.spatial.lattice import Lattice, sites
-from divnorm.spatial.lattice.model import Cues, listed
 from divnorm.spatial.model import SpatialModel
 from divnorm.spatial.sampling import choose, generator_for
 from divnorm.spatial.third_order.encoder import Amortized
@@ -42,7 +42,7 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
         except ConvergenceError as error:
             row, column = places[error.stimuli[0]].tolist()
             raise ConvergenceError(
-                f"The patch at x = {column}, y = {row} needs more draws or more tolerance."
+                f"The patch at x = {column}, y = {row} did not converge. Try another seed or stride."
             ) from error
         value, errors = (part.T.unflatten(1, (len(y), len(x))) for part in found[:2])
         return {**_named(value), "error": errors[:4]}

@@ -5,13 +5,16 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from divnorm.spatial.filters import as_tensor
 from divnorm.spatial.graph import hmc
 from divnorm.spatial.graph.base import BaseMeasure
+from divnorm.spatial.graph.confinement import check_confined
 from divnorm.spatial.graph.paths import Target
 from divnorm.spatial.graph.score_matching import matched_weights
 from divnorm.spatial.graph.terms import Products
@@ -58,13 +61,13 @@ class Graph(nn.Module):
         beta: float = 1.0,
     ) -> None:
         super().__init__()
-        self.variables = tuple(range(variables) if isinstance(variables, int) else variables)
+        self.variables = tuple(range(variables) if isinstance(variables, Integral) else variables)
         self.base = base if isinstance(base, BaseMeasure) else BaseMeasure(**base or {})
         self._numbers, self.beta = {name: number for number, name in enumerate(self.variables)}, float(beta)
         if not self.variables or len(self._numbers) < len(self.variables) or not 0 < beta < math.inf:
             raise ValueError("A graph needs at least one variable, no name twice, and a positive beta.")
 
-        self.terms = [(term,) if isinstance(term, Name) else tuple(term) for term in terms]
+        self.terms = [(term,) if isinstance(term, str | Integral) else tuple(term) for term in terms]
         keys = [tuple(sorted(map(self._number, term))) for term in self.terms]
         counts = Counter(keys)
         for term in (
@@ -134,7 +137,8 @@ class Graph(nn.Module):
         terms, weights = places[self.index.cpu().T].contiguous(), self.beta * self.weights.cpu().double()
         generator = generator_for(seed)
         # Chains start far apart, so that R-hat can tell if they stay in different modes.
-        reach = min(2 * self.base.scale, self.base.high - self.base.low)
+        width = self.base.high - self.base.low
+        reach = width if self.base.power is None and width < math.inf else min(2 * self.base.scale, width)
         lowest = min(max(-reach / 2, self.base.low), self.base.high - reach)
         start = lowest + reach * fixed.new_empty(len(free), *fixed.shape[1:]).uniform_(generator=generator)
         drawn, divergences = hmc.run_chains(Target(self.base, terms, weights, fixed), start, draws, warmup, generator)
@@ -177,7 +181,9 @@ class Graph(nn.Module):
         return self._numbers[name]
 
     def _columns(self, x: Any) -> tuple[Tensor, torch.Size]:
-        points = torch.as_tensor(x, dtype=self.weights.dtype, device=self.weights.device)
+        if hasattr(x, "columns") and set(self.variables) <= set(x.columns):  # a data frame's may be in any order
+            x = x[list(self.variables)]
+        points = as_tensor(x).to(self.weights)
         if points.shape[-1:] != (len(self.variables),):
             raise ValueError(f"Points must be [..., {len(self.variables)}], not {list(points.shape)}.")
         return points.reshape(-1, len(self.variables)).T, points.shape[:-1]
@@ -188,26 +194,12 @@ class Graph(nn.Module):
         return columns
 
     def _check_weights(self, weights: Tensor) -> None:
-        """Where the base measure does not see to it, the terms of second order must confine every direction."""
-        from scipy import sparse
-        from scipy.sparse.linalg import eigsh
-
         if not weights.isfinite().all():
             raise ValueError("Every weight must be finite.")
-        if self.base.tames(self.order):
-            return
-        # One row more than there are variables takes the missing factors, and is then given a harmless curvature.
-        size, (first, second, _) = len(self.variables) + 1, self.index.cpu().numpy()
-        half = self.beta * weights.detach().cpu().double().numpy() * (second < size - 1) / 2
-        pairs = sparse.coo_array((half, (first, second)), (size, size))
-        own = [(self.base.power == 2) / self.base.scale**2] * (size - 1)
-        curvature = pairs + pairs.T + sparse.diags_array([*own, 1.0])
-        start = torch.rand(size, generator=generator_for(0), dtype=torch.float64).numpy()
-        # Lanczos's method can miss an exact zero, so the spectrum is moved away from it.
-        shift = abs(curvature).sum(1).max()
-        lowest = eigsh(curvature + shift * sparse.eye_array(size), 1, which="SA", v0=start, return_eigenvectors=False)
-        if not lowest[0] - shift > 1e-12 * shift:
-            raise ValueError(
-                "The terms of second order are not positive definite, so the density cannot be normalized. "
-                "Raise the weights of the squares, or give a base measure with a power above 2."
+        if not self.base.tames(self.order):
+            check_confined(
+                self.index.cpu().numpy(),
+                self.beta * weights.detach().cpu().double().numpy(),
+                self.base,
+                len(self.variables),
             )

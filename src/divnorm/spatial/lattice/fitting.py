@@ -44,7 +44,7 @@ def fit_parameters(
         with torch.no_grad():
             basis = Basis.of(covariance, noise)
             y = basis.inward(k[batch])
-            chains = Chains(parameters, basis, y, u[batch], generator)
+            chains = Chains(parameters, basis, y.square(), u[batch], generator)
             for _ in range(_SWEEPS):
                 chains.sweep()
             u[batch] = joined(chains.u, *chains.shape)

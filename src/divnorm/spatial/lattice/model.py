@@ -1,7 +1,8 @@
 """`dn.Lattice`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.errors import DataError
-from divnorm.spatial.attention import Cue
+from divnorm.spatial.attention import Cue, Cues, listed, sum_of
 from divnorm.spatial.estimation import ordinary_torch
 from divnorm.spatial.filters import ORIENTATIONS, Filters, luminance
 from divnorm.spatial.fitted import Fitted
@@ -19,8 +20,6 @@ from divnorm.spatial.lattice.density import Basis, Parameters
 from divnorm.spatial.lattice.fitting import fit_parameters
 from divnorm.spatial.lattice.sampler import Chains, Means, starting_points
 from divnorm.spatial.sampling import generator_for
-
-Cues = Cue | Sequence[Cue] | None
 
 MOST_PIXELS = 4_000_000
 _MIXERS_AT_A_TIME = 1 << 16  # over images and chains
@@ -93,13 +92,17 @@ class Lattice(Fitted):
             raise ValueError("Inference needs at least 2 sweeps and 2 chains.")
         batch = pixels.view(-1, *pixels.shape[-2:])
         rows, columns = map(sites.centres, batch.shape[1:])
-        cued, relevant = (_field(x, rows, columns, pixels.device) for x in (cue, relevance))
+        cued, relevant = (
+            _field(x, rows, columns, pixels.device) for x in (listed(cue), [*map(_peaked, listed(relevance))])
+        )
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
         basis, found = Basis.of(parameters.covariance, sites.noise_covariance(filters)), []
         for part in batch.split(math.ceil(_MIXERS_AT_A_TIME / (4 * len(rows) * len(columns) * chains))):
             k, generator = sites.coefficients(filters, part), generator_for(seed)
             y, cost = basis.inward(k), None if relevant is None else top_down.cost(k, float(filters.noise), relevant)
-            sampler = Chains(parameters, basis, y, starting_points(basis, y, chains, generator), generator, cued, cost)
+            # The log-likelihood is averaged over the observation noise, which adds 1 to each square.
+            start = starting_points(basis, y, chains, generator)
+            sampler = Chains(parameters, basis, y.square() + 1, start, generator, cued, cost)
             for _ in range(sweeps // 2):
                 sampler.sweep()
             found.append(_summary(sampler.means(sweeps), basis, y))
@@ -133,16 +136,14 @@ def _initial_parameters() -> Parameters:
     )
 
 
-def listed(cues: Cues) -> list[Cue]:
-    every = [] if cues is None else list(cues) if isinstance(cues, list | tuple) else [cues]
-    if not all(isinstance(cue, Cue) for cue in every):
-        raise TypeError(f"Give a dn.Cue or a list of them, as in dn.Cue(x=40, y=25), not {cues!r}.")
-    return every  # type: ignore[return-value]
+def _field(cues: list[Cue], rows: Any, columns: Any, device: torch.device) -> Tensor | None:
+    return sum_of(cues, ORIENTATIONS, rows, columns).to(device) if cues else None
 
 
-def _field(cues: Cues, rows: Any, columns: Any, device: torch.device) -> Tensor | None:
-    fields = [cue.field(ORIENTATIONS, rows, columns) for cue in listed(cues)]
-    return torch.stack(fields).sum(0).to(device) if fields else None
+def _peaked(cue: Cue) -> Cue:
+    """With its full strength at the nearest of the filters' orientations."""
+    nearest = Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max()
+    return replace(cue, strength=cue.strength / max(float(nearest), 1e-6))
 
 
 def _summary(means: Means, basis: Basis, y: Tensor) -> list[Tensor]:

@@ -11,6 +11,7 @@ from divnorm.spatial.lattice.sites import halves, joined
 from divnorm.spatial.third_order.weighing import run
 
 _REACHES = (1.2, 0.5)  # of the proposals for u at each visit: for a faint site, and for a clear one
+_FAINTEST = 0.05  # of the noise's variance: about where the mixers of a blank settle
 
 
 class Means(NamedTuple):
@@ -24,7 +25,7 @@ class Means(NamedTuple):
 
 
 class Chains:
-    """Over the posteriors of y [images, 8, orientations, rows, columns]. Images share their random numbers.
+    """For the squares of y, [images, 8, orientations, rows, columns]. Images share their random numbers.
 
     Attributes:
         u, a: For each half, [images, chains, mixers].
@@ -34,23 +35,23 @@ class Chains:
         self,
         parameters: Parameters,
         basis: Basis,
-        y: Tensor,
+        squares: Tensor,
         u: Tensor,
         generator: torch.Generator,
         cue: Tensor | None = None,
         cost: Tensor | None = None,
     ) -> None:
         """`u` is where they start. Attention is the `cue`, plus what is inferred if it has a `cost`."""
-        self.shape, self.generator = (y.shape[-2], y.shape[-1]), generator
-        self.halves = halves(*self.shape, y.device)
+        self.shape, self.generator = (squares.shape[-2], squares.shape[-1]), generator
+        self.halves = halves(*self.shape, u.device)
         self.u = [half.of(u) for half in self.halves]
         self.tables = [parameters.prior(half)[:, None, None] for half in self.halves]
         self.evidence = [
-            Evidence(half.of(y).square().transpose(0, 1)[:, :, None].contiguous(), variances[:, None, None])
+            Evidence(half.of(squares).transpose(0, 1)[:, :, None].contiguous(), variances[:, None, None])
             for half in self.halves
             for variances in [basis.variances.T[:, half.orientation].float()]
         ]
-        self.cues = [half.of(y.new_zeros(y.shape[2:]) if cue is None else cue)[None, None] for half in self.halves]
+        self.cues = [half.of(u.new_zeros(u.shape[2:]) if cue is None else cue)[None, None] for half in self.halves]
         self.costs = None if cost is None else [half.of(cost)[:, None] for half in self.halves]
         self.a = list(self.cues)
         self._attention = [self._between(colour) for colour in range(2)]
@@ -86,9 +87,13 @@ class Chains:
 
 
 def starting_points(basis: Basis, y: Tensor, chains: int, generator: torch.Generator) -> Tensor:
-    """[images, chains, orientations, rows, columns]: scattered about each mixer's own estimate."""
-    alone = 0.5 * ((1 + y.square()) / basis.variances.T[..., None, None].float()).mean(1, keepdim=True).log()
-    return alone + 0.5 * torch.randn(chains, *y.shape[2:], generator=generator, dtype=y.dtype).to(y.device)
+    """[images, chains, orientations, rows, columns], about each mixer's own estimate.
+
+    Whole chains start high or low, so that a slow drift of many mixers together shows in their scatter.
+    """
+    alone = 0.5 * ((_FAINTEST + y.square()) / basis.variances.T[..., None, None].float()).mean(1, keepdim=True).log()
+    scatter = torch.randn(chains, *y.shape[2:], generator=generator, dtype=y.dtype).to(y.device)
+    return alone + 0.3 * scatter + 0.3 * (-1) ** torch.arange(chains, device=y.device).view(-1, 1, 1, 1)
 
 
 def _move(_: None, u: Tensor, *inputs: Tensor) -> Tensor:

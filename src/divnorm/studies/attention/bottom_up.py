@@ -1,5 +1,6 @@
 """Pop-out and grouping. Every model is read at the lattice's own positions, and scored by the same code."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from divnorm.spatial.maps import patches_at
 from divnorm.stimuli.displays import PITCH, Border, Search, border_display, search_display
 from divnorm.studies.attention.claims import LATTICE, POINT, POOLED
 
-MIXTURE, ENERGY = "MGSM", "Filter energy"
+MIXTURE, ENERGY, DIVIDED = "MGSM", "Filter energy", "Plain division (post hoc)"
 DIFFERENCES = (15, 30, 45, 60, 90)
 
 
@@ -44,7 +45,8 @@ class Observers:
             y, x = _pooled(_owners(display).any(0, keepdim=True).float())[0].nonzero().T
             patches = patches_at(display.image, *_positions(display)[torch.stack([y, x])])
             own[:, y, x] = self.mixture.respond(patches, tolerance=0.03, seed=self.seed).T
-        return {LATTICE: lattice, MIXTURE: mixture, ENERGY: sites.amplitudes(self.energy(displays).sqrt())}
+        plain = sites.amplitudes(self.energy(displays).sqrt())
+        return {LATTICE: lattice, MIXTURE: mixture, ENERGY: plain, DIVIDED: plain / _pooled(plain, 7).clamp_min(1e-6)}
 
     def closure(self, displays: list[Border]) -> dict[str, Tensor]:
         """[displays, pairs] for each model: how closed it is between two adjacent sites. See `pairs`."""
@@ -84,15 +86,18 @@ def mixed_displays(seed: int, count: int) -> dict[int, list[Search]]:
 
 def guided_search(observers: Observers, count: int) -> pd.DataFrame:
     """The task says which orientation matters, and never where it is."""
-    groups, rows = mixed_displays(observers.seed, count), []
-    for relevance in "none", "observed":
-        maps = [
-            observers.infer(own, relevance=None if relevance == "none" else Cue(orientation=angle)).response.values
-            for angle, own in groups.items()
-        ]
-        every = [display for own in groups.values() for display in own]
-        rows += [{"relevance": relevance, **score} for score in _scores(every, torch.from_numpy(np.concatenate(maps)))]
-    return pd.DataFrame(rows)
+    groups, maps = mixed_displays(observers.seed, count), defaultdict(list)
+    for angle, own in groups.items():
+        cue, plain = Cue(orientation=angle), sites.amplitudes(observers.energy(own).sqrt())
+        for relevance, given in ("none", None), ("observed", cue):
+            maps[LATTICE, relevance].append(torch.from_numpy(observers.infer(own, relevance=given).response.values))
+            maps[ENERGY, relevance].append(plain * (1 + cue.field(ORIENTATIONS, [0], [0])) if given else plain)
+    every = [display for own in groups.values() for display in own]
+    return pd.DataFrame(
+        {"model": model, "relevance": relevance, **score}
+        for (model, relevance), own in maps.items()
+        for score in _scores(every, torch.cat(own))
+    )
 
 
 def border_displays(seed: int, count: int) -> dict[str, list[Border]]:
@@ -148,8 +153,8 @@ def _owners(display: Search) -> Tensor:
     return torch.hypot(positions - x, positions[:, None] - y) <= PITCH / 2
 
 
-def _pooled(responses: Tensor) -> Tensor:
-    return functional.avg_pool2d(responses.square(), 3, 1, 1).sqrt()
+def _pooled(responses: Tensor, side: int = 3) -> Tensor:
+    return functional.avg_pool2d(responses.square(), side, 1, side // 2, count_include_pad=False).sqrt()
 
 
 def _scores(displays: list[Search], responses: Tensor) -> Iterator[dict[str, Any]]:

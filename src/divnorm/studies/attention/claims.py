@@ -16,7 +16,7 @@ def claims(tables: dict[str, pd.DataFrame]) -> list[Claim]:
     area = tables["grouping"].query("model == @LATTICE").set_index("borders").area
     effects = tables["cue-effects"].set_index(["model", "cue"])
     gain, index = effects.percent_gain[LATTICE], effects.gain_index
-    guided = tables["guided-search"].set_index(["relevance", "readout"]).percent_found["observed"]
+    guided = tables["guided-search"].set_index(["model", "relevance", "readout"]).percent_found[LATTICE]["observed"]
     hits, kind = "Displays in which it is the most salient of 49 items, %", "Gain index (1 contrast, −1 response)"
     roc, rise = "Area under the ROC curve", "Rise in the mean response, %"
     return [

@@ -12,11 +12,11 @@ from divnorm.runs.report import Plate
 from divnorm.spatial import Cue
 from divnorm.stimuli.displays import PITCH, SCORED, Search
 from divnorm.studies.attention import bottom_up
-from divnorm.studies.attention.bottom_up import ENERGY, MIXTURE, Observers
+from divnorm.studies.attention.bottom_up import DIVIDED, ENERGY, MIXTURE, Observers
 from divnorm.studies.attention.claims import LATTICE, POINT, POOLED, REFERENCE
 from divnorm.studies.attention.cueing import CONDITIONS
 
-_COLOURS = {LATTICE: plots.BLUE, MIXTURE: plots.ORANGE, ENERGY: plots.GREY}
+_COLOURS = {LATTICE: plots.BLUE, MIXTURE: plots.ORANGE, ENERGY: plots.GREY, DIVIDED: plots.GREEN}
 _READOUTS = {POINT: "At one position", POOLED: "Pooled (post hoc)"}
 _FOUND = "Target most salient (%)"
 
@@ -31,11 +31,12 @@ def pop_out(observers: Observers, table: pd.DataFrame) -> Plate:
             panel.plot(own.difference, own.percent_found, "o-", color=_COLOURS[model], label=model)
             panel.fill_between(own.difference, own.low, own.high, color=_COLOURS[model], alpha=0.2, linewidth=0)
         panel.axhline(90, color="black", linestyle=":", linewidth=0.8)
-        panel.set(title=title, xlabel="Difference (°)", ylabel=_FOUND, ylim=(0, 100), xticks=bottom_up.DIFFERENCES)
+        panel.set(title=title, xlabel="Difference (°)", ylabel=_FOUND, ylim=(0, 103), xticks=bottom_up.DIFFERENCES)
     plots.legend(figure, axes[2])
     caption = (
         f"The singleton competes with the other {SCORED**2 - 1} inner items, so chance is 2%. Pooled responses are the "
-        "root mean square over 3×3 filter positions. Bands are 95% intervals, and the dotted line is the criterion."
+        "root mean square over 3×3 filter positions. Plain division is by that over 7×7, within each orientation. "
+        "Bands are 95% intervals, and the dotted line is the criterion."
     )
     return Plate("attention-pop-out", "Pop-out", caption, figure)
 
@@ -93,14 +94,15 @@ def guided_search(observers: Observers, table: pd.DataFrame) -> Plate:
     _search(axes[0], display)
     draw(axes[1], maps, "attention", orientation=0)
     draw(axes[2], maps, "salience")
-    for (readout, own), colour in zip(table.groupby("readout", sort=False), (plots.BLUE, plots.GREEN), strict=True):
+    for model, own in table[table.readout == POINT].groupby("model", sort=False):
         errors = (own.percent_found - own.low).clip(0), (own.high - own.percent_found).clip(0)
-        axes[3].errorbar(own.relevance, own.percent_found, errors, fmt="o-", color=colour, label=_READOUTS[readout])
-    axes[3].set(title="All displays", xlabel="Relevance", ylabel=_FOUND, ylim=(0, 100), xlim=(-0.4, 1.4))
+        axes[3].errorbar(own.relevance, own.percent_found, errors, fmt="o-", color=_COLOURS[model], label=model)
+    axes[3].set(title="All displays", xlabel="Relevance", ylabel=_FOUND, ylim=(0, 103), xlim=(-0.4, 1.4))
     plots.legend(figure, axes[3])
     caption = (
         "The distractors have three orientations, so the target is no singleton. The lattice observes which "
-        "orientation is relevant, and infers where to attend. Bars are 95% intervals."
+        "orientation is relevant, and infers where to attend. For filter energy, that orientation is simply doubled. "
+        "Bars are 95% intervals."
     )
     return Plate("attention-guided", "Attention inferred from relevance", caption, figure)
 
