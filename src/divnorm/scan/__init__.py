@@ -1,10 +1,10 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
 from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply
-from divnorm.scan.elementwise import elementwise
 from divnorm.scan.frames import Frames, channels_last
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
+from divnorm.scan.mixed import Mixing, Reach, mix, mixed_program, mixed_scan
 from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.pooled_convolution import can_max_pool, max_pool, pooled_convolution
 from divnorm.scan.programs import program_for
@@ -13,18 +13,22 @@ from divnorm.scan.trace import NotFusable, Program
 __all__ = [
     "NO_POOL",
     "Frames",
+    "Mixing",
     "NotFusable",
     "Program",
+    "Reach",
     "Step",
     "Totals",
     "Window",
     "can_max_pool",
     "channels_last",
-    "elementwise",
     "fused",
     "kernels_apply",
     "loop",
     "max_pool",
+    "mix",
+    "mixed_program",
+    "mixed_scan",
     "outside_compiler",
     "pooled_convolution",
     "program_for",

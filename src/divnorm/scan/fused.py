@@ -25,6 +25,12 @@ def working_type(drive: Tensor) -> torch.dtype:
     return torch.promote_types(drive.dtype, torch.float32)
 
 
+def stacked_parameters(parameters: Sequence[Tensor], rows: Tensor) -> Tensor:
+    """[parameters, ...], to broadcast against one of the rows."""
+    stacked = torch.stack(list(parameters)) if parameters else rows.new_zeros(0, dtype=working_type(rows))
+    return stacked.view(len(stacked), *[1] * (rows.dim() - stacked.dim()), *stacked.shape[1:])
+
+
 def fused(
     step: Step,
     program: Program,
@@ -63,10 +69,8 @@ def fused(
         source = frames.rows
         convolution = ThinConvolution(tuple(source.shape[1:]), tuple(before.weight.shape), before.stride)
         filters = convolution.filters(before.weight, before.bias)
-    stacked = torch.stack(list(parameters)) if parameters else source.new_zeros(0, dtype=working_type(source))
-    stacked = stacked.view(len(stacked), *[1] * (source.dim() - stacked.dim()), *stacked.shape[1:])
     initial = None if state is None else torch.stack([inward(x) for x in state], 1)
-    inputs = source, filters, inward(stacked), initial
+    inputs = source, filters, inward(stacked_parameters(parameters, source)), initial
     plan = Plan(
         program=program,
         convolution=convolution,
@@ -81,7 +85,7 @@ def fused(
         totals=totals,
         has_gradients=torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs),
     )
-    response, final = _Scan.apply(_Job(step, plan, GpuSweep if on_gpu else Sweep), *inputs)
+    response, final = Scan.apply(_Job(step, plan, GpuSweep if on_gpu else Sweep), *inputs)
     result = Frames(outward(response).to(dtype), frames.batch, frames.time - plan.skipped)
     return result, [outward(final[:, i]) for i in range(len(program.rest))] if keep_state else None
 
@@ -90,10 +94,13 @@ def fused(
 class _Job:
     step: Step
     plan: Plan
-    sweep: Any
+    kind: Any
+
+    def sweep(self, *inputs: Tensor | None) -> Any:
+        return self.kind(self.plan, *inputs)
 
     def plain(self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None) -> list[Tensor]:
-        """The same function as `_Scan`, in operations that autograd can differentiate any number of times."""
+        """The same function as `Scan`, in operations that autograd can differentiate any number of times."""
         plan = self.plan
         rows = source.to(parameters.dtype) if plan.convolution is None else plan.convolution.plain(source, filters)
         drive = rows.unflatten(0, (plan.batch, plan.time)) if plan.runs is None else rows[plan.runs]
@@ -105,12 +112,14 @@ class _Job:
         return [response.to(source.dtype), torch.stack(list(final), 1)]
 
 
-class _Scan(torch.autograd.Function):
+class Scan(torch.autograd.Function):
+    """A job has a `sweep` for its inputs, and the same function in `plain` torch."""
+
     @staticmethod
-    def forward(ctx: Any, job: _Job, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, job: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         ctx.job = job
         ctx.set_materialize_grads(False)
-        response, final, kept = job.sweep(job.plan, *inputs).forward()
+        response, final, kept = job.sweep(*inputs).forward()
         ctx.save_for_backward(*inputs, kept)
         return response, final
 
@@ -121,4 +130,4 @@ class _Scan(torch.autograd.Function):
             return (None,) * (1 + len(inputs))
         if needs_plain_backward(*gradients):
             return None, *plain_gradients(ctx.job.plain, inputs, gradients)
-        return None, *ctx.job.sweep(ctx.job.plan, *inputs).backward(*gradients, ctx.needs_input_grad[1:], kept)
+        return None, *ctx.job.sweep(*inputs).backward(*gradients, ctx.needs_input_grad[1:], kept)

@@ -9,7 +9,7 @@ from divnorm.simd.operations import apply
 
 
 class Replay(dict[str, Value]):
-    """The named values of one unit's step. `zero` has the working type."""
+    """The named values of one unit's step. `zero` has the working type. What is already known is not computed."""
 
     def __init__(self, zero: Value) -> None:
         self.zero = zero
@@ -17,6 +17,8 @@ class Replay(dict[str, Value]):
     def run(self, code: Pass, inputs: Sequence[Value]) -> list[Value]:
         self.update(zip(code.inputs, inputs, strict=True))
         for result, name, operands, options, is_boolean in code.operations:
+            if result in self:
+                continue
             given = {key: self._read(x) for key, x in options}
             self[result] = apply(self.zero, name, [*map(self._read, operands)], given, is_boolean)
         return [self.zero.like(self._read(output)) for output in code.outputs]

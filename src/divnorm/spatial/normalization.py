@@ -1,13 +1,16 @@
 """Divisive normalization as a layer (Lange 2023, eq. 1.1)."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from divnorm import scan
-from divnorm.units import Numbers, Positive, RangedParameters, Reach, checked_reach, neighbourhood_sum, power
+from divnorm.scan import Reach
+from divnorm.units import Numbers, Positive, RangedParameters, checked_reach, power
+
+_FEWEST_FUSED = 4096  # units
 
 
 class Normalization(RangedParameters):
@@ -49,10 +52,21 @@ class Normalization(RangedParameters):
             )
         dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
         exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
-        raised = scan.elementwise(lambda x, n: power(x.relu(), n), drive.to(dtype), exponent)
-        pool = neighbourhood_sum(raised, self.space, self.features, axis)
-        pool = pool if self.include_self else pool - raised  # a sum of terms from 0 is never below one of them
-        response = raised / (sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5) + pool)
+        mixing, units = scan.Mixing(axis, self.space, self.features), drive.to(dtype)
+        parameters = exponent, sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5)
+
+        def step(x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+            pool = scan.mix(raised := power(x.relu(), p[0]), mixing)
+            # A sum of terms from 0 is never below one of them.
+            return raised / (p[1] + (pool if self.include_self else pool - raised)), state
+
+        worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels(drive.dim())
+        if worth_a_kernel and scan.kernels_apply(units, *parameters):
+            program = scan.mixed_program(step, (), 1, 2, dtype)
+            assert isinstance(program, scan.Program)
+            response = scan.mixed_scan(step, program, mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
+        else:
+            response, _ = step(units, (), parameters)
         return response.to(drive.dtype) if drive.is_floating_point() else response
 
     def settings(self) -> dict[str, Any]:

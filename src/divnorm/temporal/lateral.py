@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from divnorm.scan import Mixing, mix
 from divnorm.temporal.mechanism import Mechanism
 
 
@@ -25,7 +25,6 @@ class Lateral(Mechanism):
     class State(NamedTuple):
         response: Tensor
 
-    is_elementwise = False
     takes_signed_drive = True
 
     def __init__(
@@ -37,10 +36,8 @@ class Lateral(Mechanism):
         self.weight = nn.Parameter(torch.zeros(channels, channels), requires_grad=bool(learn))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        last, weight = state.response, self.weight.to(drive.dtype)
-        if last.dim() == 4 and self.frame_axis == 1:  # twice as fast as moving the channels
-            heard = functional.conv2d(last, weight[..., None, None])
-        else:
-            heard = functional.linear(last.movedim(self.frame_axis, -1), weight).movedim(-1, self.frame_axis)
-        response = (drive + heard).relu()
+        response = (drive + mix(state.response, self._mixing())).relu()
         return response, self.State(response)
+
+    def _mixing(self) -> Mixing:
+        return Mixing(self.frame_axis, weight=self.weight)

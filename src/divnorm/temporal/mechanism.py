@@ -124,6 +124,12 @@ class Mechanism(RangedParameters, Temporal):
 
         dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, drive)
+        if (mixing := self._mixing()) and (program := self._mixed_program(drive, mixing)):
+            arguments = drive.to(dtype), state, self._aligned(shape[1:], dtype), carry.wanted
+            response, kept = scan.mixed_scan(self._step, program, mixing, 2 - self.rectify, *arguments)
+            carry.state = kept and self._packed(kept)
+            return response.to(drive.dtype)
+
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
@@ -132,7 +138,9 @@ class Mechanism(RangedParameters, Temporal):
 
     def program(self, drive: Tensor) -> scan.Program | None:
         """The traced step for `run_fused`, if the kernels can take this drive."""
-        if not (drive.is_floating_point() and scan.scans_apply(drive, *self.parameters(), *self.buffers())):
+        if self._mixing() or not drive.is_floating_point():
+            return None
+        if not scan.scans_apply(drive, *self.parameters(), *self.buffers()):
             return None
         program = self._program(scan.working_type(drive))
         return program if isinstance(program, scan.Program) else None
@@ -150,6 +158,16 @@ class Mechanism(RangedParameters, Temporal):
             )
         carry.state = final and self._packed(final)
         return response
+
+    def _mixing(self) -> scan.Mixing | None:
+        """That which the step passes to `scan.mix`, if it calls that."""
+        return None
+
+    def _mixed_program(self, drive: Tensor, mixing: scan.Mixing) -> scan.Program | None:
+        if not (mixing.has_kernels(drive.dim() - 1) and scan.kernels_apply(drive, *self.parameters(), *self.buffers())):
+            return None
+        program = self._program(scan.working_type(drive))
+        return program if isinstance(program, scan.Program) else None
 
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
@@ -178,8 +196,11 @@ class Mechanism(RangedParameters, Temporal):
 
     def _program(self, dtype: torch.dtype) -> scan.Program | scan.NotFusable:
         program: scan.Program | scan.NotFusable = scan.NotFusable("it mixes units")
-        if self.is_elementwise:
-            program = scan.program_for(self._step, self._rest(), len(self.ranges) + len(self.derived), dtype)
+        parameters = len(self.ranges) + len(self.derived)
+        if self._mixing():
+            program = scan.mixed_program(self._step, self._rest(), 2 - self.rectify, parameters, dtype)
+        elif self.is_elementwise:
+            program = scan.program_for(self._step, self._rest(), parameters, dtype)
         if isinstance(program, scan.NotFusable):
             self._check_parameter_use()
         return program

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from divnorm.scan import Mixing, Reach, mix
 from divnorm.temporal.divisive import Divisive
-from divnorm.units import Numbers, Reach, checked_reach, neighbourhood_sum
+from divnorm.units import Numbers, checked_reach
 
 
 class PooledDivisive(Divisive):
@@ -18,8 +19,6 @@ class PooledDivisive(Divisive):
         features: How many channels it spans: an odd number, or "all".
         k, sigma, alpha, options: See `Divisive`. A larger pool needs a larger K to adapt as much.
     """
-
-    is_elementwise = False
 
     def __init__(
         self,
@@ -35,7 +34,10 @@ class PooledDivisive(Divisive):
         self.space, self.features = checked_reach("space", space), checked_reach("features", features)
 
     def pool(self, response: Tensor) -> Tensor:
-        return neighbourhood_sum(response, self.space, self.features, self.frame_axis)
+        return mix(response, self._mixing())
+
+    def _mixing(self) -> Mixing:
+        return Mixing(self.frame_axis, self.space, self.features)
 
     def settings(self) -> dict[str, Any]:
         return {"space": self.space, "features": self.features, **super().settings()}

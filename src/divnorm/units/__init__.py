@@ -1,6 +1,6 @@
-"""What the layers for time and for space share: parameters with ranges, powers, and pools of neighbours."""
+"""What the layers for time and for space share: parameters with ranges, and powers."""
 
-from divnorm.units.arithmetic import Reach, checked_reach, neighbourhood_sum, power
+from divnorm.units.arithmetic import checked_reach, power
 from divnorm.units.parameters import RangedParameters
 from divnorm.units.ranges import Fraction, Numbers, Positive, Real
 
@@ -9,9 +9,7 @@ __all__ = [
     "Numbers",
     "Positive",
     "RangedParameters",
-    "Reach",
     "Real",
     "checked_reach",
-    "neighbourhood_sum",
     "power",
 ]

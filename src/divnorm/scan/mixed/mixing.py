@@ -1,0 +1,70 @@
+"""The mixings in plain torch, and the socket through which a trace finds them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Reach = int | Literal["all"]
+"""How many units a pool spans along an axis: an odd number, centred on the unit, or all."""
+
+_MOST_CHANNELS = 256  # past this a weight leaves the cache, and one product for the whole batch is faster
+_WIDEST = 63
+
+_socket: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("socket", default=None)
+
+
+class Mixing(NamedTuple):
+    """Of units [batch, ...]: each one's sum over its neighbours and itself, or else a `weight` on the channels."""
+
+    axis: int
+    """That of the channels."""
+    space: Reach = 1
+    features: Reach = 1
+    weight: Tensor | None = None
+    """[to, from]"""
+
+    def reaches(self, rank: int) -> dict[int, Reach]:
+        return {axis: self.features if axis == self.axis % rank else self.space for axis in range(1, rank)}
+
+    def has_kernels(self, rank: int) -> bool:
+        fits = self.weight is None or (len(self.weight) <= _MOST_CHANNELS and self.weight.is_cpu)
+        return (
+            fits and 0 < abs(self.axis) < rank and all(x == "all" or x <= _WIDEST for x in (self.space, self.features))
+        )
+
+    def plain(self, units: Tensor) -> Tensor:
+        """The result broadcasts against `units`."""
+        if self.weight is not None:
+            weight = self.weight.to(units.dtype)
+            if units.dim() == 4 and self.axis == 1:  # twice as fast as moving the channels
+                return functional.conv2d(units, weight[..., None, None])
+            return functional.linear(units.movedim(self.axis, -1), weight).movedim(-1, self.axis)
+        reaches = self.reaches(units.dim())
+        if whole := [axis for axis, reach in reaches.items() if reach == "all"]:  # first, since it leaves less to sum
+            units = units.sum(whole, keepdim=True)
+        for axis, reach in reaches.items():
+            if reach != "all" and reach > 1:
+                padded = functional.pad(units, (0, 0) * (units.dim() - 1 - axis) + (reach // 2, reach // 2))
+                first, *others = (padded.narrow(axis, shift, units.shape[axis]) for shift in range(reach))
+                units = sum(others, first)
+        return units
+
+
+def mix(units: Tensor, mixing: Mixing) -> Tensor:
+    """What a step calls."""
+    socket = None if torch.compiler.is_compiling() else _socket.get()
+    return mixing.plain(units) if socket is None else socket(units)
+
+
+@contextmanager
+def mixed_by(function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    token = _socket.set(function)
+    try:
+        yield
+    finally:
+        _socket.reset(token)
