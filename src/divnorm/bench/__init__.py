@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from divnorm.bench import fits, gpu, inference, lab, layers, networks
+from divnorm.bench import fits, gpu, images, inference, lab, layers, networks, shapes, survey
 from divnorm.bench.timing import Result
 from divnorm.errors import RunError
 from divnorm.store.files import write_atomically
@@ -24,6 +24,11 @@ CASES = {
     "fit": fits.delayed_normalization,
     "inference": inference.posteriors,
     "respond": inference.responses,
+    "images": images.whole_images,
+    "graphs": images.graphs,
+    "shapes": shapes.untuned,
+    "functions": survey.functions,
+    "commands": survey.commands,
     "gpu": gpu.on_gpu,
 }
 

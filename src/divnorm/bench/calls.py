@@ -170,5 +170,5 @@ def write_inputs(folder: Path) -> None:
         shutil.copy(file, folder / "photos")
     _recordings(200, folder)
     (folder / "grid.toml").write_text(
-        'study = "noise-suppression"\nseed = [0, 1]\ndataset = "digits"\nepochs = 1\nquick = true\n'
+        'study = "noise-suppression"\nseed = [0, 1]\ndataset = "digits"\nepochs = 1\nepoch_size = 2000\n'
     )

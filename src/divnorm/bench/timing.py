@@ -31,11 +31,11 @@ def race(case: str, contenders: Mapping[str, Callable[[], object]], rounds: int)
     calls = {}
     for name, contender in contenders.items():
         contender()
-        calls[name] = max(1, round(_SHORTEST_TURN / _seconds(contender, 1)))
+        calls[name] = max(1, round(_SHORTEST_TURN / seconds(contender, 1)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            times[name].append(_seconds(contender, calls[name]))
+            times[name].append(seconds(contender, calls[name]))
     return [Result(case, name, 1e3 * statistics.median(own), "ms") for name, own in times.items()]
 
 
@@ -58,7 +58,7 @@ def check_agreement(name: str, theirs: Tensor, ours: Tensor, tolerance: float = 
         raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
 
 
-def _seconds(contender: Callable[[], object], calls: int) -> float:
+def seconds(contender: Callable[[], object], calls: int) -> float:
     start = _now()
     for _ in range(calls):
         contender()

@@ -10,8 +10,8 @@ def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
     """Time divnorm beside its rivals on this machine.
 
     Args:
-        cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference, respond and gpu.
-            By default all that this machine can run.
+        cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference, respond, images,
+            graphs, shapes, functions, commands and gpu. By default all that this machine can run.
         out: A CSV file for the results.
         quick: Time fewer rounds, and leave out torch.compile and Pyro, which take minutes.
     """

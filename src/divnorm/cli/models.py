@@ -28,11 +28,11 @@ def images(
     Args:
         folder: The pictures, at any depth. If it has a folder called train, only that is used.
         out: A new file for the model. By default MODEL.safetensors.
-        model: third-order, mgsm or gsm. Or a variant of the first: learned-gates, constant-gates, variance-terms,
-            untied, log-normal or paper.
+        model: third-order, mgsm, gsm or lattice. Or a variant of the first: learned-gates, constant-gates,
+            variance-terms, untied, log-normal or paper.
         patches: How many to draw from the pictures.
         seed: Decides the patches, their noise and the fit.
-        steps: Of gradient ascent, for a third-order model. By default 2,500, or 10,000 for paper.
+        steps: Of gradient ascent, by default 2,500 for a third-order model, 10,000 for paper and 1,500 for a lattice.
     """
     out = out or Path(f"{model}.safetensors")
     if out.exists():

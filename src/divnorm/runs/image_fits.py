@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from divnorm.devices import default_device
 from divnorm.errors import DataError, RunError
 from divnorm.runs.progress import progress_bar
-from divnorm.spatial import GSM, MGSM, Filters, SpatialModel, ThirdOrder
+from divnorm.spatial import GSM, MGSM, Filters, Lattice, SpatialModel, ThirdOrder
+from divnorm.spatial.filters import SIZE
+from divnorm.spatial.lattice.sites import SITE
 from divnorm.stimuli.photographs import image_files, random_patches
 
 PATCHES = 100_000  # as in Fei & Pitkow
 FEWEST_PATCHES, MOST_PATCHES = 1_000, 2_000_000
+_PIECE = 10  # sites along each side of what a lattice is fitted to. Each site counts as a patch.
 
 
 class Recipe(NamedTuple):
@@ -51,34 +54,35 @@ def fit_images(
     seed: int = 0,
     steps: int | None = None,
 ) -> Any:
-    """Fit one of the `RECIPES` to noisy patches of some files, or of a folder, or of its `train` folder.
+    """Fit a "lattice", or one of the `RECIPES`, to noisy patches of some files, or of a folder, or of its `train` folder.
 
     The fit runs on a GPU if there is one. The model comes back on the CPU, as from `dn.load`.
     """
-    if model not in RECIPES:
-        raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)}.")
+    if model not in (*RECIPES, "lattice"):
+        raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)} and lattice.")
     if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0 or (steps is not None and steps < 1):
         raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, a seed from 0 and steps from 1.")
     files = image_files(split_folders(images).get("train", images)) if isinstance(images, str | PathLike) else images
-    recipe = RECIPES[model]
+    recipe, filters = RECIPES.get(model), Filters()
+    climbs = recipe is None or recipe.objective is not None
     with progress_bar() as bar:
-        line = bar.add_task(f"{recipe.label}, seed {seed}", total=1, note="")
-        pixels, filters = random_patches(files, patches, seed=seed), Filters()
+        line = bar.add_task(f"{recipe.label if recipe else 'Lattice'}, seed {seed}", total=1, note="")
+        pixels = random_patches(
+            files, *((patches, SIZE) if recipe else (patches // _PIECE**2, _PIECE * SITE)), seed=seed
+        )
         if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
             raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
-        options = {
-            "objective": recipe.objective,
-            "symmetric": recipe.symmetric,
-            "steps": steps,
-            "seed": seed,
-            "progress": lambda done: bar.update(line, completed=done),
-        }
-        fitted = recipe.kind(filters=filters, **recipe.settings).to(default_device())
-        fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
+        options: dict[str, Any] = {"steps": steps, "seed": seed, "progress": lambda x: bar.update(line, completed=x)}
+        fitted: Any = (recipe.kind(filters=filters, **recipe.settings) if recipe else Lattice()).to(default_device())
+        if recipe is None:
+            fitted.fit(pixels, **options)
+        else:
+            options |= {"objective": recipe.objective, "symmetric": recipe.symmetric}
+            fitted.fit(filters.observe(pixels, seed), **(options if climbs else {}))
         bar.update(line, completed=1)
     fitted.notes |= {
         "images": len(files),
         "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}"
-        + (f" --steps {steps}" if steps and recipe.objective else ""),
+        + (f" --steps {steps}" if steps and climbs else ""),
     }
     return fitted.cpu()

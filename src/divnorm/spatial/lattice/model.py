@@ -45,9 +45,10 @@ class Lattice(Fitted):
 
     @ordinary_torch(gradients=True)
     def fit(
-        self, images: Any, *, steps: int = 1500, seed: int = 0, progress: Callable[[float], None] | None = None
+        self, images: Any, *, steps: int | None = None, seed: int = 0, progress: Callable[[float], None] | None = None
     ) -> Self:
-        """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random."""
+        """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random, in 1,500 `steps`."""
+        steps = 1500 if steps is None else steps
         filters, generator = self.filters or Filters(), generator_for(seed)
         pixels = self._pixels(images, least=3 * sites.SITE)
         if pixels.dim() != 3 or pixels.shape[1] != pixels.shape[2] or len(pixels) < 8 or steps < 1:
