@@ -14,7 +14,7 @@ import divnorm as dn
 from divnorm import lab
 from divnorm.cli import main
 from divnorm.errors import RunError
-from divnorm.stimuli import NoiseTask, load_dataset
+from divnorm.stimuli import TASKS, NoiseTask, load_dataset
 from divnorm.store.files import digest
 from divnorm.studies import sweeps
 from divnorm.studies.sweeps import mechanisms, report
@@ -165,11 +165,18 @@ def test_every_study_is_scored_and_drawn(study, tmp_path, in_process, monkeypatc
     found, pages = sweeps.sweep(grid, tmp_path), []
     scores = found.results.query("measure == 'accuracy'")
     assert {"task", "objects in view"} < set(scores.condition)
-    assert scores.value.between(0, 100).all()
     assert found.results.query("measure == 'k'").level.tolist() == list(DESIGNS[study].layers)
     monkeypatch.setattr(report, "write_report", lambda *arguments: pages.extend(arguments[-1]))
     report.write_sweep_report(found, cells(tmp_path, **grid), "")
     assert len(pages[1].plates) == 4
+
+
+@pytest.mark.parametrize("study", [name for name in DESIGNS if name != "noise-suppression"])
+def test_a_studys_score_is_the_labs(study):
+    network, images, design = dn.load(f"{study}-divisive"), load_dataset("digits").test[:16], DESIGNS[study]
+    expected = lab.accuracy(network, TASKS[design.task](images), seed=2).accuracy
+    assert next(design.scores(network, images, 2)) == ("task", None, pytest.approx(expected))
+    assert expected > 0
 
 
 def test_the_grid_has_one_baseline_and_no_repeats():

@@ -91,7 +91,9 @@ def sweep(
     else:
         found = sweeps.sweep(file, out, slurm=slurm, processes=processes, wait=not detach, run=not gather)
     for cell in found.failures.itertuples():
-        print(f"{cell_name(cell)}: {cell.cause}\n  Log: {found.folder / cell.folder / 'log.txt'}")
+        print(f"{cell_name(cell)}: {cell.cause}")
+        if (log := found.folder / cell.folder / "log.txt").exists():
+            print(f"  Log: {log}")
     print(found.progress)
     if not status:
         print(f"Report: {found.folder / 'report.html'}")
