@@ -71,7 +71,7 @@ def sweep(
                 outcomes = run_locally(__name__, pending, processes or local.get("processes"), local.get("threads", 1))
             causes = _follow(outcomes, names, len(pending), shown=wait)
         found = gather(folder, cells, causes, _live(folder))
-        write_sweep_report(found, cells, f"Sweep: {name}")
+        write_sweep_report(found, cells, "Sweep" if isinstance(grid, Mapping) else f"Sweep: {name}")
     return found
 
 
@@ -83,7 +83,7 @@ def sweep_status(grid: Grid, out: str | PathLike[str] | None = None) -> Sweep:
 
 def _opened(grid: Grid, out: str | PathLike[str] | None) -> tuple[dict[str, Any], Path, str]:
     if isinstance(grid, Mapping):
-        settings, name = checked(grid, Path()), "sweep" if out is None else Path(out).name
+        settings, name = checked(grid, Path()), "sweep"
     else:
         settings, name = read_settings(Path(grid).expanduser()), Path(grid).stem
     return settings, Path(Path("runs", name) if out is None else out).expanduser().absolute(), name
