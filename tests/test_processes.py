@@ -43,6 +43,10 @@ while len(list(here.glob("*.ready"))) < 2:
     assert all(RESPONSE in output for output in outputs)
     assert "data loaded" in outputs[2]
 
+    # Another kind of processor, as on a cluster, must not race these for a file.
+    assert RESPONSE in python(RESPOND, env={**environment, "NUMBA_CPU_NAME": "generic"})
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 2
+
 
 def test_kernels_work_with_nowhere_to_keep_them(tmp_path):
     (tmp_path / "file").touch()  # no folder can be made in it, even by root

@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import torch
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from divnorm.simd.builder import Builder
@@ -52,8 +53,10 @@ def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature:
     def body(typing_context: Any, block: Any) -> Any:
         return numba.void(block), write
 
-    # Numba files its cache under the function's name, so each variant gets a name of its own.
-    identity = sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES
+    # Numba files its cache under the function's name, so each variant gets a name of its own. So does each kind
+    # of processor: two that share a cache and compile at once would both write the first file under that name.
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    identity = sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES, processor
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": body})
     entry.__qualname__ = f"{kernel.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
     try:
