@@ -39,6 +39,9 @@ from divnorm.stimuli import (
 )
 from divnorm.studies import noise_suppression, object_networks
 from divnorm.studies.pretrained import subject
+from divnorm.studies.sweeps import cell
+from divnorm.studies.sweeps.grid import cells_of
+from divnorm.studies.sweeps.settings import checked
 from divnorm.temporal.networks import noise_network
 
 _install = cache(posing.install)
@@ -55,7 +58,7 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         return devices.default_device()
-    for module in audits, image_fits, noise_suppression, object_networks, subject:
+    for module in audits, cell, image_fits, noise_suppression, object_networks, subject:
         monkeypatch.setattr(module, "default_device", _install)
     return _install()
 
@@ -274,6 +277,15 @@ def test_a_study_trains_and_measures_on_the_device(device, tmp_path, monkeypatch
     (findings,) = noise_suppression.NoiseSuppression(few, epochs=1, epoch_size=4, control=False).run(tmp_path)
     assert {devices.device_of(x) for x in networks} == {device}
     assert findings.tables["accuracy"].accuracy.notna().all()
+
+
+def test_a_sweeps_cell_trains_and_scores_on_the_device(device, tmp_path):
+    budget = {"dataset": "digits", "epochs": 1, "epoch_size": 4, "test_images": 2}
+    grid = checked({"study": "noise-suppression", "mechanism": "additive", "seed": 0, **budget}, tmp_path)
+    job = cells_of(grid, tmp_path)[0].job
+    result = cell.train_and_score(job.folder.path, {"identity": job.identity, **job.details})
+    assert result["device"] != "cpu"
+    assert [name for name, *_ in result["parameters"]] == ["alpha", "beta"]
 
 
 @pytest.mark.gpu

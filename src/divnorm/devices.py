@@ -26,12 +26,16 @@ def device_of(model: object, otherwise: torch.device = CPU) -> torch.device:
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Within the block, torch's generators for the CPU and for this device start from a seed."""
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        for other in others:
-            torch.get_device_module(other).set_rng_state(torch.Generator(other).manual_seed(seed).get_state(), other)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        reseed(device, seed)
         yield
+
+
+def reseed(device: torch.device, seed: int) -> None:
+    """Start those two generators again, and no other device's."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 def upload(values: Any, device: Device) -> Tensor:

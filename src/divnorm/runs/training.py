@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from divnorm.devices import device_of
+from divnorm.devices import device_of, reseed, seeded
 from divnorm.errors import RunError
 from divnorm.runs import diagnosis
 from divnorm.runs.checkpoint import Checkpoint, History, Snapshot
@@ -103,13 +103,10 @@ class _Plan:
                 order = np.concatenate(passes)[: self.epoch_size]
             rng = np.random.default_rng([self.seed, 2, step])
             seed = int(rng.integers(1 << 32))
-            torch.default_generator.manual_seed(seed)  # a user's task may draw from it
+            reseed(device, seed)  # a user's task may draw from torch
             batch = batch_on(device, task, order[place * size : (place + 1) * size], rng)
             if rank:
-                torch.default_generator.manual_seed(seed + rank)
-            if device.type != "cpu":
-                state = torch.Generator(device).manual_seed(seed + rank).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
+                reseed(device, seed + rank)
             yield batch
 
 
@@ -154,7 +151,7 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
         done = int(history[-1]["step"]) if history else 0
         bar = stack.enter_context(progress_bar(shown=label is not None and team.leads))
         line = bar.add_task(label or "", total=plan.steps, completed=done, note="")
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+        stack.enter_context(seeded(device, 0))
         stack.enter_context(torch.enable_grad())
 
         model.train()

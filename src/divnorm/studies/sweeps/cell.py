@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import divnorm
-from divnorm.devices import default_device, device_of
+from divnorm.devices import CPU, default_device, device_of, seeded
 from divnorm.errors import DataError, ModelFileError
 from divnorm.runs.checkpoint import DamagedCheckpointError
 from divnorm.runs.training import train
@@ -56,8 +56,7 @@ def train_and_score(folder: Path, request: dict[str, Any]) -> dict[str, Any]:
 
 def initial_network(training: dict[str, Any], data: Dataset) -> Sequential:
     """Those of one seed start from the same weights, whatever their mechanisms."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(training["seed"])
+    with seeded(CPU, training["seed"]):
         network = DESIGNS[training["study"]].network(data.train)
     for place in (_places(network)[depth] for depth in training["layers"]):
         network[place] = mechanisms.build(training["mechanism"], len(network[place - 1].get_parameter("weight")))
