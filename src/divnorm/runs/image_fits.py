@@ -54,7 +54,7 @@ def fit_images(
     seed: int = 0,
     steps: int | None = None,
 ) -> Any:
-    """Fit a "lattice", or one of the `RECIPES`, to noisy patches of some files, or of a folder, or of its `train` folder.
+    """Fit a "lattice" or one of the `RECIPES` to some files, or to a folder, or to its `train` folder.
 
     The fit runs on a GPU if there is one. The model comes back on the CPU, as from `dn.load`.
     """

@@ -16,6 +16,8 @@ from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry
 from divnorm.units import Numbers, RangedParameters, Real
 
+_FEWEST_FUSED = 1 << 14  # units in a lone frame: below this, a launch takes longer than torch's own operations
+
 
 class Options(TypedDict, total=False):
     """What every mechanism takes besides its parameters."""
@@ -118,18 +120,20 @@ class Mechanism(RangedParameters, Temporal):
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
-        if program := self.program(drive):
+        worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED
+        if worth_a_kernel and (program := self.program(drive)):
             in_place = carry.may_overwrite and not torch.is_grad_enabled()
             return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
 
         dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, drive)
-        if (mixing := self._mixing()) and (program := self._mixed_program(drive, mixing)):
+        if worth_a_kernel and (mixing := self._mixing()) and (program := self._mixed_program(drive, mixing)):
             arguments = drive.to(dtype), state, self._aligned(shape[1:], dtype), carry.wanted
             response, kept = scan.mixed_scan(self._step, program, mixing, 2 - self.rectify, *arguments)
             carry.state = kept and self._packed(kept)
             return response.to(drive.dtype)
 
+        self._check_parameter_use()
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
