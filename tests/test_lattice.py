@@ -202,6 +202,7 @@ def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
         (lambda lattice: lattice.infer(torch.rand(30, 30), cue=(3, 4)), "dn.Cue"),
         (lambda lattice: dn.Lattice().infer(torch.rand(30, 30)), "not fitted"),
         (lambda lattice: dn.Lattice().fit(torch.rand(3, 30, 30)), "at least 8 square"),
+        (lambda lattice: dn.load("mgsm-bsds500").half().respond(torch.rand(1, 21, 21)), "half precision"),
         (lambda lattice: dn.Cue(width=0), "positive width"),
     ],
 )

@@ -115,13 +115,13 @@ def test_mistakes_in_a_subclass_are_named():
 
 
 def test_a_step_follows_whatever_it_reads_and_ignores_the_rest(launches):
-    settings, drive = {"gain": 1.0, "detached": False}, torch.ones(1, 1)
+    settings, drive = {"gain": 1.0, "detached": False}, torch.ones(1, 2)
     layer = Custom(lambda x, g, a: settings["gain"] * x * (a.detach() if settings["detached"] else a) + 0 * a)
     layer.unrelated = [layer.__dict__]
     for gain, detached in (1.0, False), (2.0, False), (2.0, True):
         settings.update(gain=gain, detached=detached)
-        assert layer(drive).item() == pytest.approx(0.7 * gain)
-        assert torch.autograd.grad(layer(drive), layer.raw_a)[0] == (0 if detached else gain)
+        assert layer(drive)[0, 0].item() == pytest.approx(0.7 * gain)
+        assert torch.autograd.grad(layer(drive)[0, 0], layer.raw_a)[0] == (0 if detached else gain)
     assert len(launches) == 9
 
 

@@ -39,7 +39,7 @@ def _pictures(count: int) -> Tensor:
 
 
 def _strip(count: int) -> Tensor:
-    return torch.cat([*_patches(count, 100)], 1)
+    return stimuli.read_image(stimuli.sample_photographs()[2])[100:200, 200:300].repeat(1, count)
 
 
 def _cnn(depth: int) -> nn.Module:
@@ -98,7 +98,9 @@ CALLS: dict[str, Callable[[int], Callable[[], object]]] = {
     "record: 8 sequences": lambda n: partial(dn.record, _net(), _scenes(8 * n)),
     "record, by region": lambda n: partial(dn.record, _net(), _scenes(8 * n), regions=_CORNERS),
     "record, the state's means": lambda n: partial(dn.record, _net(), _scenes(8 * n), reduce="mean", state=True),
-    "swap: 8 sequences": lambda n: _under(lambda x: lab.swap(x, "1", *_CORNERS.values()), 8 * n),
+    "swap: 8 sequences": lambda n: _under(
+        lambda x: lab.swap(x, "1", *(stimuli.quadrant_mask(i, (52, 52)) for i in (0, 3))), 8 * n
+    ),
     "clamp": lambda n: _under(lambda x: lab.clamp(x, "1"), 8 * n),
     "freeze": lambda n: _under(lambda x: lab.freeze(x, start=5), 8 * n),
     "ablate": lambda n: _under(lambda x: lab.ablate(x, "1", channels=[0]), 8 * n),
@@ -124,7 +126,7 @@ CALLS: dict[str, Callable[[int], Callable[[], object]]] = {
     "GSM.fit: 2,000 patches": lambda n: partial(dn.GSM().fit, _coefficients(2000 * n)),
     "MGSM.fit": lambda n: partial(dn.MGSM().fit, _coefficients(2000 * n)),
     "ThirdOrder.fit: 20 steps": lambda n: partial(dn.ThirdOrder().fit, _coefficients(2000), steps=20 * n),
-    "ThirdOrder.respond: 100 patches": lambda n: partial(_v1().respond, _patches(100 * n)),
+    "ThirdOrder.respond: 100 patches": lambda n: partial(_v1().respond, _patches(100).repeat(n, 1, 1)),
     "ThirdOrder.log_prob": lambda n: partial(_v1().log_prob, _coefficients(100 * n)),
     "ThirdOrder.posterior_mean": lambda n: partial(_v1().posterior_mean, _coefficients(100 * n)),
     "ThirdOrder.posterior: 10 patches": lambda n: partial(_v1().posterior, _coefficients(10 * n)),

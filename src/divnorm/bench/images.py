@@ -1,6 +1,6 @@
 """Whole images, and third-order graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 
@@ -52,12 +52,16 @@ def whole_images(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     yield from peaks("Memory: preview", {f"{w}x{h}": partial(_preview, w, h) for w, h in sizes})
 
 
-def _draws(graph: Graph) -> Tensor:
-    return graph.sample().values
+def _effective_draws(graph: Graph) -> Tensor:
+    return graph.sample().effective_draws
+
+
+def _diagnosed(sampler: Callable[[], Tensor]) -> Tensor:
+    return chain_diagnostics(sampler())[1]
 
 
 def graphs(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    """Effective draws a second of the worst variable, in a ring of transistors. Both are judged by one estimator."""
+    """Effective draws a second of the worst variable, in a ring of transistors. Both times include R-hat."""
     if find_spec("numpyro") is None:
         print("\nLeaving out the graphs, whose rival comes with the extra `bench`.")
         return
@@ -66,8 +70,11 @@ def graphs(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for size in 3, 30, 300:
         terms = {tuple(sorted((i + j) % size for j in range(3))): -1.0 for i in range(size)}
         graph, found = Graph(size, terms, BaseMeasure(power=4)), {}
-        samplers = {OURS: partial(_draws, graph), "NumPyro NUTS": graph_sampler(graph, 4, 200, 1000)}
+        samplers = {
+            OURS: partial(_effective_draws, graph),
+            "NumPyro NUTS": partial(_diagnosed, graph_sampler(graph, 4, 200, 1000)),
+        }
         for name, sampler in samplers.items():
-            found[name] = float(chain_diagnostics(sampler())[1].min())
+            found[name] = float(sampler().min())
         times = race(f"Effective draws: a graph of {size} variables", samplers, 3)
         yield [x._replace(value=1e3 * found[x.contender] / x.value, unit="/s") for x in times]

@@ -21,6 +21,7 @@ SHAPES = {
     "2,000 frames": (2, 2000, 8, 6, 6),
     "vectors": (16, 50, 100),
     "one time course": (1, 2000, 1),
+    "one frame": (1, 1, 16, 12, 12),
 }
 
 

@@ -34,7 +34,8 @@ def _function(name: str, folder: str) -> list[Result]:
     with chdir(folder), redirect_stderr(StringIO()):
         small = CALLS[name](1)
         cold = Result(name, "cold", 1e3 * seconds(small, 1), "ms")
-        return [*race(name, {"warm": small, "ten times the input": CALLS[name](10)}, 1), cold]
+        [warm], large = race(name, {"warm": small}, 1), CALLS[name](10)
+        return [warm, Result(name, "ten times the input", 1e3 * min(seconds(large, 1) for _ in range(2)), "ms"), cold]
 
 
 def commands(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:

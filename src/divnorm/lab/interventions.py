@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.lab.fields import mask_of
-from divnorm.lab.reductions import by_place
-from divnorm.scan import Frames
+from divnorm.lab.reductions import by_place, magnitudes
+from divnorm.scan import Frames, joined
 from divnorm.temporal import Temporal, taps
 from divnorm.temporal.carry import Carry, map_state
 from divnorm.temporal.layouts import has_channels_last
@@ -98,7 +98,7 @@ def swap(
             raise ValueError("A swap needs two masks that are not empty, do not overlap, and treat all channels alike.")
         rows = by_place(x.flatten(0, 1), is_last).to(torch.promote_types(x.dtype, torch.float32))
         shares = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
-        means = (shares[:2] / inside.sum(1, keepdim=True)) @ rows.abs()
+        means = (shares[:2] / inside.sum(1, keepdim=True)) @ magnitudes(rows)
         means = means if by_channel else means.mean(-1, keepdim=True)
         is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # or the ratio would overflow
         ratios = (means.flip(1) / means.masked_fill(is_silent, 1)).masked_fill(is_silent, 1)
@@ -113,11 +113,11 @@ def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = 
 
     def change(x: Tensor, _: Layer, memory: taps.Memory) -> Tensor:
         precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        size = precise.abs().mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
+        size = magnitudes(precise).mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
         wanted = size[:, :1] if memory.kept is None else memory.kept
         memory.kept = wanted.detach()  # the graph of an earlier chunk may be gone
         # Dividing first keeps a response that has all but vanished from overflowing the ratio.
-        return (precise / size.masked_fill(size == 0, 1) * wanted).to(x.dtype)
+        return (precise / size.masked_fill(size == 0, 1)).mul_(wanted).to(x.dtype)
 
     return _changing(model, layer, change, start, stop)
 
@@ -135,11 +135,14 @@ def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> B
         (batch, time), own = drive.shape[:2], Carry(carry.state)
         free = min(max(start - memory.seen, 0), time)
         responses = [respond(drive[:, :free], own)] if free or (own.state is None and carry.wanted) else []
-        if held := time - free:  # each of these frames is a sequence of its own, from the same state
-            each = Carry(map_state(lambda x: x.repeat_interleave(held, 0), own.state), wanted=False)
-            responses.append(respond(drive[:, free:].flatten(0, 1)[:, None], each)[:, 0].unflatten(0, (batch, held)))
+        if (held := time - free) and own.state is None:  # each frame is a sequence of its own
+            responses.append(
+                respond(drive.flatten(0, 1)[:, None], Carry(wanted=False))[:, 0].unflatten(0, (batch, held))
+            )
+        elif held:
+            responses += [respond(frame, Carry(own.state, wanted=False)) for frame in drive[:, free:].split(1, 1)]
         carry.state = map_state(Tensor.clone, own.state) if carry.wanted else None
-        return torch.cat(responses, 1) if free and held else responses[-1]
+        return joined(responses) if len(responses) > 1 else responses[0]
 
     return _acting(model, {str(layer or "A mechanism"): [taps.Tap(x.module, x.call, around=around) for x in frozen]})
 

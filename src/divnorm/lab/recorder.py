@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from divnorm.devices import CPU, device_of
 from divnorm.lab.reductions import Reduce, Reduction
-from divnorm.scan import Frames
+from divnorm.scan import Frames, joined
 from divnorm.temporal import Temporal, evaluating, taps
 from divnorm.temporal.base import uncompiled
 from divnorm.temporal.carry import Carry
@@ -112,7 +112,7 @@ class Recorder:
             for part, value in _parts(own.state):
                 self._keep(layer, memory.call, part, Frames(value, len(value), 1))
         carry.state = own.state
-        return torch.cat(responses, 1)
+        return joined(responses)
 
     def _keep(self, layer: Layer, call: int, part: str, frames: Frames) -> None:
         if (key := f"{layer.name}#{call}") not in self.reductions:

@@ -36,8 +36,7 @@ class Reduction:
             if not isinstance(reduced, Tensor) or reduced.shape[:1] != rows.shape[:1]:
                 raise ValueError("reduce gets [frames, ...], and must return a tensor that keeps the first axis.")
             return reduced.clone()
-        if self.reduce == "magnitude" and not rows.amin() >= 0:
-            rows = rows.abs()
+        rows = magnitudes(rows) if self.reduce == "magnitude" else rows
         if self.fields is not None:
             means = self._weights.to(rows) @ by_place(rows, self.channels_last)
             return means if self.reduce == "channels" else means.mean(-1)
@@ -63,6 +62,11 @@ class Reduction:
         assert self.fields is not None
         inside = by_place(torch.stack([*self.fields.values()]), self.channels_last).any(-1)
         return inside.double() / inside.sum(1, keepdim=True)
+
+
+def magnitudes(x: Tensor) -> Tensor:
+    """Most responses are their own, and looking costs less than a copy."""
+    return x if x.is_cpu and x.numel() and not x.requires_grad and x.amin() >= 0 else x.abs()
 
 
 def by_place(rows: Tensor, channels_last: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
 from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply
-from divnorm.scan.frames import Frames, channels_last
+from divnorm.scan.frames import Frames, channels_last, joined
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import Mixing, Reach, mix, mixed_program, mixed_scan
@@ -23,6 +23,7 @@ __all__ = [
     "can_max_pool",
     "channels_last",
     "fused",
+    "joined",
     "kernels_apply",
     "loop",
     "max_pool",

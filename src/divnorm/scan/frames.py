@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from divnorm import simd
+from divnorm.scan.dispatch import kernels_apply
 
 
 class Frames(NamedTuple):
@@ -63,8 +67,23 @@ def channels_last(images: Tensor) -> Tensor:
     return pixels.contiguous().view(-1).view(pixels.shape).movedim(-1, 1)
 
 
+def joined(sequences: Sequence[Tensor]) -> Tensor:
+    """One after another in time, in the layout of the last."""
+    moves = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1
+    parts = [x.movedim(2, -1) if moves else x for x in sequences]
+    shape = len(parts[0]), sum(x.shape[1] for x in parts), *parts[0].shape[2:]
+    whole = torch.cat(parts, 1, out=_memory(shape, *parts))
+    return whole.movedim(-1, 2) if moves else whole
+
+
+def _memory(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
+    """For a result, on huge pages, where nothing needs torch to make it."""
+    is_plain = kernels_apply(*sources) and not any(x.requires_grad for x in sources)
+    return simd.empty(shape, sources[0].dtype) if is_plain else None
+
+
 def _take(rows: Tensor, which: Tensor) -> Tensor:
     """`rows[which]` in the same layout, with a backward pass that adds in a fixed order."""
-    if is_channels_last(rows):
-        return rows.movedim(1, -1).index_select(0, which).movedim(-1, 1)
-    return rows.index_select(0, which)
+    source = rows.movedim(1, -1) if (moves := is_channels_last(rows)) else rows
+    taken = torch.index_select(source, 0, which, out=_memory((len(which), *source.shape[1:]), source))
+    return taken.movedim(-1, 1) if moves else taken

@@ -31,3 +31,5 @@ class Fitted(nn.Module):
     def _check_fitted(self) -> None:
         if not self.is_fitted:
             raise ValueError(f"This {type(self).__name__} is not fitted. Call its fit, or use dn.load.")
+        if any(x.is_floating_point() and x.itemsize < 4 for x in self.buffers()):
+            raise ValueError("A spatial model cannot work in half precision. Load it again, and leave it uncast.")

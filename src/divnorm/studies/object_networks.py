@@ -59,7 +59,7 @@ class ObjectNetworks:
     models: tuple[str, ...] = THESIS_MODELS
 
     @staticmethod
-    def prepare(study: str, options: Options) -> "ObjectNetworks":
+    def prepare(study: str, options: Options, data: Dataset | None = None) -> "ObjectNetworks":
         dataset, recipe = options.dataset or SHIPPED_DATASET, RECIPES[study]
         changes = {
             "--epochs": options.epochs,
@@ -70,7 +70,7 @@ class ObjectNetworks:
             raise RunError(
                 f"{flag} changes how the networks are trained, so the shipped ones will not do. Add --retrain."
             )
-        data = load_dataset(dataset, options.data)
+        data = data or load_dataset(dataset, options.data)
         if options.quick:
             data = Dataset(data.name, data.classes, data.train, data.test[:QUICK_TEST_IMAGES])
         recipe = recipe._replace(

@@ -146,3 +146,13 @@ class Density:
         log_scale = sum(torch.logdet(block) / 2 for block in self.own) - gaussians - self.prior.log_normalizer()
         tables = torch.stack(centres, 1), torch.stack(diagonals)[..., None], (between[:, None] * between).flatten(0, 1)
         return Terms(tuple(self.sizes), self.prior, *tables, log_scale)
+
+
+def features(forms: Tensor, sizes: list[int]) -> Tensor:
+    """The quadratic forms on scales that suit a network. The first are half of each mixer's estimate of log v."""
+    gates = len(sizes) - 1
+    own, centre, surround, cross = forms.split([gates + 1, gates, gates, gates])
+    alone = 0.5 * (own / own.new_tensor(sizes)[:, None]).log()
+    return torch.cat(
+        [alone / 2, (centre / own[0]).log(), (surround / own[1:]).log(), cross / (centre * surround).sqrt()]
+    )

@@ -10,21 +10,12 @@ from torch.nn import functional
 from divnorm.spatial.estimation import ordinary_torch
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.sampling import generator_for
+from divnorm.spatial.third_order.density import features
 from divnorm.spatial.third_order.model import ThirdOrder
 
 _WIDTH, _BATCH = 96, 512
 _ROUGHLY = 0.05  # the targets' tolerance: their errors average out, if few share a seed
 _PER_SEED = 128
-
-
-def features(forms: Tensor, sizes: list[int]) -> Tensor:
-    """The quadratic forms on scales that suit a network. The first are half of each mixer's estimate of log v."""
-    gates = len(sizes) - 1
-    own, centre, surround, cross = forms.split([gates + 1, gates, gates, gates])
-    alone = 0.5 * (own / own.new_tensor(sizes)[:, None]).log()
-    return torch.cat(
-        [alone / 2, (centre / own[0]).log(), (surround / own[1:]).log(), cross / (centre * surround).sqrt()]
-    )
 
 
 class Amortized:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from divnorm.spatial.sampling import choose
 from divnorm.spatial.third_order import mixers
-from divnorm.spatial.third_order.density import Density
+from divnorm.spatial.third_order.density import Density, features
 from divnorm.spatial.third_order.weighing import draw_mixers, weigh_mixers
 
 _PROPOSALS = 5  # for each move of a chain
@@ -69,12 +69,11 @@ class Elbo(nn.Module):
 
     def forward(self, density: Density, forms: Tensor, rows: Tensor) -> Tensor:
         """The encoder reads the coefficients through the quadratic forms, which lose nothing about v and w."""
-        gates = density.gates
-        own, centre, surround, cross = forms.detach().float().split([gates + 1, gates, gates, gates])
-        alone = 0.5 * (own / own.new_tensor(density.sizes)[:, None]).log()
-        features = [alone / 2, (centre / own[0]).log(), (surround / own[1:]).log(), cross / (centre * surround).sqrt()]
-        shift, log_scale = self.encoder(torch.cat(features).T).T.chunk(2)
+        gates, read = density.gates, features(forms.detach().float(), density.sizes)
+        shift, log_scale = self.encoder(read.T).T.chunk(2)
         log_scale = log_scale - 1.5 * (torch.arange(len(shift)) <= gates).to(shift)[:, None]
         latent = shift + log_scale.exp() * torch.randn(shift.shape, generator=self.generator).to(shift)
         entropy = (log_scale + 0.5 * math.log(2 * math.pi * math.e)).sum(0)
-        return (density.log_joint(forms, alone + latent[: gates + 1], latent[gates + 1 :]) + entropy).mean()
+        return (
+            density.log_joint(forms, 2 * read[: gates + 1] + latent[: gates + 1], latent[gates + 1 :]) + entropy
+        ).mean()

@@ -78,5 +78,5 @@ def _claims(tables: Mapping[str, pd.DataFrame], model: str) -> Iterator[Claim]:
 def prepare(options: Options) -> Resensitization:
     source = ObjectNetworks.prepare("resensitization", options)
     return Resensitization(
-        source, replace(ObjectNetworks.prepare("resensitization-original", options), models=ADAPTING)
+        source, replace(ObjectNetworks.prepare("resensitization-original", options, source.data), models=ADAPTING)
     )
