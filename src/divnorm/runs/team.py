@@ -142,7 +142,7 @@ def current_team() -> Team:
     if not distributed.is_available():
         return Team()
     if is_one_of_several() and not distributed.is_initialized():
-        store, rank, size = next(distributed.rendezvous("env://"))
+        store, rank, size = next(distributed.rendezvous("env://"))  # type: ignore[attr-defined]
         distributed.init_process_group("gloo", store=_unused_part(store, rank, size), rank=rank, world_size=size)
         atexit.register(_disband)
     return _team_of(distributed.group.WORLD) if distributed.is_initialized() else Team()
@@ -162,7 +162,7 @@ def _unused_part(store: Any, rank: int, size: int) -> Any:
         for other in range(1, size):
             store.set(store.get(f"divnorm/asking/{other}").decode(), name)
         time.sleep(0.02)
-    return distributed.PrefixStore(name, store)
+    return distributed.PrefixStore(name, store)  # type: ignore[attr-defined]
 
 
 @cache
