@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from divnorm.lab import audit as audit
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from divnorm.spatial import ThirdOrder as ThirdOrder
     from divnorm.store.models import load as load
     from divnorm.store.models import save as save
+    from divnorm.studies.sweeps import sweep as sweep
     from divnorm.temporal import Additive as Additive
     from divnorm.temporal import DelayedNormalization as DelayedNormalization
     from divnorm.temporal import Divisive as Divisive
@@ -54,6 +55,7 @@ _HOMES = {
     "load": "store.models",
     "save": "store.models",
     "reference_loop": "scan",
+    "sweep": "studies.sweeps",
     "train": "runs.training",
 }
 __all__ = sorted(_HOMES)

@@ -1,7 +1,7 @@
 """`dn.respond`: maps of a whole image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -62,8 +62,9 @@ def respond(
     model = checked_model(model, preview=bool(preview), stride=stride, attends=any(cues.values()))
     given = checked_image(image)
     pixels = _shrunk(given, size)
+    compute: Callable[..., xr.Dataset]
     if isinstance(model, Lattice):
-        placed = {name: [_placed(cue, given, pixels) for cue in own] for name, own in cues.items()}
+        placed: dict[str, Any] = {name: [_placed(cue, given, pixels) for cue in own] for name, own in cues.items()}
         method, compute = "joint", partial(maps.lattice_maps, model, pixels, **placed)
     elif not preview:
         method, compute = "exact", partial(maps.exact_maps, model, pixels, stride or _usual_stride(pixels))

@@ -67,7 +67,8 @@ class Graph(nn.Module):
         if not self.variables or len(self._numbers) < len(self.variables) or not 0 < beta < math.inf:
             raise ValueError("A graph needs at least one variable, no name twice, and a positive beta.")
 
-        self.terms = [(term,) if isinstance(term, str | Integral) else tuple(term) for term in terms]
+        given: Iterable[Any] = terms
+        self.terms: list[tuple[Any, ...]] = [(x,) if isinstance(x, str | Integral) else tuple(x) for x in given]
         keys = [tuple(sorted(map(self._number, term))) for term in self.terms]
         counts = Counter(keys)
         for term in (
