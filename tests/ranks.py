@@ -15,7 +15,7 @@ from divnorm.runs import training
 from divnorm.stimuli import NoiseTask, load_dataset
 from divnorm.store import files
 
-# Each epoch has batches of 7, 7 and 1, so that shares are uneven, and then one is empty.
+# Each epoch has batches of 7, 7 and 1, so that shares are uneven, and then too small to split.
 BUDGET = {"epochs": 2, "batch_size": 7, "progress": None}
 
 
@@ -91,6 +91,8 @@ def everything(folder):
     found["after the error"] = watched(model)
     found["other training"] = failure(network(), seed=1, checkpoint=folder / "checkpoint")
     found["other arguments"] = failure(network(), seed=RANK)
+    found["lazy"] = failure(network(nn.LazyBatchNorm2d()))
+    found["small batch"] = failure(network(nn.Flatten(), nn.BatchNorm1d(144)), epoch_size=9)
     found["alone"] = watched(network(), ddp=False) if RANK else None
 
     WRITTEN.clear()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import divnorm as dn
+
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -24,6 +26,10 @@ def test_the_example_that_downloads_runs(tmp_path, monkeypatch):
     blocks, names = re.findall(r"```py(?:thon)?\n(.*?)```", PAGES[ROOT / "docs" / "adapt.md"], re.DOTALL), {}
     exec("\n".join(blocks), names)
     assert len(names["net"].mechanisms) == 12
+
+
+def test_every_name_in_the_docs_exists():
+    assert set(re.findall(r"\bdn\.(\w+)", "".join(PAGES.values()))) <= {*dir(dn), "errors"}
 
 
 def test_the_api_reference_is_current():

@@ -1,10 +1,12 @@
 """Steps that mix units: the kernels are the reference loop, in every layout."""
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_layer_matches_loop, assert_same, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 import divnorm as dn
 
@@ -62,10 +64,38 @@ def test_streams_and_second_derivatives(make, launches):
         assert_same(fast, results())
 
 
+@pytest.mark.parametrize("batch", [1, 10])  # plain torch, and the kernel
+@pytest.mark.parametrize(("space", "features"), [(3, "all"), ("all", 3), (1, 1)])
+def test_a_dominant_unit_does_not_swamp_its_own_pool(batch, space, features):
+    drive, layer = 0.1 * torch.rand(batch, 6, 9, 9), dn.Normalization(6, space=space, features=features)
+    drive[:, 2, 4, 4] = 10_000
+    box = np.ones([1, *(17 if x == "all" else x for x in (features, space, space))])
+    box[0, box.shape[1] // 2, box.shape[2] // 2, box.shape[3] // 2] = 0
+    squares = drive.double().numpy() ** 2
+    expected = squares / (1 + ndimage.convolve(squares, box, mode="constant"))
+    np.testing.assert_allclose(layer(drive).detach(), expected, rtol=1e-5)
+
+
+def test_autocast_leaves_the_recurrence_in_full_precision():
+    layer, drive = lateral(8).float(), torch.randn(2, 6, 8, 4, 4)
+    with torch.autocast("cpu"), dn.reference_loop():
+        looped = layer(drive)
+    assert_same([looped], [layer(drive)], 1e-5)
+
+
+@pytest.mark.parametrize("axis", [1, 7, -4])
+def test_a_channel_axis_that_is_not_there_is_refused(axis):
+    with pytest.raises(ValueError, match="channel_dim"):
+        dn.PooledDivisive(channel_dim=axis)(torch.rand(2, 3, 4, 4, 4))
+    with pytest.raises(ValueError, match="channel_dim"):
+        dn.Normalization(4, channel_dim=axis + 4 * (axis == 1))(torch.rand(4, 4, 4, 4))
+
+
 def test_a_subclass_that_pools_in_its_own_way_is_obeyed():
     class Twice(dn.PooledDivisive):
         def pool(self, response):
             return super().pool(super().pool(response))
 
     assert Twice().why_not_fused()
+    assert dn.Lateral(512).why_not_fused()
     assert_layer_matches_loop(Twice(100, 10).double(), sequence((2, 5, 5)))

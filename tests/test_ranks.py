@@ -65,6 +65,10 @@ def test_the_ranks_split_each_batch_and_have_their_own_dropout(both, one):
     assert 0.3 < (first != second).double().mean() < 0.7
 
 
+def test_a_lazy_layer_is_named_and_a_small_batch_is_not_split(both):
+    assert all("Call the model once" in own["lazy"] and own["small batch"] is None for own in both)
+
+
 def test_only_one_rank_writes(both, one):
     assert both[0]["written"].count("checkpoint") == 3
     assert "checkpoint" not in both[1]["written"]

@@ -191,6 +191,18 @@ def test_a_checkpoint_knows_the_attributes_of_a_users_mechanism_and_takes_numpy_
         train(network(lambda: Own(5)), Sabotaged(), **options)
 
 
+def test_a_channels_last_model_resumes_to_the_same_bits(tmp_path):
+    def trained(epochs, **options):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(1, 3, 5, 3), dn.Additive(), nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 10)
+        model = dn.Sequential(*layers).to(memory_format=torch.channels_last)
+        dn.train(model, NoiseTask(load_dataset("digits").train[:64]), epochs=epochs, progress=None, **options)
+        return digest(model.state_dict())
+
+    trained(1, checkpoint=tmp_path / "checkpoint")
+    assert trained(3, checkpoint=tmp_path / "checkpoint") == trained(3)
+
+
 def test_a_checkpoint_can_be_trained_further(tmp_path):
     task = NoiseTask(load_dataset("digits").train[:100])
 

@@ -37,7 +37,13 @@ class Snapshot(NamedTuple):
             owner, name = key.split("/", 1)
             parts[owner][name] = tensor
         model.load_state_dict(parts.pop("model"))
-        state = {int(number): values for number, values in parts.items()}
+        # Fused Adam pairs a weight with its moments by their order in memory.
+        weights = [x for group in optimizer.param_groups for x in group["params"]]
+        state = {
+            int(number): {name: torch.empty_like(like).copy_(x) if x.dim() else x for name, x in values.items()}
+            for number, values in parts.items()
+            for like in [weights[int(number)]]
+        }
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         return self.history
 

@@ -60,10 +60,10 @@ class Learner:
     def _shared_step(self, next_batch: Callable[[], Batch]) -> Step:
         error, share, own_loss, own_accuracy = None, 0.0, 0.0, 0.0
         try:
-            whole = next_batch()
-            own = Batch(*(part.tensor_split(self.team.size)[self.team.rank] for part in whole))
-            share = len(own.labels) / len(whole.labels)
-            own = own if share else whole  # a rank that is left without a sequence still has to take part
+            own, share = next_batch(), 1 / self.team.size
+            if (count := len(own.labels)) >= 2 * self.team.size:  # batch norm needs two, so fewer are not split
+                own = Batch(*(part.tensor_split(self.team.size)[self.team.rank] for part in own))
+                share = len(own.labels) / count
             loss, own_loss, own_accuracy = self._parallel(own)
         except Exception as caught:
             error = caught

@@ -181,6 +181,8 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
 
 def _check_same_training(model: nn.Module, task: Task, plan: _Plan, team: Team) -> None:
     """The initial weights may differ, since DDP hands out the leader's."""
+    is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+    team.agree(RunError("DDP needs a lazy layer's weights. Call the model once before training.") if is_lazy else None)
     shapes = {f"the shape of {name}": list(x.shape) for name, x in model.named_parameters()}
     first, *others = team.gather({**asdict(plan), "images": repr(task.images), **shapes})
     for rank, other in enumerate(others, start=1):

@@ -1,6 +1,6 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
-from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply
+from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply, without_autocast
 from divnorm.scan.frames import Frames, channels_last, joined
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
@@ -35,5 +35,6 @@ __all__ = [
     "program_for",
     "reference_loop",
     "scans_apply",
+    "without_autocast",
     "working_type",
 ]

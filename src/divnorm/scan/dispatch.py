@@ -1,7 +1,7 @@
 """When the kernels can stand in for plain torch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
@@ -58,6 +58,11 @@ def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *argume
         if not compiler.needs_one_graph():
             return compiler.eagerly(function, sequence, *arguments)
     return function(sequence, *arguments)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    is_on = (like.is_cpu or like.is_cuda) and torch.is_autocast_enabled(like.device.type)
+    return torch.autocast(like.device.type, enabled=False) if is_on else nullcontext()
 
 
 def needs_plain_backward(*gradients: Tensor | None) -> bool:

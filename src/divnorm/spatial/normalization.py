@@ -10,7 +10,7 @@ from divnorm import scan
 from divnorm.scan import Reach
 from divnorm.units import Numbers, Positive, RangedParameters, checked_reach, power
 
-_FEWEST_FUSED = 4096  # units
+_FEWEST_FUSED = 1024  # units
 
 
 class Normalization(RangedParameters):
@@ -45,22 +45,21 @@ class Normalization(RangedParameters):
 
     def forward(self, drive: Tensor) -> Tensor:
         axis = self.channel_dim % max(drive.dim(), 1)
-        if axis == 0 or drive.shape[axis] != self.channels:
+        if not 0 < abs(self.channel_dim) < drive.dim() or drive.shape[axis] != self.channels:
             raise ValueError(
                 f"This layer expects {self.channels} channels on axis {self.channel_dim}, but its input has shape "
                 f"{list(drive.shape)}. Change channels or channel_dim, or put the layer in a dn.Sequential."
             )
         dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
         exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
-        mixing, units = scan.Mixing(axis, self.space, self.features), drive.to(dtype)
+        mixing, units = scan.Mixing(axis, self.space, self.features, hollow=not self.include_self), drive.to(dtype)
         parameters = exponent, sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5)
 
         def step(x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-            pool = scan.mix(raised := power(x.relu(), p[0]), mixing)
-            # A sum of terms from 0 is never below one of them.
-            return raised / (p[1] + (pool if self.include_self else pool - raised)), state
+            raised = power(x.relu(), p[0])
+            return raised / (p[1] + scan.mix(raised, mixing)), state
 
-        worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels(drive.dim())
+        worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels()
         if worth_a_kernel and scan.kernels_apply(units, *parameters):
             program = scan.mixed_program(step, (), 1, 2, dtype)
             assert isinstance(program, scan.Program)

@@ -105,6 +105,8 @@ class Mechanism(RangedParameters, Temporal):
 
     def why_not_fused(self) -> str | None:
         """Why the step runs on the reference loop on every device, or None if it has kernels."""
+        if (mixing := self._mixing()) and not mixing.has_kernels():
+            return "its pool is too wide, or it has too many channels"
         program = self._program(torch.float32)
         return str(program) if isinstance(program, scan.NotFusable) else None
 
@@ -127,7 +129,9 @@ class Mechanism(RangedParameters, Temporal):
 
         dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, drive)
-        if worth_a_kernel and (mixing := self._mixing()) and (program := self._mixed_program(drive, mixing)):
+        if (mixing := self._mixing()) and self.channel_dim is not None:
+            self._channel_axis(drive.dim())
+        if worth_a_kernel and mixing and (program := self._mixed_program(drive, mixing)):
             arguments = drive.to(dtype), state, self._aligned(shape[1:], dtype), carry.wanted
             response, kept = scan.mixed_scan(self._step, program, mixing, 2 - self.rectify, *arguments)
             carry.state = kept and self._packed(kept)
@@ -136,7 +140,8 @@ class Mechanism(RangedParameters, Temporal):
         self._check_parameter_use()
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
-        response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
+        with scan.without_autocast(drive):
+            response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
         carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)
 
@@ -168,7 +173,9 @@ class Mechanism(RangedParameters, Temporal):
         return None
 
     def _mixed_program(self, drive: Tensor, mixing: scan.Mixing) -> scan.Program | None:
-        if not (mixing.has_kernels(drive.dim() - 1) and scan.kernels_apply(drive, *self.parameters(), *self.buffers())):
+        if not (
+            drive.dim() > 2 and mixing.has_kernels() and scan.kernels_apply(drive, *self.parameters(), *self.buffers())
+        ):
             return None
         program = self._program(scan.working_type(drive))
         return program if isinstance(program, scan.Program) else None
@@ -221,14 +228,22 @@ class Mechanism(RangedParameters, Temporal):
         values += self.derive(_Named(self.ranges, values))
         if self.channels is None:
             return values
-        rank, given = len(frame) + 2, 2 if self.channel_dim is None else self.channel_dim
-        axis = given + rank if given < 0 else given
-        if not 2 <= axis < rank or frame[axis - 2] != self.channels:
+        axis = self._channel_axis(rank := len(frame) + 2)
+        if frame[axis - 2] != self.channels:
             raise ValueError(
-                f"This layer expects {self.channels} channels on axis {given}, but its input has shape "
+                f"This layer expects {self.channels} channels on axis {self.channel_dim or 2}, but its input has shape "
                 f"[{', '.join(map(str, ['batch', 'time', *frame]))}]. Change channels or channel_dim."
             )
         return [value.view(-1, *[1] * (rank - 1 - axis)) for value in values]
+
+    def _channel_axis(self, rank: int) -> int:
+        given = 2 if self.channel_dim is None else self.channel_dim
+        if not 2 <= (axis := given + rank if given < 0 else given) < rank:
+            raise ValueError(
+                f"This layer expects channels on axis {given}, but its input has {rank} axes, of which 0 is the "
+                "batch and 1 is time. Change channels or channel_dim."
+            )
+        return axis
 
     def _given_state(self, state: Any, shape: Sequence[int], drive: Tensor) -> list[Tensor] | None:
         if state is None:

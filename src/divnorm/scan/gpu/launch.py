@@ -42,6 +42,8 @@ def can_launch(device: torch.device) -> bool:
     try:
         with torch.cuda.device(device):
             _run(_function("probe", ["target"], [], ["    tl.store(target, 1)"]), 1, 1, torch.empty(1, device=device))
+    except torch.OutOfMemoryError:  # it may pass, so it must not be remembered
+        raise
     except Exception as error:  # Triton's have no common base
         warnings.warn(
             f"Mechanisms on {device} run as a slower Python loop, because Triton does not work here ({error!r}). "

@@ -2,6 +2,7 @@
 
 In the program, the last states stand for the mixings: what a unit hears goes in, and what it sends comes out.
 A *page* of scratch memory has a row for each true state, then for each thing heard, and then for each thing sent.
+Two spare rows come before the pages.
 """
 
 from collections.abc import Iterator, Sequence
@@ -146,7 +147,7 @@ class _Sample:
 
     def _page(self, page: Value | int) -> _Page:
         height, heard = self.states + 2 * self.variant.mixings, self.states + self.variant.mixings
-        rows = [self.spare + self.a.row * (page * height + 1 + i) for i in range(height)]
+        rows = [self.spare + self.a.row * (page * height + 2 + i) for i in range(height)]
         return _Page(rows[: self.states], rows[self.states : heard], rows[heard:])
 
     def _frame(self, tensor: Pointer, t: Value, unit: Value) -> Pointer:

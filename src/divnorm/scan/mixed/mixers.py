@@ -1,14 +1,15 @@
 """The mixings as vector code, from one row of scratch memory to another. A row holds a frame."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from divnorm.scan.mixed.mixing import Reach
+from divnorm.scan.mixed.mixing import Mixing, Reach
 from divnorm.simd import REGISTERS, Builder, Pointer, Value
 
 
@@ -16,38 +17,66 @@ class Sums(NamedTuple):
     """Over a neighbourhood, one axis at a time. They are their own transpose."""
 
     reaches: tuple[Reach, ...]
+    hollow: bool
 
     @staticmethod
-    def plan(frame: tuple[int, ...], reaches: list[Reach], dtype: torch.dtype) -> tuple["Sums", dict[str, Any]]:
-        axes = tuple(axis for axis, reach in enumerate(reaches) if reach != 1 and frame[axis] > 1)
-        spans = tuple("all" if reaches[i] == "all" or int(reaches[i]) >= 2 * frame[i] - 1 else reaches[i] for i in axes)
-        return Sums(spans), _tables(frame, axes, dtype)
+    def plan(frame: tuple[int, ...], mixing: Mixing, dtype: torch.dtype) -> tuple["Sums", dict[str, Any]]:
+        reaches = {axis - 1: x for axis, x in mixing.reaches(len(frame) + 1).items() if x != 1 and frame[axis - 1] > 1}
+        spans: tuple[Any, ...] = tuple(
+            "all" if x == "all" or x >= 2 * frame[axis] - 1 else x for axis, x in reaches.items()
+        )
+        return Sums(spans or (1,), mixing.hollow), _tables(frame, tuple(reaches), dtype)
 
     def apply(self, k: Builder, a: Any, source: Pointer, target: Pointer, spare: Pointer, transposed: bool) -> None:
-        for number, reach in enumerate(self.reaches or (1,)):
-            result = spare if (len(self.reaches or (1,)) - number) % 2 == 0 else target
-            length, inner = a.axes[2 * number], a.axes[2 * number + 1]
-            if reach == "all":
-                _sum_all(k, a.units, length, inner, source, result)
-            else:
-                for unit in k.range(0, a.units, k.lanes):
-                    total, live = (source + unit).load(), k.first_lanes(a.units - unit)
-                    behind, ahead = ((a.room + (2 * number + i) * a.units + unit) for i in range(2))
-                    for shift in range(1, reach // 2 + 1):
-                        for room, step in (behind, -shift), (ahead, shift):
-                            total += (source + unit + inner * step).load(room.load(live) >= shift)
-                    (result + unit).store(total)
+        """`spare` is two rows."""
+        for number, reach in enumerate(self.reaches):
+            is_last = number == len(self.reaches) - 1
+            result = target if is_last and not self.hollow else spare + number % 2 * a.row
+            sums = _along_all(k, a, number, source, result) if reach == "all" else _along(k, a, number, reach, source)
+            for unit, beside in sums:
+                if not (is_last and self.hollow):
+                    (result + unit).store((source + unit).load() + beside)
+                if self.hollow:
+                    (target + unit).store(beside + (target + unit).load() if number else beside)
             source = result
 
 
-def _sum_all(k: Builder, units: Value, length: Value, inner: Value, source: Pointer, result: Pointer) -> None:
-    for start in k.range(0, units, length * inner):
-        for column in k.range(0, inner, k.lanes):
-            total, mask = k.variable(k.zero), k.first_lanes(inner - column)
-            for line in k.range(0, length):
-                total.value += (source + start + line * inner + column).load(mask)
-            for line in k.range(0, length):
-                (result + start + line * inner + column).store(total.value, mask)
+_Beside = Iterator[tuple[Value, Value]]
+"""A loop over a row: each vector's place, and the sum of its neighbours along an axis."""
+
+
+def _along(k: Builder, a: Any, axis: int, reach: int, source: Pointer) -> _Beside:
+    for unit in k.range(0, a.units, k.lanes):
+        beside, live = k.zero, k.first_lanes(a.units - unit)
+        behind, ahead = ((a.room + (2 * axis + i) * a.units + unit) for i in range(2))
+        for shift in range(1, reach // 2 + 1):
+            for room, step in (behind, -shift), (ahead, shift):
+                beside += (source + unit + a.axes[2 * axis + 1] * step).load(room.load(live) >= shift)
+        yield unit, beside
+
+
+def _along_all(k: Builder, a: Any, axis: int, source: Pointer, spare: Pointer) -> _Beside:
+    length, inner = a.axes[2 * axis], a.axes[2 * axis + 1]
+
+    def sums(first: Value, zero: Value, load: Callable[..., Value], store: Callable[..., None]) -> None:
+        """Of all that comes before each unit of a line, and all that comes after."""
+        earlier, later = k.variable(zero), k.variable(zero)
+        for step in k.range(0, length):
+            store(spare + (unit := first + step * inner), earlier.value)
+            earlier.value += load(source + unit)
+        for step in k.range(0, length):
+            unit = first + (length - 1 - step) * inner
+            store(spare + unit, load(spare + unit) + later.value)
+            later.value += load(source + unit)
+
+    for start in k.range(0, a.units, length * inner):
+        with k.when(inner.equals(1)):  # vectors would overlap, and wait for each other's stores
+            sums(start, source[0].like(0), lambda place: place[0], lambda place, x: place.__setitem__(0, x))
+        for column in k.range(0, inner.where(inner > 1, 0), k.lanes):
+            mask = k.first_lanes(inner - column)
+            sums(start + column, k.zero, partial(Pointer.load, mask=mask), partial(Pointer.store, mask=mask))
+    for unit in k.range(0, a.units, k.lanes):
+        yield unit, (spare + unit).load()
 
 
 @lru_cache(maxsize=16)

@@ -27,15 +27,15 @@ class Mixing(NamedTuple):
     features: Reach = 1
     weight: Tensor | None = None
     """[to, from]"""
+    hollow: bool = False
+    """Leaves each unit out of its own sum. To subtract it afterwards would lose the rest beside a large unit."""
 
     def reaches(self, rank: int) -> dict[int, Reach]:
         return {axis: self.features if axis == self.axis % rank else self.space for axis in range(1, rank)}
 
-    def has_kernels(self, rank: int) -> bool:
-        fits = self.weight is None or (len(self.weight) <= _MOST_CHANNELS and self.weight.is_cpu)
-        return (
-            fits and 0 < abs(self.axis) < rank and all(x == "all" or x <= _WIDEST for x in (self.space, self.features))
-        )
+    def has_kernels(self) -> bool:
+        fits = self.weight is None or len(self.weight) <= _MOST_CHANNELS
+        return fits and all(x == "all" or x <= _WIDEST for x in (self.space, self.features))
 
     def plain(self, units: Tensor) -> Tensor:
         """The result broadcasts against `units`."""
@@ -44,15 +44,24 @@ class Mixing(NamedTuple):
             if units.dim() == 4 and self.axis == 1:  # twice as fast as moving the channels
                 return functional.conv2d(units, weight[..., None, None])
             return functional.linear(units.movedim(self.axis, -1), weight).movedim(-1, self.axis)
-        reaches = self.reaches(units.dim())
-        if whole := [axis for axis, reach in reaches.items() if reach == "all"]:  # first, since it leaves less to sum
-            units = units.sum(whole, keepdim=True)
-        for axis, reach in reaches.items():
-            if reach != "all" and reach > 1:
-                padded = functional.pad(units, (0, 0) * (units.dim() - 1 - axis) + (reach // 2, reach // 2))
-                first, *others = (padded.narrow(axis, shift, units.shape[axis]) for shift in range(reach))
-                units = sum(others, first)
-        return units
+        others = units.new_zeros(())
+        # Whole axes go first, since they leave less to sum.
+        for axis, reach in sorted(self.reaches(units.dim()).items(), key=lambda item: item[1] != "all"):
+            if reach == 1 or (length := units.shape[axis]) <= 1:
+                continue
+            half, edges = 1 if reach == "all" else reach // 2, (0, 0) * (units.dim() - 1 - axis)
+            if reach == "all":
+                if self.hollow:
+                    padded = functional.pad(units, (*edges, 1, 1))
+                    before, after = padded.cumsum(axis), padded.flip(axis).cumsum(axis).flip(axis)
+                    others = others + before.narrow(axis, 0, length) + after.narrow(axis, 2, length)
+                units = units.sum(axis, keepdim=True)
+            else:
+                padded = functional.pad(units, (*edges, half, half))
+                first, *rest = (padded.narrow(axis, shift, length) for shift in range(reach) if shift != half)
+                beside = sum(rest, first)
+                units, others = units + beside, others + beside if self.hollow else others
+        return others if self.hollow else units
 
 
 def mix(units: Tensor, mixing: Mixing) -> Tensor:

@@ -97,7 +97,7 @@ class _Sweep:
         self.state_shape = (batch, len(job.program.rest) - job.mixings, *frame)
         mixer: Sums | Products
         if weight is None:
-            mixer, tables = Sums.plan(frame, [*job.mixing.reaches(len(frame) + 1).values()], drive.dtype)
+            mixer, tables = Sums.plan(frame, job.mixing, drive.dtype)
         else:
             mixer, tables = Products.plan(frame, self.axis, weight, self.lanes)
         uniform = math.prod(parameters.shape[1:]) == 1
@@ -158,6 +158,6 @@ class _Sweep:
 
     def _launch(self, kernel: Any, pages: int, **arguments: Tensor | None) -> None:
         row = math.ceil(self.units / self.lanes) * self.lanes
-        size = row * (1 + pages * (self.state_shape[1] + 2 * self.job.mixings))
+        size = row * (2 + pages * (self.state_shape[1] + 2 * self.job.mixings))
         memory = {"scratch": self._empty((self.shares, size)), "scratch_size": size, "row": row}
         simd.launch(kernel, self.variant, self.drive.dtype, self.shares, **self.arguments, **arguments, **memory)

@@ -61,7 +61,7 @@ class Graph(nn.Module):
         beta: float = 1.0,
     ) -> None:
         super().__init__()
-        self.variables = tuple(range(variables) if isinstance(variables, Integral) else variables)
+        self.variables = tuple(variables if isinstance(variables, Iterable) else range(variables))
         self.base = base if isinstance(base, BaseMeasure) else BaseMeasure(**base or {})
         self._numbers, self.beta = {name: number for number, name in enumerate(self.variables)}, float(beta)
         if not self.variables or len(self._numbers) < len(self.variables) or not 0 < beta < math.inf:

@@ -14,6 +14,7 @@ from divnorm.runs.progress import progress_bar
 from divnorm.runs.sweeps import slurm as cluster
 from divnorm.runs.sweeps.cells import FORMAT, CellFolder, Outcome
 from divnorm.runs.sweeps.local import run_locally
+from divnorm.store.launcher import is_one_of_several
 from divnorm.studies.sweeps import fields
 from divnorm.studies.sweeps.cell import train_and_score
 from divnorm.studies.sweeps.grid import cell_name, cells_of
@@ -45,6 +46,8 @@ def sweep(
         wait: False returns once SLURM has the jobs.
         run: False starts nothing, and reports on the cells that are finished.
     """
+    if is_one_of_several():
+        raise RunError("A sweep starts its own processes. Run it without torchrun.")
     if slurm and processes is not None:
         raise RunError("--processes is for this machine. On SLURM, set array_parallelism under [slurm].")
     if not (wait or slurm):
