@@ -1,6 +1,7 @@
 """Divisive normalization as a layer (Lange 2023, eq. 1.1)."""
 
 from collections.abc import Collection, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from divnorm import scan
 from divnorm.scan import Reach
 from divnorm.units import Numbers, Positive, RangedParameters, checked_reach, power
 
-_FEWEST_FUSED = 1024  # units
+_FEWEST_FUSED = 4096  # units
 
 
 class Normalization(RangedParameters):
@@ -54,19 +55,26 @@ class Normalization(RangedParameters):
         exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
         mixing, units = scan.Mixing(axis, self.space, self.features, hollow=not self.include_self), drive.to(dtype)
         parameters = exponent, sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5)
-
-        def step(x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-            raised = power(x.relu(), p[0])
-            return raised / (p[1] + scan.mix(raised, mixing)), state
-
-        worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels()
-        if worth_a_kernel and scan.kernels_apply(units, *parameters):
-            program = scan.mixed_program(step, (), 1, 2, dtype)
-            assert isinstance(program, scan.Program)
-            response = scan.mixed_scan(step, program, mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
+        step = partial(_step, mixing)
+        if drive.numel() >= _FEWEST_FUSED and mixing.has_kernels() and scan.kernels_apply(units, *parameters):
+            response = scan.mixed_scan(step, _program(dtype), mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
         else:
             response, _ = step(units, (), parameters)
         return response.to(drive.dtype) if drive.is_floating_point() else response
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("channels", "space", "features", "include_self", "channel_dim")}
+
+
+def _step(
+    mixing: scan.Mixing, x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """As a scan of one frame, with no state. The parameters are n and σ^n."""
+    raised = power(x.relu(), p[0])
+    return raised / (p[1] + scan.mix(raised, mixing)), state
+
+
+@cache
+def _program(dtype: torch.dtype) -> Any:
+    """It is the same for every pool."""
+    return scan.mixed_program(partial(_step, scan.Mixing(1)), (), 1, 2, dtype)
