@@ -54,7 +54,7 @@ def _megabytes(job: Callable[[], object]) -> float:
 def check_agreement(name: str, theirs: Tensor, ours: Tensor, tolerance: float = 1e-3) -> None:
     """A race means nothing unless all compute the same."""
     error = float(torch.linalg.vector_norm((theirs - ours).detach()) / torch.linalg.vector_norm(ours.detach()))
-    if not error < tolerance:
+    if not (error < tolerance or torch.equal(theirs, ours)):
         raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
 
 

@@ -27,7 +27,7 @@ from divnorm.store.models import load
 DEFAULT_MODEL = "third-order-bsds500"
 MOST_PIXELS = 64_000_000
 USUAL_LOCATIONS = 40_000
-"""Exact inference takes a minute or two for this many."""
+"""Exact inference takes a few minutes for this many."""
 
 _encoders: dict[str, nn.Module] = {}
 

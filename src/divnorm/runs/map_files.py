@@ -75,7 +75,8 @@ def _write(folder: Path, pixels: Tensor, maps: xr.Dataset) -> None:
     """The overview comes last, and marks the folder as finished."""
     arrays: dict[str, Any] = {str(name): x.values for name, x in maps.variables.items()}
     np.savez(file := io.BytesIO(), format=FORMAT, **arrays, **maps.attrs)
-    write_atomically(folder / "maps.npz", file.getvalue())
+    write_atomically(folder / "maps.npz", file.getbuffer())
+    del file
     for name, content in map_pictures.pictures(maps):
         write_atomically(folder / f"{name}.png", content)
     with plots.style():

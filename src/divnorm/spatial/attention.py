@@ -112,7 +112,8 @@ def _pooled(drive: Tensor, width: float, tuning: float) -> Tensor:
     pooled = drive.double()
     for axis, deviation in (-3, tuning * drive.shape[-3] / 180), (-2, width), (-1, width):
         if (length := drive.shape[axis]) > 1:
-            period = length if axis == -3 else next_fast_len(length + 2 * math.ceil(8 * deviation), real=True)
+            reach = math.ceil(7 * deviation)
+            period = length if axis == -3 else next_fast_len(max(length, reach + 1) + reach, real=True)
             steps = torch.arange(period, dtype=torch.float64, device=drive.device)
             kernel = (-0.5 * (steps.minimum(period - steps) / deviation).square()).softmax(0)
             spectrum = torch.fft.rfft(pooled.movedim(axis, -1), period) * torch.fft.rfft(kernel).real

@@ -27,7 +27,7 @@ class DamagedFileError(ModelFileError):
     """A file is cut short, or fails its checksum."""
 
 
-def write_atomically(path: Path, content: bytes | str, *, old: Path | None = None) -> None:
+def write_atomically(path: Path, content: bytes | memoryview | str, *, old: Path | None = None) -> None:
     """Whatever happens, `path` keeps its old content or gets all of the new.
 
     Of the processes under torchrun that write the same content, one does, and the others return once it has.
@@ -49,7 +49,7 @@ def remove_partials(path: Path) -> None:
         leftover.unlink()
 
 
-def _replace(path: Path, content: bytes, old: Path | None) -> None:
+def _replace(path: Path, content: bytes | memoryview, old: Path | None) -> None:
     partial = path.with_name(f".{json_digest(path.name)}-{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
