@@ -28,7 +28,7 @@ def recording(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
 
 def adapted_resnet(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     if find_spec("transformers") is None:
-        print("Leaving out ResNet-50, which needs: pip install 'divnorm[bench]'")
+        print("Leaving out ResNet-50, which needs: pip install '.[bench]'")
         return
     plain, frames = _resnet(), torch.rand(1, _FRAMES, *_IMAGE)
     with torch.no_grad():

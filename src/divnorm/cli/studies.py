@@ -54,7 +54,7 @@ def run(
     flags = {"quick": quick, "variants": variants, "retrain": retrain, "cumulative": cumulative}
     for findings in run_study(study, out, model=model, images=images, after=after, size=size, **options, **flags):
         held = sum(claim.holds for claim in findings.claims)
-        print(f"{findings.title}: {held} of {len(findings.claims)} claims hold")
+        print(f"{findings.title}: {held} of {len(findings.claims)} claims hold" if findings.claims else findings.title)
     print(f"Report: {out / 'report.html'}")
 
 

@@ -29,7 +29,9 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, tuple[int, 
     try:
         import transformers
     except ImportError as error:
-        raise ModelFileError("Pretrained models need transformers: pip install 'divnorm[pretrained]'") from error
+        raise ModelFileError(
+            'Pretrained models need transformers. In divnorm\'s checkout, run: pip install ".[pretrained]"'
+        ) from error
     name = str(Path(source).expanduser()) if Path(source).expanduser().exists() else str(source)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
