@@ -24,6 +24,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _kernels_for_any_size(monkeypatch):
+    """Or a test on one small frame would compare the loop with itself."""
+    monkeypatch.setattr("divnorm.temporal.mechanism._FEWEST_FUSED", 0)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The name and the arguments of each kernel that is launched."""

@@ -199,7 +199,7 @@ def test_normalization_and_an_adapted_model_match_the_loop(gpu, triton_launches)
         ours = adapted(frames)
         with dn.reference_loop():
             assert_same([ours], [adapted(frames)])
-    assert triton_launches == [*BOTH_WAYS, "scan_forward"]
+    assert triton_launches == ["scan_forward"]
 
 
 def test_checkpointing_and_second_derivatives(gpu):

@@ -155,3 +155,13 @@ def test_one_samples_state_can_be_reset(kind):
     for field in state:
         field[0] = 0
     assert torch.equal(layer.stream(drive, state)[0][0], layer(drive)[0])
+
+
+def test_lone_small_frames_need_no_launch_and_match_the_whole(monkeypatch, launches):
+    monkeypatch.setattr("divnorm.temporal.mechanism._FEWEST_FUSED", 100)
+    layer, drive, state, responses = dn.Divisive(), torch.rand(2, 6, 5), None, []
+    for frame in drive.split(1, 1):
+        response, state = layer.stream(frame, state)
+        responses.append(response)
+    assert not launches
+    torch.testing.assert_close(torch.cat(responses, 1), layer(drive))

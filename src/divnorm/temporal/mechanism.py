@@ -16,7 +16,7 @@ from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry
 from divnorm.units import Numbers, RangedParameters, Real
 
-_FEWEST_FUSED = 1 << 14  # units in a lone frame: below this, a launch takes longer than torch's own operations
+_FEWEST_FUSED = 1 << 14  # units in a lone frame: below this, a launch on the CPU takes longer than torch's own operations
 
 
 class Options(TypedDict, total=False):
@@ -122,7 +122,7 @@ class Mechanism(RangedParameters, Temporal):
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
-        worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED
+        worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED or not scan.kernels_apply(drive)
         if worth_a_kernel and (program := self.program(drive)):
             in_place = carry.may_overwrite and not torch.is_grad_enabled()
             return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
@@ -137,7 +137,8 @@ class Mechanism(RangedParameters, Temporal):
             carry.state = kept and self._packed(kept)
             return response.to(drive.dtype)
 
-        self._check_parameter_use()
+        if not worth_a_kernel:
+            self._check_parameter_use()
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         with scan.without_autocast(drive):
