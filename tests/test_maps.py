@@ -142,6 +142,7 @@ def test_the_command_writes_pictures_and_arrays_and_loses_nothing(tmp_path, monk
     assert main(["respond", ".", "--preview", "--out", str(tmp_path.parent / "above")]) == 0
     assert main(["respond", ".", "--preview"]) == 0
     assert capsys.readouterr().out.count("already done") == 2
+    assert main(["respond", "cup.png", "--model", "lattice-bsds500", "--cue", "x=200"]) == 1
     assert main(["respond", "cup.png", "--model", "lattice-bsds500", "--cue", "X=20, y=10"]) == 0
     with np.load(tmp_path / "maps" / "cup" / "maps.npz") as arrays:
         assert arrays["attention"][0, 3, 6] > 0.9

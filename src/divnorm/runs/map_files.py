@@ -1,6 +1,5 @@
 """`divnorm respond`: a folder of maps for each image."""
 
-import hashlib
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from divnorm.lab import plots
 from divnorm.runs import image_maps, map_pictures
 from divnorm.runs.folder import run_folder
 from divnorm.stimuli.photographs import image_files
-from divnorm.store.files import write_atomically
+from divnorm.store.files import digest, write_atomically
 
 FORMAT = 1
 
@@ -26,19 +25,23 @@ def write_maps(images: Sequence[Path], out: Path, model: str, tell: Callable[[st
     attends, failures = "cue" in options or "relevance" in options, []
     loaded = image_maps.checked_model(model, preview=options["preview"], stride=options["stride"], attends=attends)
     settings = {"model": image_maps.identity(loaded), **{name: str(x) for name, x in options.items()}}
-    for name, file in _named(images).items():
+    named = _named(images)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, file in named.items():
         folder = out / (f"{name}-preview" if options["preview"] else name)
         try:
             pixels = image_maps.checked_image(file)
-            with run_folder(
-                folder, {"image": hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()[:16], **settings}
-            ):
-                if (folder / "overview.png").exists():
-                    tell(f"{folder}: already done")
-                    continue
-                maps = image_maps.respond(pixels, loaded, progress=file.name, **options)
+            configuration = {"image": digest({"pixels": pixels}), **settings}
+            if folder.exists():
+                with run_folder(folder, configuration):  # it refuses another run's
+                    if (folder / "overview.png").exists():
+                        tell(f"{folder}: already done")
+                        continue
+            # The folder is claimed last, so that a run which fails or is stopped leaves its name free.
+            maps = image_maps.respond(pixels, loaded, progress=file.name, **options)
+            with run_folder(folder, configuration):
                 _write(folder, pixels, maps)
-                tell(f"{folder}: {map_pictures.description(maps)}")
+            tell(f"{folder}: {map_pictures.description(maps)}")
         except DivnormError as error:
             failures.append(str(error) if str(file) in str(error) else f"{file}: {error}")
     if failures:

@@ -16,7 +16,7 @@ from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry
 from divnorm.units import Numbers, RangedParameters, Real
 
-_FEWEST_FUSED = 1 << 14  # units in a lone frame: below this, a launch on the CPU takes longer than torch's own operations
+_FEWEST_FUSED = 1 << 14  # units in a lone frame: up to this, torch's own operations beat a launch on the CPU
 
 
 class Options(TypedDict, total=False):
