@@ -1,16 +1,16 @@
 """The layer, a training step and the third-order model on a GPU, with the targets that they should meet."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from divnorm import lab
 from divnorm.bench import rivals
 from divnorm.bench.networks import MECHANISMS, setting
-from divnorm.bench.timing import OURS, Result, check_agreement, race
+from divnorm.bench.timing import OURS, Result, both_ways, check_agreement, race
 from divnorm.devices import default_device
 from divnorm.errors import RunError
 from divnorm.runs.steps import adam, training_step
@@ -47,10 +47,10 @@ def layers(device: torch.device, rounds: int, compiles: bool) -> Rows:
             if compiles:
                 torch.compiler.reset()
                 others["compiled"] = torch.compile(rivals.layer_loop(cell), dynamic=False)
-            contenders = {OURS: partial(_both_ways, layer, layer, drive.requires_grad_(), gradient)}
+            contenders = {OURS: both_ways(layer, layer, drive.requires_grad_(), gradient)}
             for name, rival in others.items():
                 check_agreement(name, rival(drive).float(), layer(drive).float(), _TOLERANCE)
-                contenders[name] = partial(_both_ways, rival, cell, drive, gradient)
+                contenders[name] = both_ways(rival, cell, drive, gradient)
             duplicate = partial(torch.empty_like(gradient).copy_, gradient)
             *times, copying = race(f"GPU layer: {case}", {**contenders, "copy": duplicate}, rounds)
             yield times
@@ -86,10 +86,6 @@ def third_order(device: torch.device, rounds: int) -> Rows:
     yield race(f"GPU inference: responses to {PATCHES:,} patches", responses, rounds)
     fits = {name: partial(ThirdOrder.fit, own, k, steps=FIT_STEPS) for name, own in models.items()}
     yield race(f"GPU fit: {FIT_STEPS} steps of the third-order model", fits, 1)
-
-
-def _both_ways(run: Callable[[Tensor], Tensor], owner: nn.Module, drive: Tensor, gradient: Tensor) -> None:
-    torch.autograd.grad(run(drive), [drive, *owner.parameters()], gradient)
 
 
 def _judge(times: list[Result], targets: Mapping[str, float]) -> None:

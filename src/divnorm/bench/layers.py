@@ -1,7 +1,6 @@
 """A mechanism alone, forward and backward."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from divnorm.bench import rivals
 from divnorm.bench.networks import MECHANISMS
-from divnorm.bench.timing import OURS, Result, check_agreement, race
+from divnorm.bench.timing import OURS, Result, both_ways, check_agreement, race
 from divnorm.temporal import Additive, Fraction, Mechanism
 
 SHAPES = ((64, 3, 32, 28, 28), (16, 20, 32, 52, 52), (8, 500, 32, 12, 12), (4, 20, 256))
@@ -43,26 +42,19 @@ def layer_alone(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
                 whole = torch.compile(rivals.layer_loop(cell), dynamic=False)
                 others["compiled"] = whole if shape[1] <= _LONGEST_UNROLLED else rivals.compiled_in_chunks(cell)
                 others["loop of compiled steps"] = rivals.layer_loop(torch.compile(cell, dynamic=False))
-            contenders = {OURS: _both_ways(layer, layer.parameters(), drive, gradient)}
+            contenders = {OURS: both_ways(layer, layer, drive, gradient)}
             for name, rival in others.items():
                 check_agreement(name, rival(drive), layer(drive))
-                contenders[name] = _both_ways(rival, cell.parameters(), drive, gradient)
+                contenders[name] = both_ways(rival, cell, drive, gradient)
             yield race(f"Layer: {list(shape)}, {kind}", contenders, rounds)
 
 
 def user_mechanism(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     tensors, layers = _tensors(SHAPES[1]), {OURS: Depression(), "built-in": Additive()}
-    contenders = {name: _both_ways(layer, layer.parameters(), *tensors) for name, layer in layers.items()}
+    contenders = {name: both_ways(layer, layer, *tensors) for name, layer in layers.items()}
     yield race(f"User's mechanism: {list(SHAPES[1])}", contenders, 3 * rounds)
 
 
 def _tensors(shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     return (0.1 * torch.randn(shape, generator=generator)).requires_grad_(), torch.randn(shape, generator=generator)
-
-
-def _both_ways(
-    layer: Callable[[Tensor], Tensor], parameters: Iterable[Tensor], drive: Tensor, gradient: Tensor
-) -> Callable[[], object]:
-    differentiate = partial(torch.autograd.grad, inputs=[drive, *parameters], grad_outputs=gradient)
-    return lambda: differentiate(layer(drive))

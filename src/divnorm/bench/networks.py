@@ -10,7 +10,7 @@ from torch import nn
 from divnorm import lab
 from divnorm.bench.rivals import Folded, FrameLoop, can_compile
 from divnorm.bench.timing import OURS, Result, check_agreement, peaks, race
-from divnorm.runs.training import adam, training_step
+from divnorm.runs.steps import adam, training_step
 from divnorm.stimuli import (
     AugmentedTask,
     Batch,

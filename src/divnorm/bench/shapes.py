@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.bench import rivals
-from divnorm.bench.timing import OURS, Result, check_agreement, race
+from divnorm.bench.timing import OURS, Result, both_ways, check_agreement, race
 from divnorm.spatial import Normalization
 from divnorm.temporal import Additive, DelayedNormalization, Divisive, Lateral, PooledDivisive, PowerLaw, Sequential
 
@@ -105,21 +105,14 @@ PAIRS: dict[str, Callable[[int], tuple[nn.Module, nn.Module]]] = {
 """For so many channels, a layer and its rival."""
 
 
-def _both_ways(layer: nn.Module, drive: Tensor, gradient: Tensor) -> object:
-    return torch.autograd.grad(layer(drive), [drive, *layer.parameters()], gradient, allow_unused=True)
-
-
-@torch.no_grad()
-def _forward(layer: nn.Module, drive: Tensor, gradient: Tensor) -> object:
-    return layer(drive)
-
-
 def untuned(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for kind, pair in PAIRS.items():
         for name, shape in SHAPES.items():
             torch.manual_seed(0)
             (ours, theirs), tensors = pair(shape[2]), ((0.05 * torch.randn(shape)).requires_grad_(), torch.randn(shape))
             check_agreement("plain torch", theirs(tensors[0]), ours(tensors[0]))
-            for what, job in {"forward and backward": _both_ways, "forward": _forward}.items():
-                contenders = {OURS: partial(job, ours, *tensors), "plain torch": partial(job, theirs, *tensors)}
-                yield race(f"{kind}: {name}, {what}", contenders, min(rounds, 3))
+            layers = {OURS: ours, "plain torch": theirs}
+            learning = {rival: both_ways(layer, layer, *tensors) for rival, layer in layers.items()}
+            yield race(f"{kind}: {name}, forward and backward", learning, min(rounds, 3))
+            running = {rival: torch.no_grad()(partial(layer, tensors[0])) for rival, layer in layers.items()}
+            yield race(f"{kind}: {name}, forward", running, min(rounds, 3))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from divnorm.errors import RunError
 
@@ -70,3 +70,11 @@ def _now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def both_ways(
+    run: Callable[[Tensor], Tensor], owner: nn.Module, drive: Tensor, gradient: Tensor
+) -> Callable[[], object]:
+    """A contender: forward and backward, for the drive and the parameters of `owner`."""
+    inputs = [drive, *owner.parameters()]
+    return lambda: torch.autograd.grad(run(drive), inputs, gradient, allow_unused=True)

@@ -5,9 +5,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from divnorm.devices import default_device
 from divnorm.errors import DataError, RunError
-from divnorm.runs.progress import progress_bar
+from divnorm.runs.progress import share_done
 from divnorm.spatial import GSM, MGSM, Filters, Lattice, SpatialModel, ThirdOrder
 from divnorm.spatial.filters import SIZE
 from divnorm.spatial.lattice.sites import SITE
@@ -63,26 +65,28 @@ def fit_images(
     if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0 or (steps is not None and steps < 1):
         raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, a seed from 0 and steps from 1.")
     files = image_files(split_folders(images).get("train", images)) if isinstance(images, str | PathLike) else images
-    recipe, filters = RECIPES.get(model), Filters()
-    climbs = recipe is None or recipe.objective is not None
-    with progress_bar() as bar:
-        line = bar.add_task(f"{recipe.label if recipe else 'Lattice'}, seed {seed}", total=1, note="")
-        pixels = random_patches(
-            files, *((patches, SIZE) if recipe else (patches // _PIECE**2, _PIECE * SITE)), seed=seed
-        )
-        if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
-            raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
-        options: dict[str, Any] = {"steps": steps, "seed": seed, "progress": lambda x: bar.update(line, completed=x)}
-        fitted: Any = (recipe.kind(filters=filters, **recipe.settings) if recipe else Lattice()).to(default_device())
+    recipe = RECIPES.get(model)
+    with share_done(f"{recipe.label if recipe else 'Lattice'}, seed {seed}") as report:
+        options: dict[str, Any] = {"steps": steps, "seed": seed, "progress": report}
         if recipe is None:
-            fitted.fit(pixels, **options)
+            pieces = _patches(files, patches // _PIECE**2, _PIECE * SITE, seed)
+            fitted: Any = Lattice().to(default_device()).fit(pieces, **options)
         else:
+            pixels, filters = _patches(files, patches, SIZE, seed), Filters()
             options |= {"objective": recipe.objective, "symmetric": recipe.symmetric}
-            fitted.fit(filters.observe(pixels, seed), **(options if climbs else {}))
-        bar.update(line, completed=1)
+            fitted = recipe.kind(filters=filters, **recipe.settings).to(default_device())
+            fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
+        report(1)
     fitted.notes |= {
         "images": len(files),
         "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}"
-        + (f" --steps {steps}" if steps and climbs else ""),
+        + (f" --steps {steps}" if steps and "steps" in fitted.notes else ""),
     }
     return fitted.cpu()
+
+
+def _patches(files: Sequence[Path], count: int, size: int, seed: int) -> Tensor:
+    pixels = random_patches(files, count, size, seed)
+    if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
+        raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
+    return pixels

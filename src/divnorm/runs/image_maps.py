@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.errors import DataError, RunError
-from divnorm.runs.progress import progress_bar
+from divnorm.runs.progress import share_done
 from divnorm.spatial import Lattice, SpatialModel, ThirdOrder, maps
 from divnorm.spatial.attention import Cue, listed
 from divnorm.spatial.estimation import ordinary_torch
@@ -71,9 +71,8 @@ def respond(
     else:
         network = preview if isinstance(preview, nn.Module) else _encoder_for(model, progress)
         method, compute = "preview", partial(maps.preview_maps, encoder.Amortized(model, network), pixels, stride or 1)
-    with progress_bar(shown=progress is not None) as bar:
-        line = bar.add_task(progress or "", total=1, note="")
-        found = compute(lambda done: bar.update(line, completed=done), **options).assign_attrs(method=method)
+    with share_done(progress) as report:
+        found = compute(report, **options).assign_attrs(method=method)
     if pixels is given:
         return found
     sides = zip("yx", given.shape, pixels.shape, strict=True)
@@ -93,9 +92,8 @@ def fit_encoder(
         raise RunError(f"An encoder needs at least 1,000 patches, not {patches}.")
     model = checked_model(model, preview=True)
     pixels = random_patches(sample_photographs() if images is None else images, patches, seed=seed)
-    with progress_bar(shown=progress is not None) as bar:
-        line = bar.add_task(progress or "", total=1, note="")
-        return encoder.fit_encoder(model, pixels, seed, lambda done: bar.update(line, completed=done))
+    with share_done(progress) as report:
+        return encoder.fit_encoder(model, pixels, seed, report)
 
 
 def checked_model(model: Any, *, preview: bool, stride: int | None = None, attends: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Progress bars, on standard error."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -17,6 +18,14 @@ def tracked(items: Mapping[str, _Item], label: str) -> Iterator[tuple[str, _Item
             bar.update(line, note=name)
             yield name, item
             bar.update(line, advance=1, note="")
+
+
+@contextmanager
+def share_done(label: str | None) -> Iterator[Callable[[float], None]]:
+    """A bar, as a function that takes how much of the work is done, from 0 to 1. No label shows none."""
+    with progress_bar(shown=label is not None) as bar:
+        line = bar.add_task(label or "", total=1, note="")
+        yield lambda done: bar.update(line, completed=done)
 
 
 def progress_bar(*, shown: bool = True) -> Progress:

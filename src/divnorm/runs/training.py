@@ -22,9 +22,7 @@ from divnorm.runs import diagnosis
 from divnorm.runs.checkpoint import Checkpoint, History, Snapshot
 from divnorm.runs.folder import differences
 from divnorm.runs.progress import progress_bar
-from divnorm.runs.steps import Learner
-from divnorm.runs.steps import adam as adam
-from divnorm.runs.steps import training_step as training_step
+from divnorm.runs.steps import Learner, adam
 from divnorm.runs.team import Team, current_team
 from divnorm.stimuli import Batch, Task, batch_on
 from divnorm.store.files import digest

@@ -1,7 +1,7 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
 from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply, without_autocast
-from divnorm.scan.frames import Frames, channels_last, joined
+from divnorm.scan.frames import Frames, channels_last, joined, result_memory
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import Mixing, Reach, mix, mixed_program, mixed_scan
@@ -34,6 +34,7 @@ __all__ = [
     "pooled_convolution",
     "program_for",
     "reference_loop",
+    "result_memory",
     "scans_apply",
     "without_autocast",
     "working_type",

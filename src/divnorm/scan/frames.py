@@ -72,12 +72,12 @@ def joined(sequences: Sequence[Tensor]) -> Tensor:
     moves = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1
     parts = [x.movedim(2, -1) if moves else x for x in sequences]
     shape = len(parts[0]), sum(x.shape[1] for x in parts), *parts[0].shape[2:]
-    whole = torch.cat(parts, 1, out=_memory(shape, *parts))
+    whole = torch.cat(parts, 1, out=result_memory(shape, *parts))
     return whole.movedim(-1, 2) if moves else whole
 
 
-def _memory(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
-    """For a result, on huge pages, where nothing needs torch to make it."""
+def result_memory(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
+    """An `out` on huge pages, or None where torch must make the result itself."""
     is_plain = kernels_apply(*sources) and not any(x.requires_grad for x in sources)
     return simd.empty(shape, sources[0].dtype) if is_plain else None
 
@@ -85,5 +85,5 @@ def _memory(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
 def _take(rows: Tensor, which: Tensor) -> Tensor:
     """`rows[which]` in the same layout, with a backward pass that adds in a fixed order."""
     source = rows.movedim(1, -1) if (moves := is_channels_last(rows)) else rows
-    taken = torch.index_select(source, 0, which, out=_memory((len(which), *source.shape[1:]), source))
+    taken = torch.index_select(source, 0, which, out=result_memory((len(which), *source.shape[1:]), source))
     return taken.movedim(-1, 1) if moves else taken

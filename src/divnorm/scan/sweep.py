@@ -11,6 +11,7 @@ from torch import Tensor
 
 from divnorm import simd
 from divnorm.scan import kernels
+from divnorm.scan.gradients import ParameterSums, output_gradients
 from divnorm.scan.plan import Plan
 from divnorm.scan.pool import NO_POOL, Window
 from divnorm.scan.thin_convolution import ThinConvolution
@@ -72,29 +73,22 @@ class Sweep:
         source_grad = simd.empty(self.source.shape, self.dtype) if needed[0] else None
         if source_grad is not None and not self.plan.window.covers(*self.image[:2]):
             source_grad.zero_()
-        filter_sums = self._sums(self.filters.shape) if self.filters is not None and needed[1] else None
-        sums = self._sums((len(self.parameters), *((self.lanes,) if self.variant.uniform else self.output)))
+        filter_sums = None
+        if self.filters is not None and needed[1]:
+            filter_sums = self.source.new_zeros(self.shares, *self.filters.shape, dtype=torch.float64)
+        sums = ParameterSums(self.parameters, self.shares, self.output, self.variant.uniform)
         initial_grad = simd.empty(self.state_shape, self.dtype) if needed[3] else None
         self._launch(
             kernels.backward,
             pages=self.plan.time + 1,
-            response_grad=self.source.new_zeros(self.response_shape)
-            if response_grad is None
-            else simd.dense(response_grad),
-            final_grad=None if final_grad is None else simd.dense(final_grad),
+            **output_gradients(response_grad, final_grad, self.source, self.response_shape),
             source_grad=source_grad,
             filters_grad=filter_sums,
-            parameter_grad=sums,
+            parameter_grad=sums.cells,
             initial_grad=initial_grad,
         )
-        shape = self.parameters.shape
-        parameter_grad = sums.sum((0, 2)).view(shape) if self.variant.uniform else sums.sum_to_size(shape)
         filters_grad = None if filter_sums is None else filter_sums.sum(0).to(self.dtype)
-        return [source_grad, filters_grad, parameter_grad.to(self.dtype), initial_grad]
-
-    def _sums(self, shape: Sequence[int]) -> Tensor:
-        """Zeros for each share to add to."""
-        return self.source.new_zeros(self.shares, *shape, dtype=torch.float64)
+        return [source_grad, filters_grad, sums.gradient(), initial_grad]
 
     def _launch(self, kernel: Any, pages: int, **arguments: Tensor | int | None) -> None:
         page = math.prod(self.plan.window) * len(self.plan.program.rest) * self.lanes  # numbers for one slot

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from divnorm import simd
 from divnorm.devices import CPU, Device, upload
+from divnorm.scan import result_memory
 from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.task import Batch, in_order
 
@@ -64,7 +64,7 @@ class Scene(NamedTuple):
         # Each half of a line of a frame is a line of some tile.
         firsts = upload(chosen * channels * height, device).view(count, self.time, 1, 2, 1, 2)
         lines = firsts + torch.arange(channels * height, device=device).view(channels, 1, height, 1)
-        memory = simd.empty((lines.numel(), width), tiles.dtype) if tiles.is_cpu and not tiles.requires_grad else None
+        memory = result_memory((lines.numel(), width), tiles)
         frames = torch.index_select(tiles.view(-1, width), 0, lines.flatten(), out=memory)
         return frames.view(count, self.time, channels, 2 * height, 2 * width)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
-from divnorm.devices import default_device
+from divnorm.devices import CPU, default_device, seeded
 from divnorm.errors import RunError
 from divnorm.lab import plots
 from divnorm.runs.report import Plate
@@ -103,8 +102,7 @@ class ObjectNetworks:
     def train(self, name: str, checkpoint: Path) -> Sequential:
         channels, height, width = self.data.train.pixels.shape[1:]
         shape = channels, 2 * height, 2 * width
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)  # every model starts from the same weights
+        with seeded(CPU, self.seed):  # every model starts from the same weights
             network = novel_object_network(MODELS[name].mechanism(), shape, every_layer=self.recipe.every_layer)
         network.to(default_device())
         budget: dict[str, Any] = {"epochs": self.recipe.epochs, "epoch_size": self.epoch_size, "seed": self.seed}

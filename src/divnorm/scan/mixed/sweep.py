@@ -11,6 +11,7 @@ from torch import Tensor
 from divnorm import simd
 from divnorm.scan.frames import is_channels_last
 from divnorm.scan.fused import Scan, stacked_parameters
+from divnorm.scan.gradients import ParameterSums, output_gradients
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import kernels
 from divnorm.scan.mixed.mixers import Products, Sums
@@ -93,13 +94,13 @@ class _Sweep:
     ) -> None:
         self.job, self.drive, self.parameters, self.lanes = job, drive, parameters, simd.lanes_of(drive.dtype)
         (batch, time), frame = drive.shape[:2], tuple(drive.shape[2:])
-        self.axis, self.units = job.mixing.axis % (len(frame) + 1) - 1, math.prod(frame)
+        self.units = math.prod(frame)
         self.state_shape = (batch, len(job.program.rest) - job.mixings, *frame)
         mixer: Sums | Products
         if weight is None:
             mixer, tables = Sums.plan(frame, job.mixing, drive.dtype)
         else:
-            mixer, tables = Products.plan(frame, self.axis, weight, self.lanes)
+            mixer, tables = Products.plan(frame, job.mixing.axis % (len(frame) + 1) - 1, weight, self.lanes)
         uniform = math.prod(parameters.shape[1:]) == 1
         self.variant = kernels.Variant(job.program, job.mixings, mixer, uniform)
         self.shares = simd.shares_for(batch, drive.numel())
@@ -122,27 +123,22 @@ class _Sweep:
         self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], _: None
     ) -> list[Tensor | None]:
         """Those of the drive, the weight, the parameters and the initial state."""
-        drive, shape = self.drive, self.parameters.shape
-        spread = (self.lanes,) if self.variant.uniform else drive.shape[2:]
-        sums = drive.new_zeros(self.shares, shape[0], *spread, dtype=torch.float64)
+        drive = self.drive
+        sums = ParameterSums(self.parameters, self.shares, drive.shape[2:], self.variant.uniform)
         sent, heard_grad = (self._empty((self.job.mixings, *drive.shape), needed[1]) for _ in range(2))
         source_grad, initial_grad = self._empty(drive.shape, needed[0]), self._empty(self.state_shape, needed[3])
         self._launch(
             kernels.backward,
             drive.shape[1] + 1,
-            response_grad=torch.zeros_like(self.arguments["source"])
-            if response_grad is None
-            else simd.dense(response_grad),
-            final_grad=None if final_grad is None else simd.dense(final_grad),
+            **output_gradients(response_grad, final_grad, drive, drive.shape),
             source_grad=source_grad,
-            parameter_grad=sums,
+            parameter_grad=sums.cells,
             initial_grad=initial_grad,
             sent=sent,
             heard_grad=heard_grad,
         )
-        parameter_grad = sums.sum((0, 2)).view(shape) if self.variant.uniform else sums.sum_to_size(shape)
         weight_grad = self._correlation(heard_grad, sent) if needed[1] else None
-        return [source_grad, weight_grad, parameter_grad.to(drive.dtype), initial_grad]
+        return [source_grad, weight_grad, sums.gradient(), initial_grad]
 
     def _correlation(self, *pair: Tensor) -> Tensor:
         """Between their channels, summed over all else."""

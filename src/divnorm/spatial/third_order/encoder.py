@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from divnorm.devices import CPU, seeded
 from divnorm.spatial.estimation import ordinary_torch
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.sampling import generator_for
@@ -54,10 +55,8 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
         progress((number + 1) / len(parts) / 2)
     wanted, gates, generator = torch.cat(targets), len(model.groups) - 1, generator_for(seed)
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(generator.initial_seed())
-        sizes = [4 * gates + 5, _WIDTH, _WIDTH, _WIDTH]
-        hidden = [x for size in sizes[:-1] for x in (nn.Linear(size, _WIDTH), nn.SiLU())]
+    with seeded(CPU, generator.initial_seed()):
+        hidden = [x for size in (4 * gates + 5, _WIDTH, _WIDTH) for x in (nn.Linear(size, _WIDTH), nn.SiLU())]
         encoder = nn.Sequential(*hidden, nn.Linear(_WIDTH, 4 + gates)).to(wanted)
     amortized = Amortized(model, encoder)
     inputs, alone = amortized.inputs(model._front_end()(patches).float())

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from divnorm.devices import CPU, seeded
 from divnorm.spatial.sampling import choose
 from divnorm.spatial.third_order import mixers
 from divnorm.spatial.third_order.density import Density, features
@@ -59,8 +60,7 @@ class Elbo(nn.Module):
     def __init__(self, density: Density, rows: int, generator: torch.Generator) -> None:
         super().__init__()
         self.generator, latents = generator, 2 * density.gates + 1
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(generator.initial_seed())
+        with seeded(CPU, generator.initial_seed()):
             hidden = nn.Linear(4 * density.gates + 1, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU()
             self.encoder = nn.Sequential(*hidden, nn.Linear(128, 2 * latents))
         for weights in self.encoder[-1].parameters():

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
-from divnorm.devices import default_device
+from divnorm.devices import CPU, default_device, seeded
 from divnorm.errors import DataError
 from divnorm.runs.report import Findings
 from divnorm.runs.training import train
@@ -75,8 +74,7 @@ class NoiseSuppression:
         return [findings]
 
     def _train(self, name: str, folder: Path) -> tuple[Sequential, pd.DataFrame]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)  # every model starts from the same weights
+        with seeded(CPU, self.seed):  # every model starts from the same weights
             network = noise_network(MODELS[name].mechanism(), self.data.train.pixels.shape[1:])
         history = train(
             network.to(default_device()),
