@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from divnorm.bench import fits, gpu, images, inference, lab, layers, networks, shapes, survey
+from divnorm.bench import ablation, fits, gpu, images, inference, lab, layers, networks, shapes, survey
 from divnorm.bench.timing import Result
 from divnorm.errors import RunError
 from divnorm.store.files import write_atomically
@@ -26,6 +26,7 @@ CASES = {
     "respond": inference.responses,
     "images": images.whole_images,
     "graphs": images.graphs,
+    "kernels": ablation.families,
     "shapes": shapes.untuned,
     "functions": survey.functions,
     "commands": survey.commands,

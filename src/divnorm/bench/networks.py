@@ -53,7 +53,7 @@ def setting(name: str, mechanism: Mechanism) -> tuple[Sequential, Batch]:
     return novel_object_network(mechanism, every_layer=name.endswith("every layer")), batch
 
 
-def _step(model: nn.Module, batch: Batch) -> Callable[[], object]:
+def step_of(model: nn.Module, batch: Batch) -> Callable[[], object]:
     """Adam does all its work at a rate of zero, and every contender keeps the same weights."""
     return partial(training_step, model, adam(model, 0.0), batch)
 
@@ -65,7 +65,7 @@ def training_steps(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
             others = _rivals(network, batch, slow_rivals)
             others["folded, channels-last"] = Folded(network, last=batch.labels.dim() == 1, channels_last=True)
             _check(network, {"folded": others["folded, channels-last"]}, batch)
-            steps = {rival: _step(x, batch) for rival, x in {OURS: network, **others}.items()}
+            steps = {rival: step_of(x, batch) for rival, x in {OURS: network, **others}.items()}
             yield race(f"Step: {name}, {kind}", steps, rounds)
 
 
@@ -75,7 +75,7 @@ def every_layer_steps(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
     for kind, mechanism in MECHANISMS.items():
         network, batch = setting(name, mechanism())
-        steps = {rival: _step(x, batch) for rival, x in _rivals(network, batch, slow_rivals).items()}
+        steps = {rival: step_of(x, batch) for rival, x in _rivals(network, batch, slow_rivals).items()}
         ours = partial(_step_on_new_batch, network, adam(network, 0.0), make)
         yield race(f"Step: {name}, {kind}", {OURS: ours, **steps}, rounds)
 
@@ -105,7 +105,7 @@ def _check(network: Sequential, rivals: dict[str, nn.Module], batch: Batch) -> N
 def batch_making(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     for name in "novel object", "augmented, every layer", "replacement", "noise, colour", "noise, grey":
         make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
-        yield race(f"Batch: {name}", {OURS: make, "a training step": _step(*setting(name, Additive()))}, rounds)
+        yield race(f"Batch: {name}", {OURS: make, "a training step": step_of(*setting(name, Additive()))}, rounds)
 
 
 def peak_memory(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
@@ -116,6 +116,6 @@ def peak_memory(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
 
 def _three_steps(kind: str, contender: str) -> None:
     network, batch = setting("novel object", MECHANISMS[kind]())
-    step = _step(network if contender == OURS else FrameLoop(network, last=False), batch)
+    step = step_of(network if contender == OURS else FrameLoop(network, last=False), batch)
     for _ in range(3):
         step()

@@ -1,12 +1,12 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
 from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply, without_autocast
-from divnorm.scan.frames import Frames, channels_last, joined, result_memory
+from divnorm.scan.frames import Frames, channels_last, joined, result_memory, row_major
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import Mixing, Reach, mix, mixed_program, mixed_scan
 from divnorm.scan.pool import NO_POOL, Totals, Window
-from divnorm.scan.pooled_convolution import can_max_pool, max_pool, pooled_convolution
+from divnorm.scan.pooled_convolution import pooled_convolution
 from divnorm.scan.programs import program_for
 from divnorm.scan.trace import NotFusable, Program
 
@@ -20,13 +20,11 @@ __all__ = [
     "Step",
     "Totals",
     "Window",
-    "can_max_pool",
     "channels_last",
     "fused",
     "joined",
     "kernels_apply",
     "loop",
-    "max_pool",
     "mix",
     "mixed_program",
     "mixed_scan",
@@ -35,6 +33,7 @@ __all__ = [
     "program_for",
     "reference_loop",
     "result_memory",
+    "row_major",
     "scans_apply",
     "without_autocast",
     "working_type",

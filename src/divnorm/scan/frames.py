@@ -67,6 +67,15 @@ def channels_last(images: Tensor) -> Tensor:
     return pixels.contiguous().view(-1).view(pixels.shape).movedim(-1, 1)
 
 
+def row_major(values: Tensor) -> Tensor:
+    """Like `Tensor.contiguous`, for the gradient as well as the values.
+
+    A lone image with its channels last has ambiguous strides. The backward pass of torch's batch norm and instance
+    norm then takes it for a contiguous one, and gives wrong gradients. So no such image may reach those layers.
+    """
+    return values.reshape(-1).view(values.shape)
+
+
 def joined(sequences: Sequence[Tensor]) -> Tensor:
     """One after another in time, in the layout of the last."""
     moves = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1

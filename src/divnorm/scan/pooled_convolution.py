@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from divnorm import simd
 from divnorm.scan import winners
-from divnorm.scan.dispatch import kernels_apply, needs_plain_backward, plain_gradients
-from divnorm.scan.frames import channels_last, is_channels_last
+from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
+from divnorm.scan.frames import channels_last
 from divnorm.scan.pool import Window
 
 _CHUNK_BYTES = 8 << 20  # of unpooled maps at a time
@@ -25,25 +25,11 @@ def pooled_convolution(
     return _PooledConvolution.apply(*inputs, stride, window, remember).movedim(-1, 1)
 
 
-def can_max_pool(maps: Tensor) -> bool:
-    """Whether `max_pool`, which has no backward pass, can take these."""
-    is_plain = kernels_apply(maps) and maps.dtype in (torch.float32, torch.float64)
-    return is_plain and is_channels_last(maps) and not maps.requires_grad
-
-
-def max_pool(maps: Tensor, window: Window) -> Tensor:
-    """`max_pool2d(maps, window)`, without the indices that torch's always writes."""
-    count, channels, height, width = maps.shape
-    pooled = simd.empty((count, height // window.height, width // window.width, channels), maps.dtype)
-    _pool(simd.dense(maps.movedim(1, -1)), pooled, None, window, rectify=False)
-    return pooled.movedim(-1, 1)
-
-
-def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window, *, rectify: bool) -> None:
+def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window) -> None:
     (images, height, width, channels), (_, down, across, _) = maps.shape, pooled.shape
     simd.launch(
         winners.pool,
-        (window, channels % simd.lanes_of(maps.dtype) > 0, rectify),
+        (window, channels % simd.lanes_of(maps.dtype) > 0),
         maps.dtype,
         simd.shares_for(images * down, maps.numel()),
         maps=maps,
@@ -78,7 +64,7 @@ class _PooledConvolution(torch.autograd.Function):
         for first in range(0, len(images), chunk):
             part = slice(first, first + chunk)
             maps = functional.conv2d(images[part], weight, bias, stride).movedim(1, -1).contiguous()
-            _pool(maps, pooled[part], None if won is None else won[part], window, rectify=True)
+            _pool(maps, pooled[part], None if won is None else won[part], window)
         ctx.stride, ctx.window = stride, window
         ctx.save_for_backward(images, weight, bias, won)
         return pooled

@@ -14,9 +14,9 @@ from divnorm.scan.pool import Window, maximum
 from divnorm.simd import REGISTERS, Builder, Pointer, Value
 
 
-def pool(k: Builder, variant: tuple[Window, bool, bool], a: Any) -> None:
+def pool(k: Builder, variant: tuple[Window, bool], a: Any) -> None:
     """Fill `pooled` and `winners` from `maps`, which is [images, height, width, channels]."""
-    window, ragged, rectify = variant
+    window, ragged = variant
     for line in k.my_part(a.images * a.down):
         top = line // a.down * a.height + line % a.down * window.height
         for x in k.range(0, a.across):
@@ -25,7 +25,7 @@ def pool(k: Builder, variant: tuple[Window, bool, bool], a: Any) -> None:
                 first = a.maps + (top * a.width + x * window.width) * a.channels + channel
                 best, winner = maximum([(first + o).load(mask) for o in window.offsets(a.width, a.channels)])
                 output = (line * a.across + x) * a.channels + channel
-                (a.pooled + output).store(best.at_least(0) if rectify else best, mask)
+                (a.pooled + output).store(best.at_least(0), mask)
                 if a.winners is not None:
                     (a.winners + output).store(winner.replace(best <= 0, -1), mask)
 

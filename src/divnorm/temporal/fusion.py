@@ -32,8 +32,6 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
     frame = tuple(frames.rows.shape[1:])
     if program := _program(first, frames.rows):
         return _adapt(program, layers, frames, frame, carries[0], last=needed == 1)
-    if (window := _fitting_window(first, frame)) and scan.can_max_pool(frames.rows):
-        return Fused(frames._replace(rows=scan.max_pool(frames.rows, window)), 1)
     maps = kinds.map_shape(first, frame)
     if maps is None or not _in_full_precision(first, frames.rows):
         return None

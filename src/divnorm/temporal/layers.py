@@ -1,12 +1,14 @@
 """What may safely be assumed of a torch layer. A subclass or an unknown layer gets the benefit of no doubt."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from divnorm import scan
 from divnorm.scan import Window
 from divnorm.temporal import taps
 
@@ -59,6 +61,22 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
 def is_known(layer: nn.Module) -> bool:
     """Whether the layer is one of torch's own that take any memory layout, and nobody is watching it."""
     return type(layer) in DETERMINISTIC + DROPOUTS + BATCH_NORMS and not has_hooks(layer)
+
+
+def in_suitable_layout(layer: nn.Module, batch: int, fast: bool) -> Callable[[Tensor], Any]:
+    """Return a function that calls the layer with its input in a memory layout that is quick and safe for it."""
+    if fast and is_plain(layer, nn.Conv2d):
+        return lambda rows: layer(scan.channels_last(rows))
+    if batch == 1 and (isinstance(layer, BATCH_NORMS) or not is_known(layer)):
+        return partial(_call_in_row_major, layer)
+    if fast and not is_known(layer):
+        return lambda rows: layer(rows.contiguous())  # other people's code may call view()
+    return layer
+
+
+def _call_in_row_major(layer: nn.Module, rows: Tensor) -> Any:
+    output = layer(scan.row_major(rows))
+    return scan.row_major(output) if isinstance(output, Tensor) else output
 
 
 def is_repeatable(layer: nn.Module) -> bool:

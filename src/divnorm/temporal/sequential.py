@@ -51,6 +51,8 @@ class Sequential(nn.Sequential, Temporal):
         temporal = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
         held = dict(zip(temporal, divide(carry, len(temporal)), strict=True))
         carries = [held.get(position, carry) for position in range(len(layers))]
+        if len(sequence) == 1 and sequence.requires_grad:
+            sequence = scan.row_major(sequence)  # the gradient may go on to a batch norm outside this network
         frames, fast = Frames.of(sequence), scan.scans_apply(sequence)
         if fast and _can_skip_repeats(layers, sequence):
             frames = frames.without_repeats()
@@ -135,22 +137,17 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
             f"{type(layer).__name__} needs [batch, time, channels] and {len(layer.kernel_size)} more axes, "
             f"but got {shape}. To show still images for T frames: x[:, None].expand(-1, T, *x.shape[1:])."
         )
-    if fast and kinds.is_plain(layer, nn.Conv2d):
-        rows = scan.channels_last(rows)
-    elif fast and (not kinds.is_known(layer) or (frames.batch == 1 and isinstance(layer, kinds.BATCH_NORMS))):
-        # Other people's code may call view(). And one image has ambiguous strides, which mislead the
-        # backward pass of torch's batch norm.
-        rows = rows.contiguous()
+    run = kinds.in_suitable_layout(layer, frames.batch, fast)
 
     if kinds.uses_batch_statistics(layer) and frames.time:
         outputs = []
         for t, frame in enumerate(rows.unflatten(0, (frames.batch, frames.time)).unbind(1), start=1):
             with taps.folded(frames.batch, 1, layer, more=t < frames.time):
-                outputs.append(layer(frame))
+                outputs.append(run(frame))
         output = torch.stack(outputs, 1).flatten(0, 1)
     else:
         with taps.folded(frames.batch, frames.time, layer):
-            output = layer(rows)
+            output = run(rows)
     if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
         raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
     return frames._replace(rows=output)

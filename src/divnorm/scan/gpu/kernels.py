@@ -92,7 +92,7 @@ def _state_before_segment(tile: Tile) -> list[Value]:
 def _store_totals(tile: Tile, i: int, responses: list[Value]) -> None:
     first, *others = (abs(x) if tile.variant.absolute else x for x in responses)
     cells = f"totals + ((sample * time + {tile.frame(i)}) * tiles_down + tile_down) * columns + own_columns"
-    mask = f"(own_columns < columns) & ({tile.frame(i)} < time)"
+    mask = f"(own_columns < columns) & (tl.broadcast_to({tile.frame(i)}, own_columns.shape) < time)"
     tile.store(cells, f"tl.sum(tl.where(inside, {sum(others, first)}, 0), 0)", mask)
 
 

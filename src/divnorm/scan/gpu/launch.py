@@ -18,7 +18,8 @@ from divnorm.scan.gpu.tiles import SIZES, Tile, Variant
 
 _MOST_PROGRAMS = (1 << 31) - 1  # in one launch
 # By default a subnormal state would count as zero in a root or a logarithm, but not in the test that guards it.
-_OPTIONS = {"enable_reflect_ftz": False}
+# Triton's default for fused multiply-adds differs between its releases.
+_OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": True}
 
 
 def launch(

@@ -94,14 +94,22 @@ class Tile(Source):
 
     def exists(self, i: int) -> Symbol | None:
         """Whether the sequence has this frame, or None if it must."""
-        return self.value(f"{self.frame(i)} < time", is_real=False) if self.variant.ragged and i else None
+        return self.value(f"{self.spread(self.frame(i))} < time", is_real=False) if self.variant.ragged and i else None
 
     def frame(self, i: int) -> str:
         return f"segment * {self.variant.segment} + {i}"
 
+    def spread(self, index: str) -> str:
+        """Repeat a whole number over the tile, to compare it there.
+
+        Triton's interpreter gives the wrong type to a single truth value that it has to repeat.
+        """
+        return f"tl.broadcast_to({index}, {self.shape})"
+
     def mask(self, i: int, *, shown: bool = False) -> str:
         """The units of a frame, if it exists and, where that is asked, has a response."""
-        conditions = ["inside", self.exists(i), shown and self.variant.last and f"({self.frame(i)} >= skipped)"]
+        is_shown = f"({self.spread(self.frame(i))} >= skipped)"
+        conditions = ["inside", self.exists(i), shown and self.variant.last and is_shown]
         return " & ".join(str(x) for x in conditions if x not in (None, False))
 
     def drives(self) -> list[list[Symbol]]:
@@ -124,7 +132,7 @@ class Tile(Source):
         """Where the state before this segment is kept, and a mask that is false if it is not."""
         left_out = int("initial" not in self.given)
         cells = self._state("checkpoints", f"sample * (segments - {left_out}) + segment - {left_out}")
-        return cells, f"inside & (segment >= {left_out})"
+        return cells, f"inside & ({self.spread('segment')} >= {left_out})"
 
     def own(self, w: int) -> slice:
         """One unit's part of a state."""
