@@ -1,44 +1,28 @@
 """Image files as luminance from 0 to 1, and random patches of them."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import imagecodecs
 import numpy as np
-import tifffile
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
 from divnorm.errors import DataError
+from divnorm.stimuli.decoders import Samples, decode
+from divnorm.stimuli.image_folders import UNREAD_SUFFIXES, Images, as_files
+from divnorm.stimuli.image_folders import image_files as image_files
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MOST_PIXELS = 150_000_000
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
-_ORIENTATION = 274  # the EXIF tag
 _ROUNDING = 1e-4  # by which floats may stray outside [0, 1]
-
-
-def image_files(folder: str | os.PathLike[str]) -> list[Path]:
-    """The images in and below a folder, by name. Hidden files and those of other types are passed over."""
-    root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise DataError(f"{root} is not a folder. Give the folder that holds the images.")
-    files, visited = [], set()
-    for place, folders, names in os.walk(root, followlinks=True):
-        visited.add(os.path.realpath(place))
-        folders[:] = [x for x in sorted(folders) if x[0] != "." and os.path.realpath(Path(place, x)) not in visited]
-        files += [Path(place, name) for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
-    if not files:
-        raise DataError(f"{root} holds no images. These types are read: {', '.join(SUFFIXES)}.")
-    return sorted(files, key=lambda file: (file.with_suffix("").as_posix().lower(), file))
+_CAMERA_DEPTHS = (8, 10, 12, 14)  # that are often saved in 16 bits without scaling
 
 
 def sample_photographs() -> list[Path]:
@@ -47,111 +31,130 @@ def sample_photographs() -> list[Path]:
     return [Path(str(resources.files("skimage.data") / name)) for name in names.split()]
 
 
-def read_image(path: str | os.PathLike[str], *, colour: bool = False, most_pixels: int = MOST_PIXELS) -> Tensor:
+def read_image(
+    path: str | os.PathLike[str], *, colour: bool = False, bits: int | None = None, most_pixels: int = MOST_PIXELS
+) -> Tensor:
     """An image as [height, width], or in `colour` as [3, height, width].
 
-    It is upright, its transparent parts are mid-grey, and gamma is left as stored.
+    It is upright, its transparent parts are mid-grey, and gamma is left as stored. `bits` says how many bits of each
+    sample are in use, for a file that does not say so itself: with 12, white is 4095.
     """
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise DataError(f"There is no file at {file}.")
+    if file.suffix.lower() in UNREAD_SUFFIXES:
+        raise DataError(f"{file} cannot be used: {file.suffix} files are not read. Export it as PNG, JPEG or TIFF.")
     try:
-        pixels: NDArray[Any] = np.atleast_3d(_unit_range(_decode(Path(path), most_pixels)))
+        return as_image(decode(file, most_pixels), colour=colour, bits=bits)
+    except UnidentifiedImageError as error:
+        raise DataError(f"{file} cannot be used: it is damaged, or is not an image of a known format.") from error
     except Exception as error:  # each decoder fails in ways of its own
-        raise DataError(f"{path} cannot be used: {error}. Mend or remove that file.") from error
-    channels = pixels.shape[2]
-    shades = pixels[..., :1] if channels < 3 else pixels[..., :3] if colour else (pixels[..., :3] @ _LUMA)[..., None]
-    image = torch.from_numpy(shades if channels % 2 else 0.5 + pixels[..., -1:] * (shades - 0.5)).clamp(0, 1)
+        raise DataError(f"{file} cannot be used: {str(error).rstrip('.')}.") from error
+
+
+def as_image(samples: Samples, *, colour: bool = False, bits: int | None = None) -> Tensor:
+    """Return decoded samples as `read_image` does. Samples with no known range raise a ValueError."""
+    count = 1 if samples.values.shape[2] < 3 else 3
+    white = _white(samples.values[..., :count], samples.white, bits)
+    shades = _scaled(samples.values[..., :count], white)
+    alpha = None
+    if samples.values.shape[2] > count:
+        stored = samples.values[..., count:]
+        # Alpha may fill all 16 bits beside colours that use only 12.
+        fills_its_type = stored.dtype.kind == "u" and stored.max() > white
+        alpha = _scaled(stored, np.iinfo(stored.dtype).max if fills_its_type else white)
+        if samples.premultiplied:
+            shades = np.divide(shades, alpha, out=shades, where=alpha > 0)
+    if samples.inverted:
+        shades = 1 - shades
+    if count == 3 and not colour:
+        shades = (shades @ _LUMA)[..., None]
+    image = torch.from_numpy(shades if alpha is None else 0.5 + alpha * (shades - 0.5)).clamp(0, 1)
     return image.movedim(-1, 0).expand(3, -1, -1).contiguous() if colour else image[..., 0]
 
 
-def read_frames(files: Sequence[str | os.PathLike[str]], shape: Sequence[int]) -> Tensor:
-    """[files, *shape], for a shape of (1 or 3, height, width). Each image is cropped about its centre, and resized."""
-    channels, height, width = shape
-    if channels not in (1, 3):
-        raise DataError(f"Image files give 1 or 3 channels, and frames of shape {list(shape)} need {channels}.")
+def read_frames(files: Images, shape: Sequence[int], *, bits: int | None = None) -> Tensor:
+    """Read a file, a folder or several as [images, *shape], for a shape of (1 or 3, height, width).
+
+    Each image is cropped about its centre, and resized. The shape that `load_pretrained` returns brings the
+    checkpoint's own way to do that, as its method `fit`. For `bits`, see `read_image`.
+    """
+    if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
+        raise DataError(f"Image files give frames of shape (1 or 3 channels, height, width), not {list(shape)}.")
+    resize = getattr(shape, "fit", None)
     frames = []
-    for file in files:
-        image = read_image(file, colour=True) if channels == 3 else read_image(file)[None]
-        scale = min(image.shape[1] / height, image.shape[2] / width)
-        for axis, extent in (1, max(round(scale * height), 1)), (2, max(round(scale * width), 1)):
-            image = image.narrow(axis, (image.shape[axis] - extent) // 2, extent)
-        frames.append(functional.interpolate(image[None], (height, width), mode="bilinear", antialias=True))
-    return torch.cat(frames).clamp(0, 1)
+    for file in as_files(files):
+        image = read_image(file, colour=True, bits=bits) if shape[0] == 3 else read_image(file, bits=bits)[None]
+        frames.append(resize(image) if resize else _cropped_to(image, int(shape[1]), int(shape[2])))
+    return torch.stack(frames).clamp(0, 1)
 
 
-def random_patches(
-    images: str | os.PathLike[str] | Sequence[Path], count: int, size: int = 21, seed: int = 0
-) -> Tensor:
-    """[count, size, size] from a folder or a list of files, shared equally among them and shuffled."""
-    files = image_files(images) if isinstance(images, str | os.PathLike) else images
-    if not files:
-        raise DataError("Patches need at least one image.")
+def random_patches(images: Images, count: int, size: int = 21, seed: int = 0, *, bits: int | None = None) -> Tensor:
+    """[count, size, size] from a folder or some files, shared equally among them and shuffled.
+
+    For `bits`, see `read_image`.
+    """
+    if count < 0 or size < 1:
+        raise DataError(f"Patches need a count from 0 and a size from 1, not {count} and {size}.")
+    files = as_files(images)
     rng = np.random.default_rng(seed)
     owners = rng.permutation(len(files))[rng.permutation(count) % len(files)]
-    patches = torch.empty(count, size, size)
+    patches = torch.empty(count, size, size, dtype=torch.float32)
     for number in np.unique(owners):
-        image, places = read_image(files[number]), np.flatnonzero(owners == number)
+        image, places = read_image(files[number], bits=bits), np.flatnonzero(owners == number)
         if min(image.shape) < size:
             raise DataError(
                 f"{files[number]} is {image.shape[1]}x{image.shape[0]} pixels, smaller than a patch of "
-                f"{size}x{size}. Remove that file."
+                f"{size}x{size}. Give only larger images."
             )
         top, left = (rng.integers(extent - size + 1, size=len(places)) for extent in image.shape)
         patches[places] = image.unfold(0, size, 1).unfold(1, size, 1)[top, left]
     return patches
 
 
-def _decode(path: Path, most_pixels: int) -> NDArray[Any]:
-    """The first frame as [height, width], or with a last axis of grey or RGB and then perhaps alpha.
-
-    Pillow knows the most formats, but misreads or truncates many with more than eight bits.
-    """
-    # Given a path and not a stream, Pillow maps an uncompressed TIFF into memory, and garbles it if it is rotated.
-    with path.open("rb") as stream, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        header = stream.read(26)
-        if header[:2] in (b"II", b"MM"):
-            with tifffile.TiffFile(path) as file:
-                if np.max(file.pages.first.bitspersample) > 8:
-                    _check_size(file.pages.first.imagewidth, file.pages.first.imagelength, most_pixels)
-                    return _deep_tiff(file.pages.first)
-        image = Image.open(stream)
-        _check_size(*image.size, most_pixels)
-        if image.format == "PNG" and header[24] == 16:
-            return _upright(imagecodecs.png_decode(path.read_bytes()), image.getexif().get(_ORIENTATION, 1))
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith(("I", "F")):
-            return np.asarray(upright, np.float32 if upright.mode == "F" else np.uint16)
-        if upright.has_transparency_data:
-            return np.asarray(upright.convert("RGBA"))
-        return np.asarray(upright if upright.mode == "L" else upright.convert("RGB"))
+def _cropped_to(image: Tensor, height: int, width: int) -> Tensor:
+    scale = min(image.shape[1] / height, image.shape[2] / width)
+    for axis, extent in (1, max(round(scale * height), 1)), (2, max(round(scale * width), 1)):
+        image = image.narrow(axis, (image.shape[axis] - extent) // 2, extent)
+    return functional.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
 
 
-def _deep_tiff(page: Any) -> NDArray[Any]:
-    colours = {"MINISBLACK": 1, "MINISWHITE": 1, "RGB": 3}.get(page.photometric.name)
-    if colours is None:
-        raise ValueError(f"it is {page.photometric.name} with more than 8 bits, where only grey and RGB are read")
-    pixels = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray())
-    has_alpha = page.extrasamples[:1] == (tifffile.EXTRASAMPLE.UNASSALPHA,)
-    pixels = _unit_range(pixels[..., : colours + has_alpha], page.bitspersample)
-    if page.photometric.name == "MINISWHITE":
-        pixels[..., 0] = 1 - pixels[..., 0]
-    return _upright(pixels, page.tags.valueof(_ORIENTATION, 1))
+def _white(values: NDArray[Any], stated: int | None, bits: int | None) -> int:
+    """Return the value at full intensity, from the user's word, the file's, or else the type of its samples."""
+    if bits is not None:
+        if values.dtype.kind not in "ui" or bits not in range(1, 8 * values.itemsize + 1):
+            raise ValueError(f"its samples are {values.dtype.name}, so {bits} bits cannot be in use. Leave out bits")
+        return 2**bits - 1
+    if values.dtype.kind == "f":
+        return 1
+    if values.dtype.kind != "u" or values.itemsize > 2:
+        raise ValueError(
+            f"its samples are {values.dtype.name}, from {values.min()} to {values.max()}, and nothing says which "
+            "values are black and white. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1"
+        )
+    if stated is None:
+        _check_fills_its_type(values)
+    return stated or int(np.iinfo(values.dtype).max)
 
 
-def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    """Undo an EXIF orientation, from 1 to 8."""
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+def _check_fills_its_type(values: NDArray[Any]) -> None:
+    """Refuse samples that may be either a dark image, or a bright one of fewer bits that was saved unscaled."""
+    largest, size = int(values.max()), 8 * values.itemsize
+    depth = next((depth for depth in (_CAMERA_DEPTHS if size == 16 else (1,)) if largest < 2**depth), None)
+    if largest == 0 or depth is None:
+        return
+    if not (values % np.uint16(257)).any():  # it was scaled up from 8 bits
+        return
+    raise ValueError(
+        f"it has {size} bits but no value above {2**depth - 1}, so it may be an image of {depth} bits that was saved "
+        f"without scaling. If so, pass bits={depth} (--bits {depth}). If it really is that dark, pass bits={size}"
+    )
 
 
-def _unit_range(pixels: NDArray[Any], bits: int | None = None) -> NDArray[np.float32]:
-    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        if pixels.itemsize == 2 and 0 < pixels.max() <= 255:
-            raise ValueError("it has 16 bits but no value above 255, so it may be an 8-bit image saved without scaling")
-        return pixels.astype(np.float32) / (2 ** (bits or 8 * pixels.itemsize) - 1)
-    if pixels.dtype.kind != "f" or not (pixels.min() >= -_ROUNDING and pixels.max() <= 1 + _ROUNDING):
-        raise ValueError(f"its {pixels.dtype} values run from {pixels.min():g} to {pixels.max():g}, not from 0 to 1")
-    return pixels.astype(np.float32)
-
-
-def _check_size(width: int, height: int, most: int) -> None:
-    if width * height > most:
-        raise ValueError(f"it has {width * height:,} pixels, and the limit is {most:,}")
+def _scaled(values: NDArray[Any], white: int) -> NDArray[np.float32]:
+    low, high = values.min(), values.max()
+    if np.isnan(low):
+        raise ValueError("some of its values are NaN. Fill those pixels in a copy, as with 0.5")
+    if low < -_ROUNDING or high > white + _ROUNDING:
+        raise ValueError(f"its {values.dtype.name} values run from {low:g} to {high:g}, not from 0 to {white}")
+    return values.astype(np.float32) / white
