@@ -13,6 +13,8 @@ from divnorm.stimuli.tables import one_spelling, read_table
 MOST_CONDITIONS, MOST_SAMPLES = 200, 2_000_000  # in one area
 UNNAMED = "all"
 
+_Reals = NDArray[np.float64]
+
 
 class TimeCourses(NamedTuple):
     """Those of one area, on a common grid. Arrays are [conditions, samples], and a missing response is NaN."""
@@ -51,20 +53,18 @@ def _area(table: pd.DataFrame, place: str) -> TimeCourses:
             )
         for line in rows.index[rows.time_s.duplicated()]:
             raise DataError(
-                f"Line {line} repeats a time of the condition {name} in {place}. Average the trials, or name them "
-                "as conditions of their own."
+                f"Line {line} repeats a time of the condition {name} in {place}. Average the trials. If the "
+                "times were rounded, save them with more digits."
             )
+    places, step = _places([rows.time_s.to_numpy() for rows in courses.values()])
     begins = table.groupby("experiment").time_s.min()
     for (experiment, name), rows in courses.items():
-        is_late = rows.time_s.iloc[0] > begins[experiment] + np.diff(rows.time_s).min() / 2
+        is_late = rows.time_s.iloc[0] > begins[experiment] + 0.8 * step
         if is_late and rows.stimulus.iloc[0] > 0:
             raise DataError(
                 f"The condition {name} in {place} starts later than the others, with its stimulus already on. "
                 "Keep its first rows with their stimulus, and leave only their response empty."
             )
-    usual = np.median(np.concatenate([np.diff(rows.time_s) for rows in courses.values()]))
-    places = [np.append(0, np.maximum(np.round(np.diff(x.time_s) / usual), 1).cumsum()) for x in courses.values()]
-    step = sum(np.ptp(rows.time_s.to_numpy()) for rows in courses.values()) / sum(own[-1] for own in places)
     length = max(own[-1] for own in places) + 1
     if len(courses) > MOST_CONDITIONS or len(courses) * length > MOST_SAMPLES:
         raise DataError(
@@ -85,8 +85,54 @@ def _area(table: pd.DataFrame, place: str) -> TimeCourses:
     return TimeCourses(experiments, conditions, float(step), times, stimulus, response)
 
 
+def _places(courses: list[_Reals]) -> tuple[list[_Reals], float]:
+    """Return the number of each sample on an even grid, and the grid's step, from times that may be rounded.
+
+    Rounding turns one step into two intervals that differ by the last digit, such as 1 and 2 ms at 600 Hz.
+    """
+    intervals = np.concatenate([np.diff(times) for times in courses])
+    usual = float(np.quantile(intervals, 0.5, method="lower"))
+    digit = _last_digit(intervals, usual)
+    ticks = np.round(intervals / digit)
+    if usual > 2.5 * digit:
+        return _counted(courses, 0.5 * usual, 1.49 * usual)
+    if usual > 1.5 * digit and np.sum(ticks == 3) > np.sum(ticks == 1):
+        return _counted(courses, 1.5 * digit, 3.5 * digit)
+    # Two ticks may be one step, or two with a row missing. Only the first keeps all the times near a line.
+    places, step = _counted(courses, 0, 2.5 * digit)
+    strays = [np.ptp(times - step * own) for times, own in zip(courses, places, strict=True)]
+    recurs = max(np.sum(np.round(np.diff(times) / digit) == 2) for times in courses) >= 3
+    if recurs and max(strays) < 1.05 * digit:
+        return places, step
+    return _counted(courses, 0, 1.5 * digit if usual < 1.5 * digit else 2.5 * digit)
+
+
+def _last_digit(intervals: _Reals, usual: float) -> float:
+    """Return the power of ten to which the times seem to be rounded, or a small one if they do not."""
+    digits = 10.0 ** (np.floor(np.log10(usual) + 1e-3) - np.arange(3))
+    return next((x for x in digits if np.abs(intervals / x - np.round(intervals / x)).max() < 0.01), digits[-1])
+
+
+def _counted(courses: list[_Reals], shortest: float, longest: float) -> tuple[list[_Reals], float]:
+    """Return the places and the step, if an interval within these bounds is one step, and a longer one a gap."""
+    runs = [np.split(x, 1 + np.flatnonzero((np.diff(x) <= shortest) | (np.diff(x) >= longest))) for x in courses]
+    unbroken = [run for own in runs for run in own if len(run) > 1]
+    step = _slope([np.arange(len(run), dtype=float) for run in unbroken], unbroken)
+    counts = [np.where(np.diff(x) < longest, 1, np.maximum(np.round(np.diff(x) / step), 1)) for x in courses]
+    places = [np.append(0.0, own.cumsum()) for own in counts]
+    return places, _slope(places, courses)
+
+
+def _slope(places: list[_Reals], courses: list[_Reals]) -> float:
+    """Return the least-squares step of several courses, of which each has its own start."""
+    x, t = (np.concatenate([own - own.mean() for own in arrays]) for arrays in (places, courses))
+    return float(f"{np.sum(x * t) / np.sum(x * x):.12g}")  # so that 200 Hz gives just 0.005
+
+
 def _on_grid(rows: pd.DataFrame, places: Any, step: float, length: int, place: str) -> tuple[Any, Any, Any]:
-    times = rows.time_s.iloc[0] + step * np.arange(length)
+    offsets = rows.time_s.to_numpy() - step * places
+    start = offsets[0] if np.ptp(offsets) < 1e-6 * step else np.median(offsets)
+    times = start + step * np.arange(length)
     if (astray := np.abs(rows.time_s - times[places]) > 0.6 * step).any():
         raise DataError(
             f"The times of {place} are not evenly spaced like the others, at {1 / step:.4g} Hz: see line "
