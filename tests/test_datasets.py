@@ -8,6 +8,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,6 +80,11 @@ def test_mnist_is_not_taken_for_fashion_mnist(tmp_path):
     write_fashion(tmp_path / "MNIST" / "raw")
     with pytest.raises(DataError, match="lacks Fashion-MNIST"):
         load_dataset("fashion-mnist", tmp_path)
+    folder, labels = tmp_path / "MNIST" / "raw", np.uint8(np.arange(60_000) % 11 % 10).tobytes()
+    (folder / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(struct.pack(">4I", 2051, 60_000, 1, 1) + labels))
+    (folder / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I", 2049, 60_000) + labels))
+    with pytest.raises(DataError, match="may be MNIST's"):
+        load_dataset("fashion-mnist", folder)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +132,15 @@ def test_debians_package_is_used_where_installed(tmp_path, monkeypatch):
     assert_holds(load_dataset("fashion-mnist"), GREY)
 
 
+class Handler(SimpleHTTPRequestHandler):
+    breaks = 0
+    """How many of the next downloads end early."""
+
+    def copyfile(self, source, output):
+        output.write(source.read(10 if Handler.breaks else -1))
+        Handler.breaks = max(Handler.breaks - 1, 0)
+
+
 @pytest.fixture(params=[("fashion-mnist", write_fashion, GREY), ("cifar10", write_cifar_archive, COLOUR)])
 def published(request, tmp_path, monkeypatch):
     """A data set on a loopback server: its name, its pixels and the files served."""
@@ -135,7 +150,8 @@ def published(request, tmp_path, monkeypatch):
         file: f"sha256:{hashlib.sha256((site / file).read_bytes()).hexdigest()}"
         for file in datasets.SOURCES[name].checksums
     }
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/"
         source = replace(datasets.SOURCES[name], url=url, checksums=checksums, debian=None)
@@ -154,6 +170,24 @@ def test_a_download_is_kept_and_mended(published, tmp_path):
     for file in served:
         file.unlink()
     assert_holds(load_dataset(name), pixels)
+
+
+def test_a_download_shows_its_progress_and_is_tried_again(published, monkeypatch, capsys):
+    name, pixels, _ = published
+    monkeypatch.setattr(Handler, "breaks", 3)
+    assert_holds(load_dataset(name), pixels)
+    assert Handler.breaks == 0
+    assert "100%" in capsys.readouterr().err
+
+
+def test_nothing_is_downloaded_if_that_is_turned_off(published, capsys):
+    name, pixels, _ = published
+    with pytest.raises(DataError, match="has not been downloaded"):
+        load_dataset(name, download=False)
+    assert "GET" not in capsys.readouterr().err
+    load_dataset(name)
+    assert "GET" in capsys.readouterr().err
+    assert_holds(load_dataset(name, download=False), pixels)
 
 
 def test_a_bad_download_is_refused_and_not_kept(published, tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pooch
 
 from divnorm.errors import DataError
@@ -16,6 +17,7 @@ _Splits = tuple[LabelledImages, LabelledImages]
 _CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 _DEEPEST = 2  # folders below the given one in which to look
 _MOST_FILES = 200_000  # to look at before giving up
+_RETRIES = 3  # of a download that breaks off or is damaged
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Source:
 
 
 def _read_fashion(files: list[Path]) -> _Splits:
-    return formats.read_idx(*files[:2]), formats.read_idx(*files[2:])
+    train, test = formats.read_idx(*files[:2]), formats.read_idx(*files[2:])
+    # MNIST has the same names and sizes, but its classes are not equally common.
+    if len(train) == 60_000 and (np.bincount(train.labels) != 6000).any():
+        raise ValueError(f"{files[1]} lacks Fashion-MNIST's 6,000 images of each class, and may be MNIST's")
+    return train, test
 
 
 def _read_cifar(files: list[Path]) -> _Splits:
@@ -84,11 +90,12 @@ def title_of(data: Dataset) -> str:
     return SOURCES[data.name].title if data.name in SOURCES else data.name
 
 
-def load_dataset(name: str, folder: str | os.PathLike[str] | None = None) -> Dataset:
+def load_dataset(name: str, folder: str | os.PathLike[str] | None = None, *, download: bool = True) -> Dataset:
     """Read "cifar10" or "fashion-mnist", or draw the built-in "digits".
 
     Without a `folder`, the files come from Debian's package if it is installed, and otherwise from a
-    checksummed download that is kept in `$DIVNORM_DATA` or the user's cache.
+    checksummed download that is kept in `$DIVNORM_DATA` or the user's cache. With `download=False`, a data set
+    that is not there yet is an error.
     """
     known = {_spelling(dataset): dataset for dataset in DATASETS}
     if _spelling(name) not in known:
@@ -103,7 +110,7 @@ def load_dataset(name: str, folder: str | os.PathLike[str] | None = None) -> Dat
     if folder is None and source.debian and source.debian[1].is_dir():
         folder = source.debian[1]
     try:
-        files = _download(name, source) if folder is None else _locate(source, Path(folder).expanduser())
+        files = _cached(name, source, download) if folder is None else _locate(source, Path(folder).expanduser())
         return Dataset(name, source.classes, *source.read(files))
     except (ValueError, OSError) as error:
         raise DataError(f"{error}. {source.remedy}") from error
@@ -119,13 +126,17 @@ def datasets_in(folder: str | os.PathLike[str]) -> list[str]:
     ]
 
 
-def _download(name: str, source: Source) -> list[Path]:
-    home = Path(os.environ.get("DIVNORM_DATA") or pooch.os_cache("divnorm")) / name
+def _cached(name: str, source: Source, download: bool) -> list[Path]:
+    """Return the files in the cache, after downloading those that are missing or damaged."""
+    home = Path(os.environ.get("DIVNORM_DATA") or pooch.os_cache("divnorm")).expanduser() / name
+    if not download:
+        if not all((home / file).is_file() for file in source.checksums):
+            raise ValueError(f"{source.title} has not been downloaded to {home}")
+        return [home / file for file in source.checksums]
+    cache = pooch.Pooch(home, source.url, dict(source.checksums), retry_if_failed=_RETRIES)
+    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16)
     try:
-        return [
-            Path(pooch.retrieve(source.url + file, checksum, fname=file, path=home))
-            for file, checksum in source.checksums.items()
-        ]
+        return [Path(cache.fetch(file, downloader=downloader)) for file in source.checksums]
     except ValueError as error:
         raise ValueError(f"The download of {source.title} did not match its checksum, and was deleted") from error
     except OSError as error:
