@@ -17,7 +17,13 @@ from divnorm.stimuli import (
     ReplacementTask,
     TwoObjectProbe,
     batches,
+    border_display,
+    gabor,
     quadrant_mask,
+    random_patches,
+    read_frames,
+    sample_photographs,
+    search_display,
 )
 
 STILL = dict.fromkeys(("rotation", "translation", "scaling", "shear", "noise", "brightness", "contrast"), 0)
@@ -40,6 +46,26 @@ def test_every_task_is_seeded_and_takes_any_images(name):
     assert not torch.equal(first.frames, other.frames)
     assert first.frames.dtype == torch.float32
     assert 0 <= first.frames.min() <= first.frames.max() <= 1
+
+
+def test_no_stimulus_depends_on_the_default_dtype():
+    def stimuli():
+        rng, file = np.random.default_rng(0), sample_photographs()[6]
+        return [
+            *(next(batches(make(random_images()), 2)).frames for make in TASKS.values()),
+            gabor(9, np.arange(3.0)[::-1], 4, 2),
+            search_display(30, rng).image,
+            border_display(2, 30, rng).image,
+            random_patches(file, 2),
+            read_frames(file, (3, 8, 8)),
+        ]
+
+    expected = stimuli()
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(stimuli(), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_probes_put_their_objects_in_opposite_corners():
@@ -167,6 +193,13 @@ def test_the_noise_task_fits_in_a_quadrant():
         (lambda x: ReplacementTask(x, 5), "objects must"),
         (lambda x: ReplacementTask(x, correlation=2), "correlation must"),
         (lambda x: Augmentation(scaling=1), "scaling must"),
+        (lambda x: ReplacementTask(x, longest_gap=2.5), "longest_gap must"),
+        (lambda x: QuadrantNoiseTask(x, shift=0.5), "shift must"),
+        (lambda x: QuadrantNoiseTask(x, offset=np.nan), "offset must"),
+        (lambda x: batches(NovelObjectTask(x), -1), "size must"),
+        (lambda x: batches(NovelObjectTask(x), count=-1), "count must"),
+        (lambda x: quadrant_mask(4, (8, 8)), "0, 1, 2 or 3"),
+        (lambda x: LabelledImages(np.moveaxis(x.pixels, 1, -1), x.labels), "channels last"),
     ],
 )
 def test_bad_settings_are_named(make, message):

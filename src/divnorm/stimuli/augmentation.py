@@ -61,7 +61,7 @@ class Augmentation:
         half, device = np.array([width / 2, height / 2, 1]), pictures.device
         sources = upload((np.linalg.inv(moves) * half / half[:, None])[:, :2].astype(np.float32), device)
         places = functional.affine_grid(
-            torch.eye(2, 3, device=device)[None], [1, 1, height, width], align_corners=False
+            torch.eye(2, 3, dtype=torch.float32, device=device)[None], [1, 1, height, width], align_corners=False
         )
         grid = torch.baddbmm(sources[..., 2:], sources[..., :2], places.view(1, -1, 2).mT.expand(count, -1, -1))
         moved = functional.grid_sample(

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
+
 FREQUENCY = 0.25  # cycles per pixel
 PITCH, SCORED = 8, 7
 """Pixels between the items of a search array, and how many along each side can be the target."""
@@ -24,9 +26,7 @@ def gabor(
     phase: Tensor | float = 0,
 ) -> Tensor:
     """Departures from grey [..., size, size], at 0.25 cycle/px. Angles are in degrees, and tensors broadcast."""
-    x, y, angle, phase = (
-        torch.as_tensor(value, dtype=torch.float32)[..., None, None] for value in (x, y, orientation, phase)
-    )
+    x, y, angle, phase = (as_tensor(value, torch.float32)[..., None, None] for value in (x, y, orientation, phase))
     right, up, angle = torch.arange(size) - x, y - torch.arange(size)[:, None], angle.deg2rad()
     carrier = torch.cos(2 * math.pi * FREQUENCY * (right * angle.cos() + up * angle.sin()) + phase.deg2rad())
     return carrier * (-0.5 * (right / width).square()).exp() * (-0.5 * (up / width).square()).exp()
@@ -77,7 +77,7 @@ def border_display(ratio: float, difference: float, rng: np.random.Generator) ->
 
     The border is straight, at a random angle, and within 15 pixels of the middle.
     """
-    angle, axis = rng.uniform(0, 2 * math.pi), torch.arange(_TEXTURE_SIZE)
+    angle, axis = rng.uniform(0, 2 * math.pi), torch.arange(_TEXTURE_SIZE, dtype=torch.float32)
     normal = math.cos(angle), math.sin(angle)
     border = Border(axis, normal, sum(normal) * (_TEXTURE_SIZE - 1) / 2 + rng.uniform(-15, 15))
     orientation, contrast = rng.uniform(0, 180), rng.uniform(0.15, 0.3)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from divnorm.arrays import as_tensor
 from divnorm.store.files import digest
 
 
@@ -19,11 +20,17 @@ class LabelledImages:
 
     def __post_init__(self) -> None:
         for name in "pixels", "labels":  # tensors and lists will do
-            object.__setattr__(self, name, np.asarray(getattr(self, name)))
+            if type(values := getattr(self, name)) is not np.ndarray:
+                object.__setattr__(self, name, as_tensor(values).numpy(force=True))
         if self.pixels.dtype != np.uint8 or self.pixels.ndim != 4 or not len(self.pixels):
             raise ValueError(
                 "Pixels must be a uint8 array of shape [images, channels, height, width] with at least one image, "
                 f"not {self.pixels.dtype} of shape {list(self.pixels.shape)}."
+            )
+        if self.pixels.shape[1] > 4 and self.pixels.shape[3] in (1, 3, 4):
+            raise ValueError(
+                f"Pixels of shape {list(self.pixels.shape)} seem to have their channels last. "
+                "Give [images, channels, height, width], as np.moveaxis(pixels, -1, 1) does."
             )
         if self.labels.shape != self.pixels.shape[:1] or self.labels.dtype.kind not in "iu":
             raise ValueError(f"Give one whole-number label for each of the {len(self.pixels)} images.")

@@ -38,6 +38,10 @@ class NoiseTask:
             raise ValueError(f"contrasts must be a tuple of numbers from 0 to 1, not {self.contrasts}.")
         if self.variance is not None and not 0 <= self.variance < math.inf:
             raise ValueError(f"variance must be finite and not negative, not {self.variance}.")
+        if not math.isfinite(self.offset):
+            raise ValueError(f"offset must be finite, not {self.offset}.")
+        if not isinstance(self.shift, int | np.integer):
+            raise ValueError(f"shift must be a whole number of pixels, not {self.shift!r}.")
 
     def batch(self, which: NDArray[np.int64], rng: np.random.Generator, device: Device = CPU) -> Batch:
         images = self.images.luminance(which)

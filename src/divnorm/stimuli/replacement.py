@@ -40,6 +40,8 @@ class ReplacementTask(TimedTask):
         for name in "longest_gap", "noise", "contrast_drift":
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {getattr(self, name)}.")
+        if self.longest_gap % 1:
+            raise ValueError(f"longest_gap must be a whole number of frames, not {self.longest_gap}.")
         if not 0 <= self.correlation <= 1:
             raise ValueError(f"correlation must be from 0 to 1, not {self.correlation}.")
 

@@ -129,6 +129,8 @@ def still(images: LabelledImages, quadrant: int, contrast: float) -> Tensor:
 
 def quadrant_mask(quadrant: int, shape: Sequence[int]) -> Tensor:
     """[height, width], for frames whose shape ends so. Quadrants are numbered from 0 in reading order."""
+    if quadrant not in QUADRANTS:
+        raise ValueError(f"A quadrant is 0, 1, 2 or 3, not {quadrant!r}.")
     (row, column), (height, width) = divmod(quadrant, 2), shape[-2:]
     return (2 * torch.arange(height)[:, None] // height == row) & (2 * torch.arange(width) // width == column)
 

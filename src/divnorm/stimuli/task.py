@@ -44,12 +44,16 @@ def batches(
     task: Task, size: int = 64, seed: int = 0, count: int | None = None, device: Device = CPU
 ) -> Iterator[Batch]:
     """One sequence for each of the task's images, or for the first `count`, in order."""
+    if count is not None and count < 1:
+        raise ValueError(f"count must be at least 1, not {count}.")
     rng = np.random.default_rng(seed)
     return (batch_on(device, task, which, rng) for which in in_order(task.images[:count], size))
 
 
 def in_order(images: LabelledImages, size: int) -> Iterator[NDArray[np.int64]]:
     """The numbers of all the images, `size` at a time."""
+    if size < 1:
+        raise ValueError(f"A batch's size must be at least 1, not {size}.")
     return (np.arange(first, min(first + size, len(images))) for first in range(0, len(images), size))
 
 
