@@ -188,7 +188,7 @@ def test_interventions_compose_in_order_and_end_with_an_exception(net, frames):
     with pytest.raises(ValueError, match="broadcasts"), lab.freeze(net), lab.ablate(net, "4", where=MASK):
         net(frames)
     assert torch.equal(net(frames), rested)
-    assert not taps.ACTIVE
+    assert not taps.OPEN
     assert not any(x._forward_hooks for x in net.modules())
 
 

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
+from divnorm.devices import device_of
 from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.temporal import taps
 from divnorm.temporal.base import check_sequence
 from divnorm.temporal.carry import Carry
+from divnorm.temporal.isolation import keeping_generators, keeping_state
 from divnorm.temporal.names import mechanisms_in
 
 
@@ -35,7 +38,13 @@ def receptive_fields(
     masks = {name: mask_of(region, image, f"The region {name}").cpu() for name, region in regions.items()}
     recorder = Recorder(model, layers, None)
     bypasses = [taps.Tap(x.module, around=lambda _, __, drive, ___: drive) for x in mechanisms_in(recorder.module)]
-    with taps.suspended(), taps.attached(bypasses), recorder.running():
+    with (
+        taps.suspended(),
+        taps.attached(bypasses),
+        recorder.running(),
+        keeping_generators(device_of(recorder.module)),
+        keeping_state(recorder.module),  # or a running mean in it would stay NaN
+    ):
         spans = [_spans(recorder, frames, axis) for axis in range(-len(image), 0)]
 
     fields = {}
@@ -57,9 +66,10 @@ def _twice_centre(first: Tensor, last: Tensor, extent: int) -> Tensor:
 def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Tensor, Tensor]]:
     """The first and last pixel along an axis that each unit sees. The first is the larger if it sees none."""
     extent = frames.shape[axis]
+    dtype = frames.dtype if frames.is_floating_point() else torch.float32  # integers have no NaN
     spans: dict[str, tuple[Tensor, Tensor]] = {}
     for lines in torch.arange(extent).split(recorder.shape_of_chunks(frames[0, 0].numel(), 1)[0]):
-        marked = torch.zeros(len(lines), 1, *frames.shape[2:], dtype=torch.result_type(frames, 0.5))
+        marked = torch.zeros(len(lines), 1, *frames.shape[2:], dtype=dtype)
         marked.movedim(axis, 1)[torch.arange(len(lines)), lines] = torch.nan
         for layer, responses in recorder.play(marked, Carry(wanted=False)).items():
             sees, line = responses[:, 0].isnan(), lines.int().view(-1, *[1] * (responses.dim() - 2))
@@ -74,8 +84,10 @@ def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:
     if isinstance(part, slice) or (isinstance(part, tuple) and all(isinstance(x, slice) for x in part)):
         mask = torch.zeros(shape, dtype=torch.bool)
         mask[(..., *(part if isinstance(part, tuple) else [part]))] = True
+        if not mask.any():
+            raise ValueError(f"{subject} is empty: the slices {part} take nothing from the shape {list(shape)}.")
         return mask
-    mask = torch.as_tensor(part)
+    mask = as_tensor(part)
     if mask.dtype != torch.bool or not broadcasts_to(mask, shape):
         raise ValueError(
             f"{subject} must be a boolean mask that broadcasts to {list(shape)}, or a tuple of slices, "

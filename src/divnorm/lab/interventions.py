@@ -11,17 +11,18 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from divnorm.arrays import as_tensor
 from divnorm.lab.fields import mask_of
 from divnorm.lab.reductions import by_place, magnitudes
 from divnorm.scan import Frames, joined
-from divnorm.temporal import Temporal, taps
-from divnorm.temporal.carry import Carry, map_state
-from divnorm.temporal.layouts import has_channels_last
+from divnorm.temporal import taps
+from divnorm.temporal.base import uncompiled
+from divnorm.temporal.carry import Carry
+from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import Layer, find, mechanisms_in
 
 Names = str | Iterable[str]
@@ -52,26 +53,19 @@ def ablate(
     stop: int | None = None,
 ) -> Block:
     """Silence the layer, or only its units that are both `where` a mask is true and among some `channels`."""
-    channels = channels.cpu() if isinstance(channels, Tensor) else channels
-    chosen = (
-        None
-        if channels is None
-        else torch.tensor(np.ravel(channels if isinstance(channels, Tensor) or np.isscalar(channels) else [*channels]))
-    )
-    if chosen is not None and chosen.dtype == torch.bool:
-        chosen = chosen.nonzero()[:, 0]
+    chosen = None if channels is None else _channel_choice(channels)
 
-    def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
+    def change(x: Tensor, own: Layer, memory: taps.Memory) -> Tensor:
         silent = _mask(True if where is None else where, x)
         if chosen is not None:
-            axis = _channel_axis(model, own, x)
-            if ((chosen < 0) | (chosen >= x.shape[axis])).any():
-                raise ValueError(f"The layer {own.name} has channels 0 to {x.shape[axis] - 1}, not {chosen.tolist()}.")
-            is_chosen = torch.isin(torch.arange(x.shape[axis]), chosen).to(x.device)
+            if x.dim() < 3:
+                raise ValueError(f"The layer {own.name} has a single unit, and no channels.")
+            axis = 1 + channel_axis(model, own.module, x.dim() - 1, memory.channel_axis)
+            is_chosen = _channel_mask(chosen, x.shape[axis], own.name).to(x.device)
             silent = silent & is_chosen.view(-1, *[1] * (x.dim() - 1 - axis))
         return x.masked_fill(silent, 0)
 
-    return _changing(model, layer, change, start, stop)
+    return _changing(model, layer, change, start, stop, needs_channels=chosen is not None)
 
 
 def swap(
@@ -90,22 +84,22 @@ def swap(
     factor serves all channels, so that each also keeps its mix of features.
     """
 
-    def change(x: Tensor, own: Layer, _: taps.Memory) -> Tensor:
-        is_last = x.dim() < 4 or has_channels_last(model, own.module, x.dim() - 2)
-        masks = by_place(torch.stack([_mask(first, x), _mask(second, x)]), is_last)
+    def change(x: Tensor, own: Layer, memory: taps.Memory) -> Tensor:
+        axis = channel_axis(model, own.module, x.dim() - 1, memory.channel_axis)
+        masks = by_place(torch.stack([_mask(first, x), _mask(second, x)]), axis)
         inside = masks[..., 0]
         if (masks != masks[..., :1]).any() or inside.all(0).any() or not inside.any(1).all():
             raise ValueError("A swap needs two masks that are not empty, do not overlap, and treat all channels alike.")
-        rows = by_place(x.flatten(0, 1), is_last).to(torch.promote_types(x.dtype, torch.float32))
+        rows = by_place(x.flatten(0, 1), axis).to(torch.promote_types(x.dtype, torch.float32))
         shares = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
         means = (shares[:2] / inside.sum(1, keepdim=True)) @ magnitudes(rows)
         means = means if by_channel else means.mean(-1, keepdim=True)
         is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # or the ratio would overflow
         ratios = (means.flip(1) / means.masked_fill(is_silent, 1)).masked_fill(is_silent, 1)
         swapped = (rows * (shares.T @ functional.pad(ratios, (0, 0, 0, 1), value=1))).to(x.dtype)
-        return swapped.view(x.shape) if is_last else swapped.view(x.movedim(2, -1).shape).movedim(-1, 2)
+        return swapped.view(x.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
 
-    return _changing(model, layer, change, start, stop)
+    return _changing(model, layer, change, start, stop, needs_channels=True)
 
 
 def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = None) -> Block:
@@ -114,12 +108,11 @@ def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = 
     def change(x: Tensor, _: Layer, memory: taps.Memory) -> Tensor:
         precise = x.to(torch.promote_types(x.dtype, torch.float32))
         size = magnitudes(precise).mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
-        wanted = size[:, :1] if memory.kept is None else memory.kept
-        memory.kept = wanted.detach()  # the graph of an earlier chunk may be gone
+        wanted = memory.kept = size[:, :1] if memory.kept is None else memory.kept.to(size)
         # Dividing first keeps a response that has all but vanished from overflowing the ratio.
         return (precise / size.masked_fill(size == 0, 1)).mul_(wanted).to(x.dtype)
 
-    return _changing(model, layer, change, start, stop)
+    return _changing(model, layer, change, start, stop, keeps=True)
 
 
 def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> Block:
@@ -133,7 +126,7 @@ def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> B
 
     def around(respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
         (batch, time), own = drive.shape[:2], Carry(carry.state)
-        free = min(max(start - memory.seen, 0), time)
+        free = min(max(int(start) - memory.seen, 0), time) if start else 0
         responses = [respond(drive[:, :free], own)] if free or (own.state is None and carry.wanted) else []
         if (held := time - free) and own.state is None:  # each frame is a sequence of its own
             responses.append(
@@ -141,17 +134,30 @@ def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> B
             )
         elif held:
             responses += [respond(frame, Carry(own.state, wanted=False)) for frame in drive[:, free:].split(1, 1)]
-        carry.state = map_state(Tensor.clone, own.state) if carry.wanted else None
+        carry.state = own.state if carry.wanted else None
         return joined(responses) if len(responses) > 1 else responses[0]
 
-    return _acting(model, {str(layer or "A mechanism"): [taps.Tap(x.module, x.call, around=around) for x in frozen]})
+    places = dict.fromkeys((x.module, x.call) for x in frozen)
+    holding = [taps.Tap(module, call, around=around, remembers=start > 0) for module, call in places]
+    return _acting(model, {str(layer or "A mechanism"): holding})
 
 
-def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop: int | None) -> Block:
+def _changing(
+    model: nn.Module,
+    layers: Names,
+    change: _Change,
+    start: int,
+    stop: int | None,
+    *,
+    needs_channels: bool = False,
+    keeps: bool = False,
+) -> Block:
+    """A change from frame 0 also acts on a `taps.lead_in` before it, unless it `keeps` something of its first frame."""
     _check_span(start, stop)
+    span = start if start or keeps else -math.inf, math.inf if stop is None else stop
 
     def output(layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
-        first, last = (min(max(x - memory.seen, 0), frames.time) for x in (start, math.inf if stop is None else stop))
+        first, last = (int(min(max(x - memory.seen, 0), frames.time)) for x in span)
         if first == last:
             return frames
         sequence = frames.sequence()
@@ -162,18 +168,21 @@ def _changing(model: nn.Module, layers: Names, change: _Change, start: int, stop
         return Frames.of(changed)
 
     names = [layers] if isinstance(layers, str | int) else list(layers)
-    made = {x.name: taps.Tap(x.module, x.call, output=partial(output, x)) for x in find(model, names)}
-    return _acting(model, {name: [made[x.name] for x in find(model, name)] for name in names})
+    tap = partial(taps.Tap, needs_channels=needs_channels, remembers=span != (-math.inf, math.inf))
+    # A layer that several names stand for is changed once.
+    made = {(x.module, x.call): tap(x.module, x.call, output=partial(output, x)) for x in find(model, names)}
+    made |= {(module, call): taps.Tap(module, call) for module, call in made if call and (module, None) in made}
+    return _acting(model, {name: [made[x.module, x.call] for x in find(model, name)] for name in names})
 
 
 @contextmanager
 def _acting(model: nn.Module, by_name: dict[str, list[taps.Tap]]) -> Iterator[None]:
     """A change to a layer that never runs would pass for a change that has no effect."""
-    whole = [taps.Tap(model)] if isinstance(model, Temporal) else []
-    with taps.attached([*dict.fromkeys(tap for own in by_name.values() for tap in own), *whole]):
+    whole = taps.Tap(uncompiled(model))
+    with taps.attached([*dict.fromkeys(tap for own in by_name.values() for tap in own), whole]):
         yield
     for name, own in by_name.items():
-        if any(tap.has_run for tap in whole) and not any(tap.has_run for tap in own):
+        if whole.has_run and not any(tap.has_run for tap in own):
             raise ValueError(f"{name} never ran, so nothing was changed. Name a layer that the model calls.")
 
 
@@ -181,10 +190,23 @@ def _mask(where: Any, sequence: Tensor) -> Tensor:
     return mask_of(where, sequence.shape[2:], "The set of units").to(sequence.device)
 
 
-def _channel_axis(model: nn.Module, layer: Layer, sequence: Tensor) -> int:
-    if sequence.dim() < 3:
-        raise ValueError(f"The layer {layer.name} has a single unit, and no channels.")
-    return sequence.dim() - 1 if has_channels_last(model, layer.module, sequence.dim() - 2) else 2
+def _channel_choice(channels: Any) -> Tensor:
+    """Return channels as their numbers, or as a mask."""
+    is_listed = isinstance(channels, Iterable) and not hasattr(channels, "shape")
+    chosen = as_tensor(list(channels) if is_listed else channels, device="cpu").flatten()
+    if chosen.is_floating_point() and (chosen % 1 != 0).any():
+        raise ValueError(f"channels takes whole numbers or a boolean mask, not {chosen.tolist()}.")
+    return chosen.clone() if chosen.dtype == torch.bool else chosen.to(torch.int64, copy=True)
+
+
+def _channel_mask(chosen: Tensor, count: int, layer: str) -> Tensor:
+    if chosen.dtype == torch.bool:
+        if len(chosen) != count:
+            raise ValueError(f"The layer {layer} has {count} channels, and the mask of channels has {len(chosen)}.")
+        return chosen
+    if ((chosen < 0) | (chosen >= count)).any():
+        raise ValueError(f"The layer {layer} has channels 0 to {count - 1}, not {chosen.tolist()}.")
+    return torch.isin(torch.arange(count, device="cpu"), chosen)
 
 
 def _check_span(start: int, stop: int | None) -> None:

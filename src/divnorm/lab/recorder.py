@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from divnorm.arrays import as_tensor
 from divnorm.devices import CPU, device_of
 from divnorm.lab.reductions import Reduce, Reduction
 from divnorm.scan import Frames, joined
-from divnorm.temporal import Temporal, evaluating, taps
+from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal, evaluating, taps
+from divnorm.temporal import layers as kinds
 from divnorm.temporal.base import uncompiled
 from divnorm.temporal.carry import Carry
-from divnorm.temporal.layouts import has_channels_last
+from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
 from divnorm.temporal.outputs import activation
 
@@ -52,17 +54,21 @@ class Recorder:
         self.streams = isinstance(self.model, Temporal) and _takes_carry(self.model)
         self.reductions: dict[str, Reduction] = {}
         self._pieces: dict[tuple[str, int, str], list[Tensor]] = defaultdict(list)
+        self._output_axis: int | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
         summary = None if self.fields or callable(self.reduce) else _SUMMARIES.get(self.reduce)
+        tap = partial(taps.Tap, needs_channels=bool(self.fields) or self.reduce in (None, "channels"))
         watching = [
-            taps.Tap(x.module, x.call, output=partial(self._on_output, x), content_with=summary)
+            tap(x.module, x.call, output=partial(self._on_output, x), content_with=summary)
             for x in self._inner_layers()
         ]
+        if isinstance(self.module, Sequential | Adapted) and len(watching) < len(self.layers):
+            watching.append(tap(self.module, output=self._note_output_axis))
         if self.state:
             with_state = [layer for layer in self.layers if has_state(layer.module)]
-            watching += [taps.Tap(x.module, x.call, around=partial(self._on_call, x)) for x in with_state]
+            watching += [tap(x.module, x.call, around=partial(self._on_call, x)) for x in with_state]
         with evaluating(self.model), taps.attached(watching):
             yield
 
@@ -74,9 +80,7 @@ class Recorder:
 
     def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
         """Each recording as [batch, time, ...], on the CPU."""
-        like = next(self.module.parameters(), chunk if chunk.is_floating_point() else torch.zeros(()))
-        has_weights = any(x.dim() > 1 for x in self.module.parameters()) or not chunk.is_floating_point()
-        chunk = chunk.to(device_of(self.module, chunk.device), like.dtype if has_weights else chunk.dtype)
+        chunk = self._prepared(chunk)
         self._pieces.clear()
         try:
             output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)
@@ -85,23 +89,41 @@ class Recorder:
                 f"The model was given [batch, time, ...] = {list(chunk.shape)}. A model for single frames needs "
                 "dn.adapt or dn.Sequential, and a single image needs a first axis: x[None]."
             )
+            if not chunk.is_floating_point():
+                error.add_note(f"The frames are {chunk.dtype}. For a model that takes 0 to 1, divide video by 255.")
             raise
         for layer in self.layers:
             if layer.module is self.module:
-                sequence = activation(output if self.module is self.model else _as_tensors(output))
-                if sequence.shape[:2] != chunk.shape[:2]:
-                    raise ValueError(
-                        f"The model must give [batch, time, ...], and gave {list(sequence.shape)} for "
-                        f"{list(chunk.shape)}. Put a model for single frames in dn.Sequential, or use dn.adapt."
-                    )
-                self._keep(layer, 1, "", Frames.of(sequence))
+                sequence = activation(_as_tensors(output))
+                check_output(sequence, chunk)
+                self._keep(layer, taps.Memory(1, channel_axis=self._output_axis), "", Frames.of(sequence))
         return dict(self._collected(chunk.shape[:2]))
+
+    def output_for(self, chunk: Tensor) -> Tensor:
+        """Return the model's own activation for a whole sequence."""
+        return activation(_as_tensors(self.model(self._prepared(chunk))))
+
+    def mixes_sequences(self) -> bool:
+        """Return whether a sequence's response depends on the rest of its batch, as far as can be told."""
+        adapted = [part for part in self.module.modules() if isinstance(part, Adapted)]
+        return kinds.uses_batch_statistics(self.module) or any(part.mixes_frames() for part in adapted)
+
+    def _prepared(self, chunk: Tensor) -> Tensor:
+        """Return the chunk on the model's device, and in its weights' precision. Integers stay integers."""
+        weights = next((x for x in self.module.parameters() if x.dim() > 1 and x.is_floating_point()), chunk)
+        spares_input = type(self.model) in (Sequential, Adapted) or isinstance(self.model, Mechanism)
+        dtype = weights.dtype if chunk.is_floating_point() else chunk.dtype
+        return chunk.to(device_of(self.module, chunk.device), dtype, copy=not spares_input)
+
+    def _note_output_axis(self, frames: Frames, memory: taps.Memory) -> Frames:
+        self._output_axis = memory.channel_axis
+        return frames
 
     def _inner_layers(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.module is not self.module]
 
     def _on_output(self, layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
-        self._keep(layer, memory.call, "", frames)
+        self._keep(layer, memory, "", frames)
         return frames
 
     def _on_call(self, layer: Layer, respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
@@ -110,15 +132,16 @@ class Recorder:
         for frame in drive.split(1, 1):
             responses.append(respond(frame, own))
             for part, value in _parts(own.state):
-                self._keep(layer, memory.call, part, Frames(value, len(value), 1))
+                self._keep(layer, memory, part, Frames(value, len(value), 1))
         carry.state = own.state
         return joined(responses)
 
-    def _keep(self, layer: Layer, call: int, part: str, frames: Frames) -> None:
+    def _keep(self, layer: Layer, memory: taps.Memory, part: str, frames: Frames) -> None:
+        call = memory.call
         if (key := f"{layer.name}#{call}") not in self.reductions:
             fields = self.fields and (self.fields.get(key) or self.fields[layer.name])
-            is_last = has_channels_last(self.module, layer.module, frames.rows.dim() - 1)
-            self.reductions[key] = Reduction(self.reduce, is_last, fields or None)
+            axis = channel_axis(self.module, layer.module, frames.rows.dim(), memory.channel_axis)
+            self.reductions[key] = Reduction(self.reduce, axis, fields or None)
         reduced = frames._replace(rows=self.reductions[key](frames.rows).cpu())
         self._pieces[layer.name, call, part].append(reduced.sequence())
 
@@ -139,6 +162,14 @@ class Recorder:
                 yield name + part, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
 
+def check_output(sequence: Tensor, chunk: Tensor) -> None:
+    if sequence.shape[:2] != chunk.shape[:2]:
+        raise ValueError(
+            f"The model must give [batch, time, ...], and gave {list(sequence.shape)} for "
+            f"{list(chunk.shape)}. Put a model for single frames in dn.Sequential, or use dn.adapt."
+        )
+
+
 def _takes_carry(model: nn.Module) -> bool:
     """A subclass's own `forward` may not pass a state on."""
     return "carry" in signature(model.forward).parameters
@@ -154,4 +185,4 @@ def _parts(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def _as_tensors(output: Any) -> Any:
     """A plain function may answer in NumPy."""
-    return torch.as_tensor(output) if hasattr(output, "__array__") else output
+    return as_tensor(output) if hasattr(output, "__array__") else output

@@ -1,6 +1,6 @@
 """`dn.record`: responses and state, by layer and time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from divnorm.devices import device_of
 from divnorm.lab.fields import receptive_fields
-from divnorm.lab.recorder import Model, Names, Recorder
+from divnorm.lab.recorder import Model, Names, Recorder, check_output
 from divnorm.lab.reductions import Reduce, check_reduce
 from divnorm.stimuli import Task, batches
+from divnorm.temporal import Temporal, taps
 from divnorm.temporal.base import check_sequence
 from divnorm.temporal.carry import Carry
+from divnorm.temporal.isolation import keeping_generators, keeping_state
 
 MOST_BYTES = 16 << 30
 
@@ -28,7 +30,7 @@ def record(
     reduce: Reduce = None,
     regions: Mapping[str, Any] | None = None,
     state: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> dict[str, xr.DataArray]:
     """What layers do, as arrays by (batch, time, ...), with dropout off. The model sees a few frames at a time.
 
@@ -39,18 +41,38 @@ def record(
             "channels", or what a function makes of [frames, ...]. By default, all.
         regions: Parts of the image by name, as for `receptive_fields`. Means are then over each one's units.
         state: Also record each mechanism's state after every frame, as in `name.feedback`.
-        seed: That of a task.
+        seed: That of a task (0 by default), and of any noise that the model draws. Without it, such noise is the
+            next that the global generators would give. They are left as they were.
     """
     check_reduce(reduce, by_region=regions is not None)
-    count, parts = _parts(frames, seed, device_of(model))
-    first = next(parts)
     layers = layers if layers is None or isinstance(layers, str | int) else list(layers)
-    fields = None if regions is None else _filled_fields(model, first, regions, layers)
-    recorder, time, done = Recorder(model, layers, reduce, state=state, fields=fields), first.shape[1], 0
-    sequences, span = recorder.shape_of_chunks(first[0, 0].numel(), time)
+    with keeping_generators(device_of(model), seed):
+        count, parts = _parts(frames, seed or 0, device_of(model))
+        first = next(parts)
+        fields = None if regions is None else _filled_fields(model, first, regions, layers)
+        recorder = Recorder(model, layers, reduce, state=state, fields=fields)
+        with recorder.running():
+            results = _played(recorder, chain([first], parts), count)
+            _check_output_axes(recorder, first)
+
+    labels = {
+        "batch": np.arange(count),
+        "time": np.arange(first.shape[1]),
+        **({"region": [*regions]} if regions else {}),
+    }
+    return {
+        name: xr.DataArray(x.numpy(), labels, ["batch", "time", *recorder.reductions[name].axes(x.dim() - 2)], name)
+        for name, x in results.items()
+    }
+
+
+def _played(recorder: Recorder, parts: Iterable[Tensor], count: int) -> dict[str, Tensor]:
     results: dict[str, Tensor] = {}
-    with recorder.running():
-        for some in (some for part in chain([first], parts) for some in part.split(sequences)):
+    done = 0
+    for part in parts:
+        time = part.shape[1]
+        sequences, span = recorder.shape_of_chunks(part[0, 0].numel(), time)
+        for some in [part] if recorder.mixes_sequences() else part.split(sequences):
             carry = Carry()
             for start in range(0, time, span):
                 carry.wanted = start + span < time
@@ -59,12 +81,20 @@ def record(
                 for name, values in played.items():
                     results[name][done : done + len(some), start : start + span] = values
             done += len(some)
+    return results
 
-    labels = {"batch": np.arange(count), "time": np.arange(time), **({"region": [*regions]} if regions else {})}
-    return {
-        name: xr.DataArray(x.numpy(), labels, ["batch", "time", *recorder.reductions[name].axes(x.dim() - 2)], name)
-        for name, x in results.items()
-    }
+
+def _check_output_axes(recorder: Recorder, frames: Tensor) -> None:
+    """A model of the user's own may give axes that are as long as the batch and time by chance. Try other lengths."""
+    if isinstance(recorder.model, Temporal) or all(x.module is not recorder.module for x in recorder.layers):
+        return
+    other = frames[:1, [0] * (3 if frames.shape[1] == 2 else 2)]
+    try:
+        with taps.suspended(), keeping_generators(device_of(recorder.module)), keeping_state(recorder.module):
+            output = recorder.output_for(other)
+    except Exception:  # it may take sequences of one length only
+        return
+    check_output(output, other)
 
 
 def _parts(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:

@@ -17,7 +17,7 @@ from divnorm.devices import device_of
 from divnorm.scan import Frames
 from divnorm.stimuli import Grating, display
 from divnorm.temporal import Sequential, Temporal, evaluating, taps
-from divnorm.temporal.layouts import has_channels_last, watching_layouts
+from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import find
 
 _PHASES = (0, 90, 180, 270)
@@ -54,9 +54,6 @@ class Unit:
             )
         self.model, self.layer, self.channel, self.position = model, found[0], channel, position
         self.frame_shape, self.size = tuple(frame_shape), min(frame_shape[1:])
-        with evaluating(model), watching_layouts(model) as layouts:
-            rank = self._output(torch.zeros(1, *frame_shape)).dim() - 1
-        self.channels_last = layouts.get(self.layer.module, has_channels_last(model, self.layer.module, rank))
         self.centre, self.width = self._field()
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -114,7 +111,7 @@ class Unit:
 
     def _column(self, frames: Tensor) -> Tensor:
         """[n, channels] at the unit's place."""
-        rows = self._output(frames) if self.channels_last else self._output(frames).movedim(1, -1)
+        rows = self._output(frames)
         middle = [extent // 2 for extent in rows.shape[1:-1]]
         if rows.dim() == 3:  # tokens: a square of patches, after any that stand for the whole image
             side = math.isqrt(rows.shape[1])
@@ -124,13 +121,15 @@ class Unit:
     def _output(self, frames: Tensor) -> Tensor:
         seen = []
 
-        def stop(output: Frames, _: taps.Memory) -> Frames:
-            seen.append(output.every_frame().rows)
+        def stop(output: Frames, memory: taps.Memory) -> Frames:
+            rows = output.every_frame().rows
+            seen.append(rows.movedim(channel_axis(self.model, self.layer.module, rows.dim(), memory.channel_axis), -1))
             raise _Reached
 
         is_temporal = any(isinstance(part, Temporal) for part in self.model.modules())
         frames = frames.to(device_of(self.model, frames.device), next(self.model.parameters(), frames).dtype)
-        with taps.attached([taps.Tap(self.layer.module, self.layer.call, output=stop)]), suppress(_Reached):
+        tap = taps.Tap(self.layer.module, self.layer.call, output=stop, needs_channels=True)
+        with taps.attached([tap]), suppress(_Reached):
             (self.model if is_temporal else Sequential(self.model))(frames[:, None])
         if not seen:
             raise ValueError(f"The layer {self.layer.name} did not run. Choose one that does.")

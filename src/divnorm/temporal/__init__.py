@@ -3,10 +3,11 @@
 from divnorm.temporal.adapted import Adapted
 from divnorm.temporal.adapting import adapt
 from divnorm.temporal.additive import Additive
-from divnorm.temporal.base import Temporal, evaluating
+from divnorm.temporal.base import Temporal
 from divnorm.temporal.carry import detach
 from divnorm.temporal.delayed import DelayedNormalization
 from divnorm.temporal.divisive import Divisive
+from divnorm.temporal.isolation import evaluating
 from divnorm.temporal.lateral import Lateral
 from divnorm.temporal.mechanism import Mechanism
 from divnorm.temporal.pooled import PooledDivisive

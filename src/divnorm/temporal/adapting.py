@@ -1,27 +1,27 @@
 """`dn.adapt`: learns from an example where a model's activations are, and gives each a mechanism."""
 
-import copy
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from divnorm.temporal import layouts
-from divnorm.temporal.adapted import Adapted, Site, SiteHooks, check_positive, visiting
-from divnorm.temporal.base import Temporal, check_sequence, evaluating, uncompiled
+from divnorm.temporal import layouts, probing, taps, verifying
+from divnorm.temporal.adapted import Adapted, Findings, Site, check_mechanism, check_positive
+from divnorm.temporal.base import Temporal, check_sequence, uncompiled
+from divnorm.temporal.copying import Copier
+from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.names import matching
+from divnorm.temporal.names import OUTPUT, matching
+from divnorm.temporal.outputs import activation
 
 Choice = str | type[nn.Module]
 
-_NEVER_NEGATIVE = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softplus, nn.Hardsigmoid)
-
-
-class _Seen(NamedTuple):
-    shape: torch.Size
-    lowest: Tensor
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_UNUSUAL_SEED = 918_273  # the example may itself be noise from seed 0
 
 
 def adapt(
@@ -34,6 +34,9 @@ def adapt(
 ) -> Adapted:
     """A copy of a model for images that takes [batch, time, ...], and adapts after some of its modules.
 
+    It is an error unless, on the example, the copy runs every chosen module, uses no part of the original, and gives
+    the original's output with adaptation off.
+
     Args:
         mechanism: Each call of each chosen module gets a copy of this one. Or a class or function, which is called
             with `channels=` for each, to give every channel its own parameters.
@@ -44,110 +47,145 @@ def adapt(
     """
     if not isinstance(model, nn.Module) or any(isinstance(part, Temporal) for part in model.modules()):
         raise TypeError("dn.adapt takes a torch module for single frames, with no mechanism or dn.Sequential in it.")
+    if any(taps.SITE in vars(part) for part in model.modules()):
+        raise TypeError("This model is a part of an adapted network. Give dn.adapt the original.")
+    if rectify not in (None, True, False):
+        raise TypeError(f"rectify must be True, False or None, not {rectify!r}.")
     check_sequence(example)
-    model = copy.deepcopy(uncompiled(model))
-    chosen = _chosen(model, after)
-    hooks = {name: SiteHooks(name).attach(module) for name, module in chosen.items()}
-    with layouts.watching_layouts(model) as found:
-        pair = _rehearse(model, example, 2)
-    triple = _rehearse(model, example, 3)
-    for module, is_last in found.items():
-        setattr(module, layouts.NOTE, is_last)
-    if not pair:
-        raise ValueError(f"None of {', '.join([*chosen][:5])} ran for the example. Choose modules that do.")
-
-    calls, sites, mechanisms = Counter(name for name, _ in pair), {}, []
-    for name in chosen.keys() - calls.keys():
-        if name in ([after] if isinstance(after, str | type) else after):
-            raise ValueError(f"{name} did not run for the example, so there is nothing to adapt. Leave it out.")
-        for handle in hooks[name]:
-            handle.remove()
-    for (name, call), seen in pair.items():
-        label = f"{name}#{call}" if calls[name] > 1 else name
-        axis = _batch_axis(label, seen.shape, triple.get((name, call), seen).shape)
-        frame = seen.shape[:axis] + seen.shape[axis + 1 :]
-        is_last = len(frame) > 1 and layouts.has_channels_last(model, chosen[name], len(frame))
-        own = _mechanism_for(label, mechanism, frame, -1 if is_last else 2).to(seen.lowest.device)
-        if rectify is not None:
-            own.rectify = rectify
-        is_checked = rectify is None and own.rectify and type(chosen[name]) not in _NEVER_NEGATIVE
-        if is_checked:
-            check_positive(label, seen.lowest)
-        sites[name, call] = Site(label, axis, is_checked)
-        mechanisms.append(own)
-    growth = max(seen.shape.numel() for seen in pair.values()) / (2 * example[0, 0].numel())
-    return Adapted(model, sites, mechanisms, example.dim(), growth)
+    if not example.numel():
+        raise ValueError(f"The example has shape {list(example.shape)}. It needs at least one frame.")
+    with torch.inference_mode(False), keeping_generators(example.device):
+        return _adapt(uncompiled(model), mechanism, after, example.detach(), None if rectify is None else bool(rectify))
 
 
-def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> dict[str, nn.Module]:
-    """By the first name of each, since a module that has several is still one."""
+def _adapt(
+    original: nn.Module, mechanism: Any, after: Choice | Iterable[Choice], example: Tensor, rectify: bool | None
+) -> Adapted:
+    chosen = _chosen(original, after)
+    model, computed = _copied(original)
+    survey = _survey(model, example)
+
+    lowest: dict[str, list[Tensor]] = defaultdict(list)
+    probes = [taps.Tap(model.get_submodule(name), probe=partial(_note_lowest, lowest[name])) for name in chosen]
+    rows = torch.stack([example[0, 0]] * 3)
+    other = _another_frame(example[0, 0])
+    output = verifying.check_equals_original(original, model, computed, rows, probes)
+    _check_reached(chosen, survey)
+
+    mechanisms = {}
+    for name, call in survey.order:
+        if name in chosen:
+            site = _site(model, name, call, survey, lowest[name][0].device)
+            own = mechanisms[site] = _mechanism_for(site, mechanism, rectify)
+            if rectify is None and own.rectify:
+                check_positive(site.name, lowest[name][call - 1])
+    findings = Findings(
+        rank=example.dim(),
+        growth=max(math.prod(site.frame) for site in mechanisms) / example[0, 0].numel(),
+        survey=survey,
+        mixes_frames=verifying.mixes_frames(model, survey.outputs, rows, other, output),
+        mixes_frames_in_training=verifying.mixes_frames_in_training(model, survey.outputs, rows, other),
+    )
+    return Adapted(model, mechanisms, findings, rectify)
+
+
+def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> list[str]:
+    """Return the first name of each chosen module, since one that has several is still one."""
     modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
-    modules = modules or {"output": model}
+    modules = modules or {OUTPUT: model}
     picked: set[nn.Module] = set()
     for choice in [after] if isinstance(after, str | type | nn.Module) else after:
         if isinstance(choice, str):
-            picked.update(modules[name] for name in matching(choice, modules))
+            matches = [modules[name] for name in matching(choice, modules)]
+            picked.update([x for x in matches if type(x) not in _CONTAINERS] or matches)
         elif not isinstance(choice, type):
             raise TypeError(f"after takes module types, such as nn.ReLU, and names, not {choice!r}.")
-        elif found := [module for module in modules.values() if isinstance(module, choice)]:
+        elif found := [module for module in modules.values() if _is_of_type(module, choice)]:
             picked.update(found)
         else:
-            types = Counter(type(module).__name__ for module in modules.values() if not module._modules)
+            types = Counter(type(module).__name__ for module in modules.values() if not [*module.children()])
             raise ValueError(
                 f"The model has no {choice.__name__}. Its layers are of the types {', '.join(types)}. If it calls "
                 "its activation as a function, name the module before that, and pass rectify=True."
             )
     if not picked:
         raise ValueError("after is empty. Give it a module type or a name.")
-    first_names = {module: name for name, module in reversed(modules.items())}
-    return {name: module for name, module in modules.items() if module in picked and first_names[module] == name}
+    names = [name for name, module in model.named_modules() if module in picked]
+    if scripted := [name for name in names if isinstance(model.get_submodule(name), torch.jit.ScriptModule)]:
+        raise ValueError(f"{scripted[0]} is TorchScript, which takes no hooks. Adapt the model before it is scripted.")
+    return names
 
 
-def _rehearse(model: nn.Module, example: Tensor, rows: int) -> dict[tuple[str, int], _Seen]:
-    seen: dict[tuple[str, int], _Seen] = {}
-
-    def visit(name: str, call: int, activation: Tensor, _: bool) -> Tensor:
-        seen[name, call] = _Seen(activation.shape, activation.amin())
-        return activation
-
-    with evaluating(model), visiting(visit):
-        try:
-            model(example[0, :1].repeat_interleave(rows, 0))
-        except Exception as error:
-            error.add_note(
-                f"dn.adapt took the example for [batch, time, ...], and gave the model frames of shape "
-                f"{list(example.shape[2:])}. For a batch of images x, pass example=x[:, None]."
-            )
-            raise
-    return seen
+def _is_of_type(module: nn.Module, kind: type) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return module.original_name == kind.__name__ if is_scripted else isinstance(module, kind)
 
 
-def _batch_axis(name: str, for_two: torch.Size, for_three: torch.Size) -> int:
-    changes = {axis: sizes for axis, sizes in enumerate(zip(for_two, for_three, strict=False)) if sizes[0] != sizes[1]}
-    if [*changes.values()] != [(2, 3)]:
-        raise ValueError(
-            f"No axis of {name}'s output is the batch: it has shape {list(for_two)} for two images, and "
-            f"{list(for_three)} for three. Adapt after another module."
+def _copied(original: nn.Module) -> tuple[nn.Module, list[Tensor]]:
+    copier = Copier()
+    try:
+        model = copier.copy(original)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"dn.adapt works on a copy, and this model cannot be copied: {error}. Take that attribute off the "
+            "model, or give its class a __getstate__ that leaves it out."
+        ) from error
+    verifying.check_shares_nothing(original, model)
+    return model, copier.computed
+
+
+def _survey(model: nn.Module, example: Tensor) -> probing.Survey:
+    try:
+        return probing.survey(model, example[0, 0])
+    except Exception as error:
+        error.add_note(
+            f"dn.adapt took the example for [batch, time, ...], and gave the model {example.dtype} frames of shape "
+            f"{list(example.shape[2:])}. For a batch of images x, pass example=x[:, None]."
         )
-    return next(iter(changes))
+        raise
 
 
-def _mechanism_for(name: str, given: Any, frame: torch.Size, default_axis: int) -> Mechanism:
-    if isinstance(given, nn.Module):
-        mechanism = copy.deepcopy(given)
+def _note_lowest(found: list[Tensor], *_: Any) -> Callable[[Any], None]:
+    return lambda output: found.append(activation(output).amin())
+
+
+def _another_frame(frame: Tensor) -> Tensor:
+    """Return a frame that differs everywhere, and is as valid an input as can be made without knowing the model."""
+    if not frame.is_floating_point():
+        return (frame == 0).to(frame.dtype)
+    generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
+    return frame.lerp(
+        torch.rand(frame.shape, dtype=frame.dtype, device="cpu", generator=generator).to(frame.device), 0.5
+    )
+
+
+def _check_reached(chosen: list[str], survey: probing.Survey) -> None:
+    missed = [name for name in chosen if not survey.layers[name]]
+    listed = ", ".join(missed[:5]) + (f" and {len(missed) - 5} more" if len(missed) > 5 else "")
+    if missed == chosen:
+        raise ValueError(f"None of {listed} ran for the example. Choose modules that do.")
+    if missed:
+        raise ValueError(
+            f"{listed} did not run for the example, with dropout off, and would go without adaptation. The model may "
+            "use a module only in training, or use only its weights. Give after the names of the others, or patterns."
+        )
+
+
+def _site(model: nn.Module, name: str, call: int, survey: probing.Survey, device: torch.device) -> Site:
+    label = f"{name or OUTPUT}#{call}" if len(survey.layers[name]) > 1 else name or OUTPUT
+    layout = survey.layers[name][call]
+    frame = layout.frame(label)
+    axis = layouts.channel_axis(model, model, len(frame) + 1, layout.channel_axis)
+    return Site(label, name, call, frame, -1 if axis == len(frame) > 1 else axis + 1, device)
+
+
+def _mechanism_for(site: Site, given: Any, rectify: bool | None) -> Mechanism:
+    if isinstance(given, nn.Module) or not callable(given):
+        mechanism = Copier().copy(given)
     else:  # only a first one can tell its channel_dim
-        mechanism = given(channels=_channels(frame, given(channels=1).channel_dim or default_axis))
-    if not isinstance(mechanism, Mechanism):
-        raise TypeError(f"Give dn.adapt a mechanism, such as dn.Additive(), not a {type(mechanism).__name__}.")
-    if mechanism.channel_dim is None and default_axis != 2:
-        mechanism.channel_dim = default_axis
-    if mechanism.channels not in (None, channels := _channels(frame, mechanism.channel_dim or 2)):
-        raise ValueError(
-            f"The mechanism has {mechanism.channels} channels, and {name} has {channels}. To size each one for its "
-            f"place, pass the class dn.{type(mechanism).__name__} itself, or a function of channels."
-        )
+        check_mechanism(trial := given(channels=1))
+        mechanism = given(channels=site.count_channels(trial.channel_dim))
+    check_mechanism(mechanism)
+    if rectify and not mechanism.rectify:
+        raise ValueError("The mechanism has rectify=False, and dn.adapt was given rectify=True. Leave one of them out.")
     return mechanism
-
-
-def _channels(frame: torch.Size, channel_dim: int) -> int:
-    return frame[channel_dim if channel_dim < 0 else channel_dim - 2] if frame else 1

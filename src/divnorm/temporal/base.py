@@ -1,21 +1,20 @@
 """What every module that works on sequences has in common."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from divnorm.temporal import taps
-from divnorm.temporal.carry import Carry
+from divnorm.temporal.carry import Carry, has_memories
 
 
 class Temporal(nn.Module):
     """A module whose `forward(sequence, *, carry=None)` takes [batch, time, ...]."""
 
+    runs_own_taps = True
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if taps.ACTIVE:
+        if taps.OPEN or has_memories(getattr(options.get("carry"), "state", None)):
             return taps.through(self, super().__call__, *arguments, **options)
         return super().__call__(*arguments, **options)
 
@@ -24,22 +23,8 @@ class Temporal(nn.Module):
 
         A state of None is rest. A state carries gradients from chunk to chunk until it is `detach`ed.
         """
-        carry = Carry(state)
+        carry = Carry(state, is_stream=True)
         return self(chunk, carry=carry), carry.state
-
-
-@contextmanager
-def evaluating(model: object) -> Iterator[None]:
-    """Dropout off and no gradients, for the length of the block. The model may be a plain function."""
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, nn.Module) else []
-    if isinstance(model, nn.Module):
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def uncompiled(model: Any) -> Any:

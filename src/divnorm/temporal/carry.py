@@ -1,12 +1,17 @@
 """How a state gets into a call and out again."""
 
+from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 _State = TypeVar("_State")
+
+Memories = dict[tuple[int, int, int], tuple[Tensor, ...]]
+"""What the taps remember of a stream: its count of frames, and whatever else they keep."""
 
 
 @dataclass
@@ -18,6 +23,8 @@ class Carry:
     """Whether the call must leave its final state here."""
     may_overwrite: bool = False
     """Whether the caller has no more use for its input, so that the response can take that memory."""
+    is_stream: bool = False
+    """Whether the state comes from the user and goes back there, and so must hold what the taps remember."""
 
 
 class NetworkState(NamedTuple):
@@ -42,4 +49,45 @@ def detach(state: _State) -> _State:
 def map_state(change: Callable[[Tensor], Tensor], state: Any) -> Any:
     if isinstance(state, tuple):
         return getattr(state, "_make", tuple)(map_state(change, part) for part in state)
+    if isinstance(state, dict):
+        return {key: map_state(change, part) for key, part in state.items()}
+    if isinstance(state, list):
+        return [map_state(change, part) for part in state]
     return change(state) if isinstance(state, Tensor) else state
+
+
+def has_memories(state: Any) -> bool:
+    return hasattr(state, "tap_memories")
+
+
+def with_memories(state: Any, memories: Memories) -> Any:
+    """Return the state with one more field, `tap_memories`, if there is anything to remember."""
+    if not memories and not has_memories(state):
+        return state
+    if has_memories(state) or not hasattr(state, "_fields"):  # an inner stream's memories stay apart
+        state = _Whole(state)
+    return _remembering(type(state))(*state, memories)
+
+
+def split_memories(state: Any) -> tuple[Any, Memories]:
+    """Undo `with_memories`."""
+    if not has_memories(state):
+        return state, {}
+    plain = state.plain_type(*state[:-1])
+    return plain.state if isinstance(plain, _Whole) else plain, state.tap_memories
+
+
+class _Whole(NamedTuple):
+    state: Any
+
+
+@cache
+def _remembering(kind: Any) -> Any:
+    extended: Any = namedtuple(kind.__name__, [*kind._fields, "tap_memories"])  # type: ignore[misc]
+    extended.plain_type = kind
+    extended.__reduce__ = lambda state: (_rebuilt, (kind, *state))
+    return extended
+
+
+def _rebuilt(kind: Any, *fields: Any) -> Any:
+    return _remembering(kind)(*fields)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from divnorm import scan
 from divnorm.scan import Window
-from divnorm.temporal import taps
+from divnorm.temporal import hooking
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh)
 DETERMINISTIC = (
@@ -27,8 +27,7 @@ def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` expects this very layer to be called."""
     return bool(
         "forward" in layer.__dict__
-        or any(hook is not taps.hook for hook in layer._forward_hooks.values())
-        or layer._forward_pre_hooks
+        or not all(map(hooking.is_ours, hooking.forward_hooks(layer)))
         or layer._backward_hooks
         or layer._backward_pre_hooks
         or torch_module._global_forward_hooks

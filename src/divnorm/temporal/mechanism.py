@@ -2,7 +2,7 @@
 
 import dis
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple, TypedDict
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from divnorm import scan
 from divnorm.scan import Frames
+from divnorm.temporal import taps
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry
 from divnorm.units import Numbers, RangedParameters, Real
@@ -111,6 +112,8 @@ class Mechanism(RangedParameters, Temporal):
         return str(program) if isinstance(program, scan.NotFusable) else None
 
     def forward(self, drive: Tensor, *, carry: Carry | None = None) -> Tensor:
+        if taps.is_bypassed(self):
+            return taps.through(self, partial(Mechanism.forward, self), drive, carry=carry)
         if carry is None:
             self._check_bare(drive)
         return scan.outside_compiler(self._respond, drive, carry or Carry(wanted=False))

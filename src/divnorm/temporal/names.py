@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from divnorm.temporal.adapted import Adapted
 from divnorm.temporal.base import Temporal, uncompiled
 
 OUTPUT = "output"
@@ -33,7 +34,7 @@ def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
         own = places[module]
         is_told_apart = len(own) > 1 and all(in_order for _, in_order in own)  # by its places in Sequentials
         found[name] = [Layer(name, module, own.index((name, True)) + 1 if is_told_apart else None)]
-        if (stem := name.partition("#")[0]) != name:
+        if (stem := name.partition("#")[0]) != name and stem in found:
             found[stem] = [*(layer for layer in found[stem] if "#" in layer.name), *found[name]]
     found.setdefault(OUTPUT, [Layer(OUTPUT, model)])
     return found
@@ -41,14 +42,17 @@ def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
 
 def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
     """The layers with these names or patterns. `name#2` is the second call of a module that runs at several places."""
-    known = layers_of(model)
+    own = layers_of(model)
     found: dict[str, Layer] = {}
-    for name in [names] if isinstance(names, str | int) else names:
-        stem, _, call = str(name).partition("#")
-        if str(name) not in known and call.isdecimal() and len(known.get(stem, ())) == 1:
+    for name in map(str, [names] if isinstance(names, str | int) else names):
+        stem, _, call = name.partition("#")
+        known = own if _fitting(stem, own) or name in own else _aliases(model) | own
+        if name not in known and call.isdecimal() and len(known.get(stem, ())) == 1:
             layers = [Layer(name, known[stem][0].module, int(call))]
         else:
-            layers = [layer for match in matching(str(name), known) for layer in known[match]]
+            layers = [
+                layer for match in matching(name, known if _fitting(name, known) else own) for layer in known[match]
+            ]
         found |= {layer.name: layer for layer in layers}
     if not found:
         raise ValueError("The list of layers is empty. Name at least one.")
@@ -57,12 +61,19 @@ def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
 
 def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> list[Layer]:
     """The layers that have a state of their own: all, or those in and `within` some layers."""
-    every = {x.name: x for layers in layers_of(model).values() for x in layers if has_state(x.module)}
+    known = layers_of(model)
+    every = {x.name: x for layers in known.values() for x in layers if has_state(x.module)}
     if within is None:
         return list(every.values())
     found: dict[str, Layer] = {}
     for outer in within:
-        inside = [x for x in every.values() if outer.module is uncompiled(model) or x.name.startswith(f"{outer.name}.")]
+        if outer.name in known and outer.module is not uncompiled(model):
+            inside = [x for x in every.values() if x.name.startswith(f"{outer.name}.")]
+        else:
+            held = {
+                x.module for layers in _aliases(model).values() for x in layers if x.name.startswith(f"{outer.name}.")
+            }
+            inside = [x for x in every.values() if x.module in held or outer.module is uncompiled(model)]
         found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}
     return list(found.values())
 
@@ -74,7 +85,7 @@ def has_state(module: nn.Module) -> bool:
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """The name itself, or those that fit it as a pattern with `*`. It is an error if there are none."""
-    if found := [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]:
+    if found := _fitting(pattern, names):
         return found
     holding = sorted((name for name in names if pattern.lower() in name.lower()), key=len)[:3]
     near = list(dict.fromkeys([*holding, *difflib.get_close_matches(pattern, names, 5, 0.5)]))[:5]
@@ -82,14 +93,35 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     raise ValueError(f"The model has no layer called {pattern!r}. {hint}.")
 
 
+def _fitting(pattern: str, names: Collection[str]) -> list[str]:
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def _aliases(model: nn.Module) -> dict[str, list[Layer]]:
+    """Return what the names of `named_modules()` stand for. They differ within a model from `adapt`."""
+    modules = dict(uncompiled(model).named_modules(remove_duplicate=False))
+    following: dict[nn.Module, list[tuple[str, nn.Module]]] = {}
+    for network in dict.fromkeys(modules.values()):
+        if isinstance(network, Adapted):
+            for site in network.sites:
+                suffix = site.name.removeprefix(site.module or OUTPUT)
+                adapted = network.model.get_submodule(site.module)
+                following.setdefault(adapted, []).append((suffix, network.mechanisms[site.name]))
+    aliases = {}
+    for name, module in modules.items():
+        aliases[name] = [Layer(name + suffix, x) for suffix, x in following.get(module, [("", module)])]
+        aliases |= {layer.name: [layer] for layer in aliases[name]}
+    return aliases
+
+
 def _walk(module: nn.Module, prefix: str, in_order: bool) -> Iterator[tuple[str, nn.Module, bool]]:
     """Each inner module, with whether the order of its names is that of its calls."""
-    if sites := getattr(module, "mechanisms", None) if isinstance(module, Temporal) else None:
-        yield from _walk(module.model, prefix, in_order=False)  # type: ignore[arg-type]
-        yield from ((prefix + name, mechanism, False) for name, mechanism in sites.items())
+    if isinstance(module, Adapted):
+        yield from _walk(module.model, prefix, in_order=False)
+        yield from ((prefix + name, mechanism, False) for name, mechanism in module.mechanisms.items())
         return
     in_order = in_order and isinstance(module, nn.Sequential)
-    for name, child in module._modules.items():
-        if child is not None:
+    for name, child in module.named_modules(remove_duplicate=False):
+        if name and "." not in name:
             yield prefix + name, child, in_order
             yield from _walk(child, f"{prefix}{name}.", in_order)

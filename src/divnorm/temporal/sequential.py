@@ -1,9 +1,10 @@
 """A network of ordinary layers and mechanisms, over sequences."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,17 @@ from torch import Tensor, nn
 from divnorm import scan
 from divnorm.scan import Frames
 from divnorm.temporal import layers as kinds
-from divnorm.temporal import taps
+from divnorm.temporal import probing, taps
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry, NetworkState, divide
+from divnorm.temporal.following import Follower
 from divnorm.temporal.fusion import fuse
+from divnorm.temporal.layouts import Layout
 from divnorm.temporal.mechanism import Mechanism
+
+_MAY_RETURN_INPUT = (nn.Identity, nn.Flatten, nn.Unflatten, *kinds.DROPOUTS)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_probed: WeakKeyDictionary[nn.Module, dict[torch.Size, Layout | None]] = WeakKeyDictionary()
 
 
 class Sequential(nn.Sequential, Temporal):
@@ -26,11 +33,16 @@ class Sequential(nn.Sequential, Temporal):
     """
 
     State = NetworkState
-    notes: Mapping[str, Any] = MappingProxyType({})
-    """Plain data that is saved with the network. Studies note here how they trained it."""
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__(*layers)
+        self.notes: dict[str, Any] = {}
+        """Plain data that is saved with the network. Studies note here how they trained it."""
 
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None) -> Tensor:
         """The output at every frame, or with `last` only `output[:, -1]`, which takes less work."""
+        if taps.is_bypassed(self):
+            return taps.through(self, partial(Sequential.forward, self), frames, last=last, carry=carry)
         check_sequence(frames)
         if last and frames.shape[1] == 0:
             raise ValueError("A sequence of no frames has no last frame.")
@@ -53,6 +65,9 @@ class Sequential(nn.Sequential, Temporal):
         carries = [held.get(position, carry) for position in range(len(layers))]
         if len(sequence) == 1 and sequence.requires_grad:
             sequence = scan.row_major(sequence)  # the gradient may go on to a batch norm outside this network
+        if _may_write_to_input(layers):
+            sequence = sequence.clone()
+        follower = Follower(self, layers, tapped) if taps.are_attached() else None
         frames, fast = Frames.of(sequence), scan.scans_apply(sequence)
         if fast and _can_skip_repeats(layers, sequence):
             frames = frames.without_repeats()
@@ -63,14 +78,21 @@ class Sequential(nn.Sequential, Temporal):
         while done < len(layers):
             if done >= cut:
                 frames = frames.last_frame()
-            stop = min([len(layers), *(end + _can_join_pool(own) for end, own in tapped.items() if end > done)])
+            inner = follower.enter(done, frames.rows) if follower else {}
+            may_join = follower is None or follower.axis in (None, 1)  # the kernel takes its means for maps
+            ends = (end + (may_join and _can_join_pool(own)) for end, own in tapped.items() if end > done)
+            stop = min([len(layers), *ends])
             needed = cut - done + (cut in tapped)  # a tap needs every frame of its layer's output too
             fused = fuse(layers[done:stop], frames, carries[done:], needed) if fast else None
-            frames, count = fused or (_call(layers[done], frames, carries[done], fast), 1)
+            frames, count = fused or (_call(layers[done], frames, carries[done], fast, inner), 1)
             done += count
+            if follower:
+                follower.leave(done - 1, tapped.get(done, ()))
             for layer in tapped.get(done, ()):
                 frames = taps.tap_output(layer, frames)
 
+        if follower:
+            taps.channel_axes()[self] = follower.axis
         carry.state = NetworkState(tuple(own.state for own in held.values()))
         return (frames.last_frame().rows if last else frames.sequence()).contiguous()
 
@@ -89,7 +111,7 @@ def _flatten(
                 f"A {type(layer).__name__} in this network holds a mechanism, which would mistake its "
                 "frames for sequences. Hold mechanisms in a dn.Sequential, which can be nested and can have hooks."
             )
-        if taps.ACTIVE and layer in taps.ACTIVE:
+        if taps.on(layer):
             tapped[len(layers)].append(layer)
     return tapped
 
@@ -103,6 +125,18 @@ def _can_join_pool(tapped: list[nn.Module]) -> bool:
         and layer.channel_dim is None
         and taps.content_with(layer) is not None
     )
+
+
+def _may_write_to_input(layers: list[nn.Module]) -> bool:
+    """Return whether a layer that may work in place could be handed the caller's own tensor."""
+    for layer in layers:
+        if isinstance(layer, Mechanism) and type(layer).forward is Mechanism.forward:
+            return kinds.is_watched(layer)
+        if not kinds.is_known(layer) or getattr(layer, "inplace", False):
+            return True
+        if type(layer) not in _MAY_RETURN_INPUT:
+            break
+    return False
 
 
 def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
@@ -121,8 +155,8 @@ def _layers_that_need_every_frame(layers: list[nn.Module]) -> int:
     return max((position for position, need in enumerate(needs, start=1) if need), default=0)
 
 
-def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
-    """Run one layer through its own `__call__`."""
+def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool, inner: Any) -> Frames:
+    """Run one layer through its own `__call__`. `inner` has the layouts of the modules in it that have taps."""
     if isinstance(layer, Temporal):
         sequence = frames.sequence()
         with taps.folded(frames.batch, frames.time, layer):
@@ -131,23 +165,56 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool) -> Frames:
         frames = frames.every_frame()
 
     rows = frames.rows
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and rows.dim() != len(layer.kernel_size) + 2:
+    if isinstance(layer, _CONVOLUTIONS) and rows.dim() != len(layer.kernel_size) + 2:
         shape = [frames.batch, frames.time, *rows.shape[1:]]
         raise ValueError(
             f"{type(layer).__name__} needs [batch, time, channels] and {len(layer.kernel_size)} more axes, "
             f"but got {shape}. To show still images for T frames: x[:, None].expand(-1, T, *x.shape[1:])."
         )
+    if rows.dim() == 1 and isinstance(layer, nn.Linear | nn.LayerNorm):
+        raise ValueError(
+            f"{type(layer).__name__} needs [batch, time, features], but got {[frames.batch, frames.time]}. "
+            "For a single feature, pass x[..., None]."
+        )
     run = kinds.in_suitable_layout(layer, frames.batch, fast)
 
-    if kinds.uses_batch_statistics(layer) and frames.time:
+    if (kinds.uses_batch_statistics(layer) or _works_along_batch(layer, rows)) and frames.time:
         outputs = []
         for t, frame in enumerate(rows.unflatten(0, (frames.batch, frames.time)).unbind(1), start=1):
-            with taps.folded(frames.batch, 1, layer, more=t < frames.time):
-                outputs.append(run(frame))
-        output = torch.stack(outputs, 1).flatten(0, 1)
-    else:
-        with taps.folded(frames.batch, frames.time, layer):
-            output = run(rows)
-    if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
-        raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
-    return frames._replace(rows=output)
+            with taps.folded(frames.batch, 1, layer, more=t < frames.time, layouts=inner):
+                outputs.append(_as_rows(layer, frame, run(frame), fast))
+        return frames._replace(rows=torch.stack(outputs, 1).flatten(0, 1))
+    with taps.folded(frames.batch, frames.time, layer, layouts=inner):
+        return frames._replace(rows=_as_rows(layer, rows, run(rows), fast))
+
+
+def _works_along_batch(layer: nn.Module, rows: Tensor) -> bool:
+    """Return whether one of torch's layers is set to mix the first axis, in which it would see the future."""
+    if isinstance(layer, nn.Softmax | nn.LogSoftmax | nn.Softmin):
+        return layer.dim in (0, -rows.dim()) or (layer.dim is None and rows.dim() in (1, 3))
+    if isinstance(layer, nn.TransformerEncoder):
+        layer = layer.layers[0]
+    return isinstance(layer, nn.TransformerEncoderLayer) and not (layer.self_attn.batch_first and rows.dim() == 3)
+
+
+def _as_rows(layer: nn.Module, rows: Tensor, output: Any, fast: bool) -> Tensor:
+    """Return a layer's output for these rows, once it is clear that its first axis is the batch."""
+    if isinstance(output, Tensor):
+        fits = output.shape[:1] == rows.shape[:1]
+        # A lone frame may lose its axis to squeeze(), and another axis may be as long as the batch by chance.
+        is_in_doubt = not fits if len(rows) == 1 else fits and len(rows) in output.shape[1:]
+        layout = _layout(layer, rows) if is_in_doubt and fast and not kinds.is_known(layer) else None
+        if layout is not None and layout.batch_axis == 0:
+            return layout.rows(output, len(rows), type(layer).__name__)
+        if layout is None and fits:
+            return output
+    raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
+
+
+def _layout(layer: nn.Module, rows: Tensor) -> Layout | None:
+    """Return that of a layer's output, or None if it cannot be probed, or a hook would see the probe."""
+    known = _probed.setdefault(layer, {})
+    if rows.shape[1:] not in known and not kinds.is_watched(layer):
+        found = probing.survey(layer, rows[0], may_fail=True)
+        known[rows.shape[1:]] = None if found.failure else found.outputs.get("")
+    return known.get(rows.shape[1:])
