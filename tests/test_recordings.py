@@ -85,6 +85,14 @@ def test_a_held_out_condition_has_no_part_in_its_own_prediction(saved):
     assert not np.allclose(clean.fitted, other.fitted, atol=1e-2)
 
 
+@pytest.mark.parametrize("baseline", [-0.3, 1, 100])
+def test_a_baseline_is_refused(baseline, saved):
+    table = recording(dn.Additive())
+    table.loc[table.experiment == "repetition", "response"] += baseline
+    with pytest.raises(DataError, match=f"experiment repetition of area V1 is about {baseline}, .* baseline of 0"):
+        dn.fit_recordings(saved(table))
+
+
 def test_the_model_agrees_with_numpy_and_reaches_the_loss_of_scipy():
     data, point = fits.simulated_recording(), np.array([2, 4, -2, 0.3, 3.3])
     problem = Problem(usual_models(data.step)["delayed"], data, 10)

@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from divnorm.errors import RunError
+from divnorm.errors import DataError, RunError
 from divnorm.lab.fitting import RecordingFits, Stack, fit_area, usual_models
 from divnorm.lab.plots import style
 from divnorm.runs.folder import run_folder
@@ -21,6 +22,9 @@ from divnorm.store.files import digest
 from divnorm.temporal import Mechanism
 
 Models = Iterable[str] | Mapping[str, Mechanism | Stack] | None
+
+_LARGEST_BASELINE = 0.05  # of the range of the responses
+_FEWEST_AT_REST = 5  # samples before the stimulus
 
 
 def fit_recordings(
@@ -46,6 +50,8 @@ def fit_recordings(
     if not 1 <= starts <= 1000 or not 0 <= seed < 1 << 32:
         raise RunError(f"starts must be from 1 to 1,000, and seed from 0 to {(1 << 32) - 1}, not {starts} and {seed}.")
     areas = read_time_courses(file)
+    for area, data in areas.items():
+        _check_baseline(area, data)
     shortest = min(1e3 * data.step * data.times.shape[1] for data in areas.values())
     if smoothing_ms is not None and not 0 <= smoothing_ms < shortest:
         raise RunError(
@@ -72,6 +78,24 @@ def fit_recordings(
                 found = findings(fits, Path(file).name, areas, smoothing_ms, starts)
                 write_report(folder, found.title, [found])
     return fits
+
+
+def _check_baseline(area: str, data: TimeCourses) -> None:
+    """No model has a baseline, so one in the data would be taken for a part of the response."""
+    is_before = (np.nan_to_num(data.stimulus).cumsum(1) == 0) & np.isfinite(data.response)
+    for experiment in dict.fromkeys(data.experiments):
+        own = np.flatnonzero(np.array(data.experiments) == experiment)
+        rests = [data.response[x, is_before[x]] for x in own if is_before[x].sum() >= _FEWEST_AT_REST]
+        if not rests:
+            continue
+        levels, samples = [np.median(x) for x in rests], np.concatenate(rests)
+        shared = max(min(levels), -max(levels))  # the distance from 0 that all conditions have in common
+        span = np.nanmax(data.response[own]) - np.nanmin(data.response[own])
+        if shared > max(_LARGEST_BASELINE * span, 4 * samples.std() / math.sqrt(len(samples))):
+            raise DataError(
+                f"Before the stimulus, the response in the experiment {experiment} of area {area} is about "
+                f"{np.median(samples):.3g}, and the models need a baseline of 0. Subtract it from the responses."
+            )
 
 
 def _stacks(models: Models, data: TimeCourses) -> dict[str, Stack]:
