@@ -108,7 +108,8 @@ def test_a_mechanism_is_judged_alone_whatever_comes_before_it(task):
             self.net = behind_a_threshold(dn.Additive(0.9, 0), dn.DelayedNormalization(), dn.Additive(0.8, 1))
 
         def forward(self, frames):
-            return self.net(frames * 0.95 ** torch.arange(frames.shape[1]).view(-1, 1, 1, 1))
+            earlier = torch.cat([frames[:, :1].expand(-1, 4, -1, -1, -1), frames], 1)[:, :-4]
+            return self.net(frames - 0.2 * (earlier - 0.5))
 
     assert dn.audit(Fading(), task).table.verdict.tolist() == ["inherits", "adapts", "adapts"]
     named = dn.Sequential(OrderedDict(first=Memory(0.3), output=nn.ReLU()))

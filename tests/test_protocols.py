@@ -46,9 +46,8 @@ def test_surround_orientation_is_relative_to_the_centre_and_units_can_be_chosen(
 
     responses = lab.surround_orientation(cells, Grating(31, orientation=30, contrast=0.5, diameter=11), unit=1)
     assert responses.idxmin().item() == 0
-    assert [responses.min(), responses.sel(orientation=90), responses.centre_alone] == pytest.approx(
-        [0.5, 1, 1], abs=0.03
-    )
+    evoked = np.array([responses.min(), responses.sel(orientation=90), responses.centre_alone])
+    assert evoked + responses.blank == pytest.approx([0.5, 1, 1], abs=0.03)
 
 
 def test_a_simple_cell_of_any_phase_sees_the_centre():

@@ -73,7 +73,9 @@ def test_recovery_in_milliseconds():
     result = lab.repetition(layer(), CHANNELS, duration=500, gaps=[0, 19, 40, 80, 160], frame_ms=10)
     assert result.responses.gap.values.tolist() == [0, 20, 40, 80, 160]
     assert index(result, "recovery_time") == pytest.approx(-10 / math.log(ALPHA), rel=1e-3)
-    assert index(lab.repetition(layer(), CHANNELS, gaps=[0, 1]), "recovery_time") == math.inf
+    assert index(lab.repetition(layer(), CHANNELS, gaps=[0, 1]), "recovery_time") == pytest.approx(
+        -1 / math.log(ALPHA), rel=1e-3
+    )
 
 
 def test_alternation_and_its_interval():

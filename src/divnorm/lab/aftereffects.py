@@ -1,7 +1,8 @@
 """Adapter-test experiments: how an adapter changes what a layer reports of the images along a continuum.
 
 A layer *reports* the place on the continuum whose response, after blanks in place of the adapter, is most like the
-present one in direction. That reader knows nothing of the adapter, and is blind to a change of overall gain.
+present one in direction. A response is each unit's activity less that in the blank alone. That reader knows nothing of
+the adapter, and is blind to a change of overall gain.
 
 The adapter lasts `adaptation` (20 frames), then comes a `gap` (1 frame), and the test is read after `duration`
 (1 frame). Other arguments are as for the temporal protocols.
@@ -16,16 +17,20 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from divnorm.lab.measurement import Measurement
-from divnorm.lab.presentation import lags, present_aligned
+from divnorm.arrays import as_tensor
+from divnorm.lab.courses import ROUNDING
+from divnorm.lab.experiment import Blank, Experiment, blank_like, checked_images
+from divnorm.lab.measurement import Measurement, ratio
+from divnorm.lab.presentation import Recording
 from divnorm.lab.recorder import Model, Names
-from divnorm.lab.temporal_protocols import Blank, blank_like
+from divnorm.lab.settling import BLANK, Settled, settle
 from divnorm.lab.timing import Clock
 from divnorm.stimuli import Grating, display
 
 TILTS = np.arange(-8, 9) * 7.5
 MORPHS = np.linspace(0, 1, 11)
 _PHASES = (0, 90, 180, 270)
+_ALIKE = 1e-4  # the distance between two directions that rounding can explain
 
 
 class Timing(TypedDict, total=False):
@@ -33,6 +38,7 @@ class Timing(TypedDict, total=False):
     gap: float
     duration: float
     blank: Blank
+    settling: float
     frame_ms: float
 
 
@@ -47,17 +53,19 @@ def tilt_aftereffect(
 ) -> Measurement:
     """Test gratings at `TILTS` from a drifting adapter, with a trial for each of the adapter's `orientations`.
 
-    The gratings fill a disc in frames of [channels, height, width]. By default four cycles span it. Responses are
-    the reported tilt less the true one. `repulsion` is their mean away from the adapter, up to tilts of 30 degrees.
+    The gratings fill a disc on mid-grey, in frames of [channels, height, width]. By default four cycles span it.
+    Responses are the reported tilt less the true one. `repulsion` is their mean away from the adapter, up to tilts
+    of 30 degrees.
     """
-    if len(frame_shape) < 2 or not len(orientations):
+    angles = as_tensor(orientations).flatten().tolist()
+    if len(frame_shape) < 2 or not angles:
         raise ValueError("Give the shape of a frame, such as (3, 224, 224), and at least one orientation.")
     size = min(frame_shape[-2:])
     disc = Grating(size, 4 / size if frequency is None else frequency, diameter=size)
 
     def frames(gratings: Iterable[Grating]) -> Tensor:
         above, left = ((extent - size) // 2 for extent in frame_shape[-2:])
-        shown = torch.full((len(gratings := list(gratings)), *frame_shape), 0.5)
+        shown = torch.full((len(gratings := list(gratings)), *frame_shape), 0.5, dtype=torch.float32)
         for frame, grating in zip(shown, gratings, strict=True):
             frame[..., above : above + size, left : left + size] = display(grating)
         return shown
@@ -67,7 +75,7 @@ def tilt_aftereffect(
             frames(replace(disc, orientation=angle + tilt, phase=90 * number) for tilt in TILTS),
             [frames(replace(disc, orientation=angle, phase=phase) for phase in _PHASES)],
         )
-        for number, angle in enumerate(orientations)
+        for number, angle in enumerate(angles)
     )
     shifts = _run(model, trials, layers, TILTS, "tilt", timing).shift_by.isel(adapter=0)
     responses = shifts.sel(tilt=slice(-45, 45)).rename("shift")
@@ -118,12 +126,13 @@ def discriminability(
     found = _run(model, trials, layers, MORPHS, "blend", timing).isel(adapter=0)
     both = xr.concat([found.adapted, found.rested], "condition").assign_coords(condition=["adapted", "rested"])
 
-    def ratio(x: xr.DataArray) -> xr.DataArray:
-        return (x.isel(condition=0, drop=True) / x.isel(condition=1, drop=True)).rename("adapted over rested distance")
+    def gain(x: xr.DataArray) -> xr.DataArray:
+        adapted, rested = (x.isel(condition=number, drop=True) for number in range(2))
+        return ratio(adapted, rested).rename("adapted over rested distance")
 
-    definitions = {"enhancement": lambda x: ratio(x).isel(blend=middle, drop=True) - 1}
+    definitions = {"enhancement": lambda x: gain(x).isel(blend=middle, drop=True) - 1}
     responses = both.transpose("layer", "trial", ...).rename("distance")
-    return Measurement("Discriminability", responses, ratio, definitions, neutral=1)
+    return Measurement("Discriminability", responses, gain, definitions, neutral=1)
 
 
 @dataclass
@@ -134,7 +143,9 @@ class _Trial:
 
 
 def _blends(first: Tensor, second: Tensor) -> Iterator[Tensor]:
-    if blank_like(first, None).shape != blank_like(second, None).shape:
+    first = checked_images(first, "first")
+    second = checked_images(second, "second").to(first)
+    if first.shape != second.shape:
         raise ValueError(f"The two sets of images differ in shape: {list(first.shape)} and {list(second.shape)}.")
     for one, other in zip(first, second, strict=True):
         yield torch.stack([one.lerp(other, float(share)) for share in MORPHS])
@@ -150,26 +161,25 @@ def _run(
     adaptation = clock.frames("adaptation", timing.get("adaptation"), 20)
     gap, duration = clock.frames("gap", timing.get("gap"), 1, 0), clock.frames("duration", timing.get("duration"), 1)
 
-    def directions(trial: _Trial, adapter: Tensor | None) -> dict[str, Tensor]:
-        images = torch.cat([trial.tests, blank, blank if adapter is None else adapter])
-        before = [len(levels) + 1 + t % (len(images) - len(levels) - 1) for t in range(adaptation)] + [
-            len(levels)
-        ] * gap
-        scripts = [before + [test] * duration for test in range(len(levels))]
-        shown = present_aligned(model, images[None], scripts, late, len(levels), reduce=None, last=True)
-        rows = {name: torch.stack([own[name].flatten() for own in shown]) for name in shown[0]}
-        return {name: x.div_(x.norm(dim=1, keepdim=True)) for name, x in rows.items()}
-
-    late: dict[str, int] = {}
     step, results = float(levels[1] - levels[0]), []
+    settled: Settled | None = None
     for trial in trials:
         blank = blank_like(trial.tests, timing.get("blank"))[:1]
-        late = late or lags(model, trial.tests[0], blank[0], layers)
-        rested = directions(trial, None)
+        if settled is None:
+            probes = torch.stack([blank.expand_as(trial.tests), trial.tests], 1)
+            settled = settle(model, probes, layers, clock.settling(timing.get("settling")), duration)
+        experiment = Experiment(model, torch.cat([blank, trial.tests, *trial.adapters])[None], settled, duration)
+        tests = range(1, 1 + len(levels))
+        scripts = [[BLANK] * (adaptation + gap) + [test] * duration for test in (BLANK, *tests)]
+        baseline, *shown = experiment.last_frames(scripts)
+        rested, first = _directions(shown, baseline), tests.stop
         for adapter in trial.adapters:
-            results += [_compare(x, rested[name], step) for name, x in directions(trial, adapter).items()]
+            before = [first + frame % len(adapter) for frame in range(adaptation)] + [BLANK] * gap
+            adapted = _directions(experiment.last_frames([before + [test] * duration for test in tests]), baseline)
+            results += [_compare(x, rested[name], step) for name, x in adapted.items()]
+            first += len(adapter)
     values = torch.stack(results).view(-1, len(trial.adapters), len(rested), 3, len(levels)).permute(3, 2, 0, 1, 4)
-    labels = {"layer": list(rested), "trial": np.arange(values.shape[2]), axis: levels}
+    labels = {**experiment.layer_labels, "trial": np.arange(values.shape[2]), axis: levels}
     arrays = {
         name: (["layer", "trial", "adapter", axis], x.numpy())
         for name, x in zip(("shift_by", "adapted", "rested"), values, strict=True)
@@ -177,12 +187,28 @@ def _run(
     return xr.Dataset(arrays, labels)
 
 
+def _directions(shown: list[Recording], baseline: Recording) -> Recording:
+    """Return each layer's responses to the tests as unit vectors, [tests, units]. They are 0 where none is evoked."""
+    found = {}
+    for name, rest in baseline.items():
+        evoked = torch.stack([own[name].flatten() for own in shown]).sub_(rest.flatten())
+        sizes = evoked.norm(dim=1, keepdim=True)
+        found[name] = evoked.div_(sizes.masked_fill(sizes <= ROUNDING * rest.norm(), torch.inf))
+    return found
+
+
 def _compare(adapted: Tensor, rested: Tensor, step: float) -> Tensor:
     shift = step * (_report(adapted, rested) - _report(rested, rested))
     places = torch.arange(len(rested))
     after, before = (places + 1).clamp_max(len(rested) - 1), (places - 1).clamp_min(0)
-    distances = [(x[after] - x[before]).norm(dim=1) / (step * (after - before)) for x in (adapted, rested)]
-    return torch.stack([shift, *(x.double() for x in distances)])
+    distances = []
+    for directions in adapted, rested:
+        is_evoked = directions.any(1)
+        shift = shift.where(is_evoked, torch.nan)
+        apart = (directions[after] - directions[before]).norm(dim=1).double()
+        apart = apart.masked_fill(apart <= _ALIKE, 0).where(is_evoked[after] & is_evoked[before], torch.nan)
+        distances.append(apart / (step * (after - before)))
+    return torch.stack([shift, *distances])
 
 
 def _report(responses: Tensor, templates: Tensor) -> Tensor:
@@ -194,4 +220,4 @@ def _report(responses: Tensor, templates: Tensor) -> Tensor:
     before, at, after = nearness.gather(1, middle + torch.tensor([-1, 0, 1])).unbind(1)
     bend = 2 * at - before - after
     offset = torch.where(bend > 0, (after - before) / (2 * bend), (after - before).sign()).clamp(-1, 1)
-    return (middle[:, 0] + offset).where(templates.square().sum() > 1e-10, torch.nan)
+    return (middle[:, 0] + offset).where(templates.norm(dim=1).max() > _ALIKE, torch.nan)

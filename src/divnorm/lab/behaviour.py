@@ -30,7 +30,9 @@ class Accuracy(NamedTuple):
 
 def answers(model: nn.Module, batch: Batch) -> Tensor:
     """The model's logits at the frames that have labels."""
-    frames = batch.frames.to(device_of(model, batch.frames.device), next(model.parameters(), batch.frames).dtype)
+    frames = batch.frames.to(device_of(model, batch.frames.device))
+    if frames.is_floating_point():
+        frames = frames.to(next(model.parameters(), frames).dtype)
     if batch.labels.dim() > 1:
         return activation(model(frames))
     return model(frames, last=True) if type(model).forward is Sequential.forward else activation(model(frames))[:, -1]
@@ -42,9 +44,16 @@ def accuracy(model: nn.Module, task: Task, seed: int = 0, sequences: int | None 
     Where every frame has a label, a sequence scores its share of correct frames, and the interval is conservative.
     """
     correct, total = 0.0, len(task.images) if sequences is None else min(sequences, len(task.images))
+    if total < 1:
+        raise ValueError(f"Accuracy needs at least one sequence, not {total}.")
     with evaluating(model):
         for batch in batches(task, seed=seed, count=total, device=device_of(model)):
             logits = answers(model, batch)
+            if logits.shape[:-1] != batch.labels.shape or logits.shape[-1] < 2:
+                raise ValueError(
+                    f"The model must give a logit for each class, but gave {list(logits.shape)} for labels of shape "
+                    f"{list(batch.labels.shape)}."
+                )
             hits = (logits.argmax(-1) == batch.labels.to(logits.device)) & ~logits.isnan().any(-1)
             correct += float(hits.cpu().double().reshape(len(hits), -1).mean(1).sum())
     return Accuracy.of(correct, total)

@@ -1,10 +1,12 @@
 """The classic grating experiments, for any model that maps images [n, height, width] to [n] or [n, units].
 
-Each protocol builds its displays, shows them, and averages over phase, as a drifting grating would. The `grating`
-sets the image's size and the unit's preferred frequency and orientation. By default it is a `Unit`'s preferred
-one, and for any other model `CENTRE`.
+Each protocol builds its displays, shows them, and averages over phase, as a drifting grating would. It subtracts the
+response to mid-grey, which the result keeps as its attribute `blank`. The `grating` sets the image's size and the
+unit's preferred frequency and orientation. By default it is a `Unit`'s preferred one, and for any other model
+`CENTRE`. `unit` is a column of the model's output. A list of them gives the result a first axis of units.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -15,11 +17,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
+from divnorm.lab.courses import ROUNDING
 from divnorm.lab.unit import Unit
 from divnorm.stimuli.gratings import Grating, display
-from divnorm.temporal import evaluating
+from divnorm.temporal import Temporal, evaluating
 
 Model = Callable[[Tensor], Any]
+Units = int | Sequence[int]
 
 PHASES = (0, 72, 144, 216, 288)
 CONTRASTS = (0, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.12, 0.25, 0.5, 1)
@@ -34,14 +39,14 @@ def size_tuning(
     *,
     diameters: Sequence[float] | None = None,
     contrasts: Sequence[float] = (1.0, 0.1),
-    unit: int = 0,
+    unit: Units = 0,
 ) -> xr.DataArray:
     """Responses by (contrast, diameter) of a disc. By default 42 diameters lead up to the image's width."""
     return measure(model, size_displays(_or_preferred(grating, model), diameters, contrasts), unit)
 
 
 def surround_orientation(
-    model: Model, centre: Grating | None = None, *, orientations: Sequence[float] = range(-90, 91, 15), unit: int = 0
+    model: Model, centre: Grating | None = None, *, orientations: Sequence[float] = range(-90, 91, 15), unit: Units = 0
 ) -> xr.DataArray:
     """Responses by the orientation of an annulus, relative to the centre, over five phases of each.
 
@@ -51,15 +56,15 @@ def surround_orientation(
     centre = _or_preferred(centre, model)
     responses = measure(model, surround_displays(centre, orientations), unit)
     alone = measure(model, _displays(lambda phase: [replace(centre, phase=phase)], phase=PHASES), unit)
-    return responses.assign_attrs(centre_alone=float(alone))
+    return responses.assign_attrs(centre_alone=alone.values if alone.ndim else float(alone))
 
 
 def contrast_response(
-    model: Model, grating: Grating | None = None, *, contrasts: Sequence[float] = CONTRASTS, unit: int = 0
+    model: Model, grating: Grating | None = None, *, contrasts: Sequence[float] = CONTRASTS, unit: Units = 0
 ) -> xr.DataArray:
     """Responses by contrast."""
     grating = _or_preferred(grating, model)
-    return size_tuning(model, grating, diameters=[grating.diameter], contrasts=contrasts, unit=unit).squeeze("diameter")
+    return measure(model, _discs(grating, [grating.diameter], contrasts), unit).squeeze("diameter")
 
 
 def cross_orientation(
@@ -68,7 +73,7 @@ def cross_orientation(
     *,
     contrasts: Sequence[float] = CONTRASTS[:-1],
     masks: Sequence[float] = (0, 0.06, 0.25, 0.5),
-    unit: int = 0,
+    unit: Units = 0,
 ) -> xr.DataArray:
     """Responses by (mask, contrast), where an orthogonal grating of the mask's contrast is added to the test."""
 
@@ -83,7 +88,17 @@ def cross_orientation(
 
 def size_displays(grating: Grating, diameters: Sequence[float] | None, contrasts: Sequence[float]) -> xr.DataArray:
     sizes = np.arange(1, 43) * grating.size / 42 if diameters is None else diameters
-    return _displays(lambda **levels: [replace(grating, **levels)], contrast=contrasts, diameter=sizes, phase=PHASES)
+    if any(grating.size < x < math.inf for x in _levels("diameter", sizes)):
+        raise ValueError(
+            f"A disc cannot be wider than the image's {grating.size} pixels. Give a larger Grating or smaller discs."
+        )
+    return _discs(grating, sizes, contrasts)
+
+
+def _discs(grating: Grating, diameters: Any, contrasts: Sequence[float]) -> xr.DataArray:
+    return _displays(
+        lambda **levels: [replace(grating, **levels)], contrast=contrasts, diameter=diameters, phase=PHASES
+    )
 
 
 def surround_displays(centre: Grating, orientations: Sequence[float]) -> xr.DataArray:
@@ -103,30 +118,62 @@ def surround_displays(centre: Grating, orientations: Sequence[float]) -> xr.Data
     return _displays(both, orientation=orientations, phase=range(len(pairs)))
 
 
-def measure(model: Model, displays: xr.DataArray, unit: int = 0) -> xr.DataArray:
-    """One unit's responses to labelled images (..., phase, y, x), averaged over phase."""
-    images, responses = torch.from_numpy(displays.values).flatten(0, -3), []
+def measure(model: Model, displays: xr.DataArray, unit: Units = 0) -> xr.DataArray:
+    """Return the responses to labelled images (..., phase, y, x), averaged over phase, less that to mid-grey."""
+    if isinstance(model, Temporal):
+        raise TypeError("This model takes sequences. To show it gratings, choose one of its units with lab.Unit.")
+    chosen = as_tensor(unit)
+    if chosen.dim() > 1 or chosen.is_floating_point() or chosen.dtype == torch.bool or not chosen.numel():
+        raise ValueError(f"unit must be the number of a column of the model's output, or a list of them, not {unit}.")
+    images, columns = as_tensor(displays.values).flatten(0, -3), chosen.flatten().tolist()
+    if isinstance(model, Unit):  # it adapts to the blank at each call, subtracts that, and makes batches of its own
+        shown, blank = _respond(model, images, columns), np.zeros(len(columns))
+    else:
+        parts = images.split(max(1, _PIXELS_AT_A_TIME // images[0].numel()))
+        shown = np.concatenate([_respond(model, part, columns) for part in parts])
+        (blank,) = _respond(model, torch.full_like(images[:1], 0.5), columns)
+    if not np.isfinite(blank).all():
+        raise ValueError("The model's response to mid-grey is not finite, so it cannot be subtracted. Make it finite.")
+
+    layout = displays.isel(y=0, x=0).expand_dims(unit=columns)
+    responses = layout.copy(data=(shown - blank).T.reshape(layout.shape)).mean("phase", skipna=False)
+    is_rounding = np.abs(responses.values.reshape(len(columns), -1)).max(1) <= ROUNDING * np.abs(shown).max(0)
+    responses = responses.where(~xr.Variable("unit", is_rounding), 0).rename("response")
+    if chosen.dim():
+        return responses.assign_attrs(blank=blank)
+    return responses.isel(unit=0, drop=True).assign_attrs(blank=float(blank[0]))
+
+
+def _respond(model: Model, images: Tensor, columns: list[int]) -> np.ndarray:
+    """Return [images, columns]."""
     with evaluating(model):
-        for part in images.split(max(1, _PIXELS_AT_A_TIME // images[0].numel())):
-            output = torch.as_tensor(model(part)).cpu().double()
-            if output.dim() not in (1, 2) or len(output) != len(part):
-                raise ValueError(
-                    f"The model must give [n] or [n, units] for n = {len(part)} images, not {list(output.shape)}."
-                )
-            responses.append(output.reshape(len(part), -1)[:, unit])
-    layout = displays.isel(y=0, x=0)
-    return (
-        layout.copy(data=torch.cat(responses).view(layout.shape).numpy()).mean("phase", skipna=False).rename("response")
-    )
+        output = as_tensor(model(images)).detach().cpu().double()
+    if output.dim() not in (1, 2) or len(output) != len(images):
+        raise ValueError(
+            f"The model must give [n] or [n, units] for n = {len(images)} images, not {list(output.shape)}."
+        )
+    output = output.reshape(len(images), -1)
+    if not all(-output.shape[1] <= column < output.shape[1] for column in columns):
+        raise ValueError(f"The model has units 0 to {output.shape[1] - 1}, not {', '.join(map(str, columns))}.")
+    return output[:, columns].numpy()
 
 
 def _or_preferred(grating: Grating | None, model: Model) -> Grating:
+    if not isinstance(grating, Grating | None):
+        raise TypeError(f"The second argument must be a Grating, not {grating!r}. Give other settings by name.")
     return grating or (model.preferred if isinstance(model, Unit) else CENTRE)
+
+
+def _levels(name: str, values: Any) -> list[float]:
+    levels: list[float] = as_tensor(values, torch.float64, "cpu").flatten().tolist()
+    if not levels:
+        raise ValueError(f"Give at least one {name}.")
+    return levels
 
 
 def _displays(gratings: Callable[..., list[Grating]], **levels: Any) -> xr.DataArray:
     """The display for every combination of the levels."""
-    levels = {name: [float(value) for value in values] for name, values in levels.items()}
+    levels = {name: _levels(name, values) for name, values in levels.items()}
     images = torch.stack(
         [display(*gratings(**dict(zip(levels, one, strict=True)))) for one in product(*levels.values())]
     )

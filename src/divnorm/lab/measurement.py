@@ -1,6 +1,6 @@
 """The result of a temporal protocol: responses, indices with intervals, and a plot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,8 @@ class Measurement:
     """Those of the indices."""
     neutral: float | None = None
     """The value of the curve without adaptation."""
+    times: Collection[str] = ()
+    """The indices that cannot be negative. Their intervals are found for the logarithm."""
 
     @cached_property
     def curve(self) -> xr.Dataset:
@@ -38,7 +40,7 @@ class Measurement:
     def indices(self) -> pd.DataFrame:
         """`value`, `low` and `high`, by index and layer."""
         tables = {
-            name: self._estimate(index).to_dataframe()[["value", "low", "high"]]
+            name: self._estimate(index, name in self.times).to_dataframe()[["value", "low", "high"]]
             for name, index in self.definitions.items()
         }
         return pd.concat(tables, names=["index"])
@@ -72,9 +74,13 @@ class Measurement:
         return figure
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{self.indices.round(3)}"
+        text = f"{self.title}\n{self.indices.round(3)}"
+        if "oscillates" in self.responses.coords and self.responses.oscillates.any():
+            layers = ", ".join(self.responses.layer.values[self.responses.oscillates.values])
+            text += f"\nThese layers oscillate in the blank, so their indices depend on its length: {layers}."
+        return text
 
-    def _estimate(self, summary: Summary) -> xr.Dataset:
+    def _estimate(self, summary: Summary, is_time: bool = False) -> xr.Dataset:
         from scipy.stats import t
 
         trials = self.responses.sizes["trial"]
@@ -84,9 +90,12 @@ class Measurement:
             margin = xr.full_like(value, np.nan, float)
             if trials > 1:
                 without = summary((trials * mean - self.responses) / (trials - 1))
+                if is_time:  # a time of 0 has an interval only if every trial agrees
+                    without = xr.where(without == value, 0, np.log(without / value)).where(np.isfinite(value))
                 margin = t.ppf(0.975, trials - 1) * np.sqrt(trials - 1) * without.std("trial", skipna=False)
-            found = {"value": value.assign_attrs(long_name=value.name), "low": value - margin, "high": value + margin}
-        return xr.Dataset(found)
+            low = value * np.exp(-margin) if is_time else value - margin
+            high = value * np.exp(margin) if is_time else value + margin
+        return xr.Dataset({"value": value.assign_attrs(long_name=value.name), "low": low, "high": high})
 
 
 def each(function: Callable[..., float], curve: xr.DataArray, axis: str) -> xr.DataArray:
@@ -96,7 +105,13 @@ def each(function: Callable[..., float], curve: xr.DataArray, axis: str) -> xr.D
 
 
 def contrast_index(larger: xr.DataArray, smaller: xr.DataArray) -> xr.DataArray:
-    return (larger - smaller) / (larger + smaller)
+    """Return the difference over the sum, which stays from -1 to 1 if one response is below the blank's."""
+    return ((larger - smaller) / (abs(larger) + abs(smaller))).where((larger > 0) | (smaller > 0))
+
+
+def ratio(response: xr.DataArray, reference: xr.DataArray) -> xr.DataArray:
+    """Return one response over another, or NaN where that one is not above the blank's."""
+    return response / reference.where(reference > 0)
 
 
 def _short(layers: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """One look for every figure. Nothing here touches pyplot or the user's own settings."""
 
+import io
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +13,16 @@ from matplotlib.figure import Figure
 GREY, BLUE, ORANGE, GREEN, PINK = "#666666", "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 PURPLE = "#56429B"
 _MOST_LABELS = 8
+
+
+class NotebookFigure(Figure):
+    """A figure that a notebook shows as a picture. A plain one is shown only once pyplot has drawn something."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        with style():
+            self.savefig(picture, format="png")
+        return picture.getvalue()
 
 
 def style() -> AbstractContextManager[Any]:
@@ -45,5 +56,5 @@ def legend(figure: Figure, axes: Axes) -> None:
 
 def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
     """A figure as wide as a report, and its axes in reading order."""
-    figure = Figure(figsize=(10, height), layout="constrained")
+    figure = NotebookFigure(figsize=(10, height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)

@@ -1,23 +1,58 @@
 """Shows a model many sequences made of a few images. Where they begin alike, that part is computed once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
 from divnorm.lab.recorder import Model, Names, Recorder
-from divnorm.lab.reductions import Reduce
-from divnorm.temporal.carry import Carry
+from divnorm.lab.reductions import Reduce, check_reduce
+from divnorm.scan import Frames
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry, map_state
+from divnorm.temporal.names import Layer
 
 Script = Sequence[int]
 """The number of the image at each frame."""
 Recording = dict[str, Tensor]
+Summarize = Callable[[str, Tensor, slice], Tensor]
+"""Gives [trials, time] for a named layer's [trials, time, ...], and is told which trials those are."""
 
 _USUAL_STRETCH = 8  # frames between two forks
-_LONGEST_LAG = 256
+
+
+class Start(NamedTuple):
+    """A blank that the model has seen for some frames before each script."""
+
+    blank: Tensor
+    frames: int = 0
+    state: Any = None
+    """What that left in a model that streams, for one sequence. Any other model is shown the blank each time."""
+
+    def before(self, sequences: Tensor) -> Tensor:
+        """Return [batch, time, ...] with the blank frames ahead of it."""
+        blanks = self.blank.expand(len(sequences), self.frames, *self.blank.shape)
+        return torch.cat([blanks, sequences], 1) if self.frames else sequences
+
+    def state_for(self, sequences: int) -> Any:
+        return self.state if sequences == 1 else map_state(lambda x: torch.cat([x] * sequences), self.state)
+
+
+class Summarizer(Recorder):
+    """Keeps one number for each frame of a layer, which may depend on the trial. No unit leaves the model's device."""
+
+    def __init__(self, model: Model, layers: Names, summarize: Summarize) -> None:
+        super().__init__(model, layers, torch.clone)
+        self.summarize = summarize
+        self.trials = slice(None)
+
+    def _keep(self, layer: Layer, memory: taps.Memory, part: str, frames: Frames) -> None:
+        super()._keep(layer, memory, part, Frames.of(self.summarize(layer.name, frames.sequence(), self.trials)))
 
 
 def present(
@@ -31,62 +66,77 @@ def present(
 ) -> list[Recording]:
     """For each script, each layer's [trials, time, ...], or with `last` its [trials, ...] at the last frame.
 
-    `images` is [trials, images, ...]: every trial plays the same scripts with images of its own.
+    `images` is [trials, images, ...]: every trial plays the same scripts with images of its own. The model starts
+    at rest, and nothing is subtracted.
     """
-    recorder = Recorder(model, layers, reduce)
-    trials, span = recorder.shape_of_chunks(images[0, 0].numel(), _USUAL_STRETCH)
+    check_reduce(reduce, by_region=False)
+    images = as_tensor(images)
+    if images.dim() < 2 or not images.numel():
+        raise ValueError(f"images must be [trials, images, ...] and not empty, but its shape is {list(images.shape)}.")
+    numbers = [list(script) for script in scripts]
+    if not all(script and all(x in range(images.shape[1]) for x in script) for script in numbers):
+        raise ValueError(f"Each script must be a list of one or more image numbers from 0 to {images.shape[1] - 1}.")
+    numbers = [[int(x) for x in script] for script in numbers]
+    return play(Recorder(model, layers, reduce), images, numbers, Start(images[0, 0]), last=last)
+
+
+def play(
+    recorder: Recorder, images: Tensor, scripts: Sequence[Script], start: Start, *, last: bool = False
+) -> list[Recording]:
+    """Do as `present` does, from any start."""
+    stretch = _USUAL_STRETCH + (0 if recorder.streams else start.frames)
+    count, span = recorder.shape_of_chunks(images[0, 0].numel(), stretch)
+    parts = []
     with recorder.running():
-        parts = [_play_all(recorder, some, scripts, max(span // trials, 20), last) for some in images.split(trials)]
+        for first in range(0, len(images), count):
+            trials = slice(first, first + count)
+            if isinstance(recorder, Summarizer):
+                recorder.trials = trials
+            show = partial(_show, recorder, images[trials], start)
+            if recorder.streams:
+                state = start.state_for(len(images[trials]))
+                parts.append(_play_forks(show, scripts, state, max(span // count, 20), last))
+            else:
+                parts.append([_finished([show(script, Carry(wanted=False))], last) for script in scripts])
     return [{name: _joined([x[name] for x in own], 0) for name in own[0]} for own in zip(*parts, strict=True)]
 
 
-def lags(model: Model, image: Tensor, blank: Tensor, layers: Names) -> dict[str, int]:
-    """The frames until each layer tells an image from a blank, or 0 if it never does."""
-    found: dict[str, int | None] = {}
-    for frames in 1, 8, _LONGEST_LAG:
-        shown, rested = present(model, torch.stack([image, blank])[None], [[0] * frames, [1] * frames], layers)
-        differ = {name: (x[0] != rested[name][0]).nonzero() for name, x in shown.items()}
-        found = {name: int(x[0]) if len(x) else None for name, x in differ.items()}
-        if None not in found.values():
-            break
-    return {name: lag or 0 for name, lag in found.items()}
+def _show(recorder: Recorder, images: Tensor, start: Start, script: Script, carry: Carry) -> Recording:
+    chunk = images[:, list(script)]
+    if recorder.streams or not start.frames:
+        return recorder.play(chunk, carry)
+    with taps.lead_in(start.frames):
+        played = recorder.play(start.before(chunk), carry)
+    return {name: x[:, start.frames :] for name, x in played.items()}
 
 
-def present_aligned(
-    model: Model, images: Tensor, scripts: Sequence[Script], late: dict[str, int], blank: int, **options: Any
+def _play_forks(
+    show: Callable[[Script, Carry], Recording], scripts: Sequence[Script], state: Any, span: int, last: bool
 ) -> list[Recording]:
-    """As `present`, with each layer's recording moved back by its `lags`. The image `blank` fills that time."""
-    results: list[Recording] = [dict.fromkeys(late, images) for _ in scripts]
-    for lag in set(late.values()):
-        longer, layers = [[*x, *[blank] * lag] for x in scripts], [name for name in late if late[name] == lag]
-        for result, shown in zip(results, present(model, images, longer, layers, **options), strict=True):
-            result |= {name: x if options.get("last") else x[:, lag:] for name, x in shown.items()}
-    return results
-
-
-def _play_all(recorder: Recorder, images: Tensor, scripts: Sequence[Script], span: int, last: bool) -> list[Recording]:
     results: dict[int, Recording] = {}
     numbers = list(range(len(scripts)))
-    groups = _forks(scripts, numbers, 0) if recorder.streams else [[number] for number in numbers]
-    pending: list[tuple[list[int], int, object, list[Recording]]] = [(group, 0, None, []) for group in groups]
+    pending: list[tuple[list[int], int, object, list[Recording]]] = [
+        (group, 0, state, []) for group in _forks(scripts, numbers, 0)
+    ]
     while pending:
         group, start, state, past = pending.pop()
-        frames = zip(*(scripts[number][start:] for number in group), strict=False)
+        frames = zip(*(scripts[number][start : start + span] for number in group), strict=False)
         shared = [own[0] for own in takewhile(lambda own: len(set(own)) == 1, frames)]
-        shared = shared[:span] if recorder.streams else shared
         end = start + len(shared)
         unfinished = [number for number in group if len(scripts[number]) > end]
         carry = Carry(state, wanted=bool(unfinished))
-        played = recorder.play(images[:, shared], carry)
+        past = [*past, show(shared, carry)]
         for number in set(group) - set(unfinished):
-            results[number] = {
-                name: x[:, -1].clone() if last else _joined([*(earlier[name] for earlier in past), x], 1)
-                for name, x in played.items()
-            }
-        pending += [
-            (fork, end, carry.state, [] if last else [*past, played]) for fork in _forks(scripts, unfinished, end)
-        ]
+            results[number] = _finished(past, last)
+        pending += [(fork, end, carry.state, [] if last else past) for fork in _forks(scripts, unfinished, end)]
     return [results[number] for number in numbers]
+
+
+def _finished(pieces: list[Recording], last: bool) -> Recording:
+    return {
+        name: x[:, -1].clone() if last else _joined([piece[name] for piece in pieces], 1)
+        for name, x in pieces[-1].items()
+    }
 
 
 def _forks(scripts: Sequence[Script], numbers: list[int], frame: int) -> list[list[int]]:

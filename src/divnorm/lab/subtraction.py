@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from divnorm.devices import device_of
+from divnorm.lab.experiment import checked_images
 from divnorm.temporal import evaluating
 
 
@@ -15,9 +16,12 @@ def subtraction_weight(layers: nn.Module, frames: Tensor) -> float:
     adds at the first, over the units that respond to the test both times. A weight of 1 cancels the adapter.
     It is NaN if there are no such units.
     """
+    frames = checked_images(frames, "frames")
+    if frames.dim() < 2 or frames.shape[1] != 3:
+        raise ValueError(f"frames must be [batch, 3, ...], for adapter, blank and test, not {list(frames.shape)}.")
     frames = frames.to(device_of(layers, frames.device))
     with evaluating(layers):
-        adapted, rested = (layers(x).cpu().double() for x in (frames, frames[:, [1, 1, 2]]))
+        adapted, rested = (layers(frames[:, order]).cpu().double() for order in ([0, 1, 2], [1, 1, 2]))
     return weight_between(adapted[:, 0] - rested[:, 0], adapted[:, 2], rested[:, 2])
 
 

@@ -1,11 +1,14 @@
 """The classic experiments on adaptation, for any model that takes [batch, time, ...].
 
-`images` is [n, ...], ready for the model, and each gives one trial. A response is the mean magnitude of a layer's
-units. `layers` is as for `record`. `blank` is a number, a colour or a frame: by default mid-grey (0.5) among
-pictures, and 0 among vectors. Times are in frames, or in milliseconds if `frame_ms` is given. A layer that answers
-some frames late is read that much later, and its responses carry that `lag`.
+`images` is [n, ...], in floating point and ready for the model, and each gives one trial. `layers` is as for `record`.
+`blank` is a number, a colour or a frame: by default mid-grey (0.5) among pictures, and 0 among vectors. The model first
+sees the blank until it is steady, or for the time `settling`. A response is the mean of a layer's units less that in
+the blank alone, where units that the image suppresses count with the opposite sign. Times are in frames, or in
+milliseconds if `frame_ms` is given. A layer that answers some frames late is read that much later, and its responses
+carry that `lag`. An index that the responses do not determine is NaN.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -15,14 +18,15 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.lab.courses import recovery_time
-from divnorm.lab.fields import broadcasts_to
-from divnorm.lab.measurement import Measurement, contrast_index, each
-from divnorm.lab.presentation import Script, lags, present_aligned
+from divnorm.lab.experiment import Blank, Experiment, blank_like, checked_images
+from divnorm.lab.measurement import Measurement, contrast_index, each, ratio
+from divnorm.lab.presentation import Script
 from divnorm.lab.recorder import Model, Names
 from divnorm.lab.timing import Clock
 
-Blank = Tensor | float | None
 _BLANK, _IMAGE, _OTHER = range(3)
+_TAILS = (4, 16, 64, 256, 1024)
+_UNFINISHED = 0.01  # of a total response: what another tail may still add
 
 
 def duration(
@@ -33,46 +37,61 @@ def duration(
     durations: Sequence[float] | None = None,
     tail: float | None = None,
     blank: Blank = None,
+    settling: float | None = None,
     frame_ms: float | None = None,
 ) -> Measurement:
-    """An image for each of several `durations` (1 to 32 frames), and then blanks for at least `tail` (4 frames).
+    """An image for each of several `durations` (1 to 32 frames), and then blanks for a `tail`.
 
-    Responses are by duration and time. Duration 0 is the blank alone. The indices:
+    By default the tail lasts until the response has ended, from 4 to 1,024 frames. Responses are by duration and
+    time. Duration 0 is the blank alone. The indices:
     `summation_exponent` is the slope of the total response against duration, both in logarithms: 1 if they are
     proportional. `sustained_ratio` is the longest image's last response over its peak, which is at `time_to_peak`.
+    That time is NaN if the response is still rising.
     """
     clock = Clock(frame_ms)
-    lengths, after = clock.series("durations", durations, (1, 2, 4, 8, 16, 32)), clock.frames("tail", tail, 4, 0)
-    total = lengths[-1] + after
-    scripts = [[_IMAGE] * length + [_BLANK] * after for length in lengths]
-    shown = _shown(model, _trials(images, blank), [[_BLANK] * total, *scripts], layers, "duration")
-    responses = shown.assign_coords(
-        duration=clock.axis("duration", [0, *lengths]), time=clock.axis("time", range(total))
-    )
+    lengths = clock.series("durations", durations, (1, 2, 4, 8, 16, 32))
+    tails = _TAILS if tail is None else [clock.frames("tail", tail, 0, 0)]
+    experiment = Experiment.prepare(model, _trials(images, blank), layers, lengths[-1], clock.settling(settling))
+
+    def totals(x: xr.DataArray) -> xr.DataArray:
+        """After the image, only what exceeds the blank's response counts."""
+        parts = x.where(x.time < x.duration, x.clip(min=0).fillna(0))
+        return parts.sum("time", skipna=False).isel(duration=slice(1, None))
+
+    for after in tails:
+        total = lengths[-1] + after
+        scripts = [[_BLANK] * total, *([_IMAGE] * length + [_BLANK] * after for length in lengths)]
+        responses = _shown(experiment, scripts, "duration").assign_coords(
+            duration=clock.axis("duration", [0, *lengths]), time=clock.axis("time", range(total))
+        )
+        mean = responses.mean("trial", skipna=False)
+        ends = mean.isel(duration=slice(1, None), time=xr.Variable("duration", np.add(lengths, after - 1)), drop=True)
+        lingers = (after * ends > _UNFINISHED * abs(totals(mean))).any("duration") & (tail is None)
+        if not (lingers & ~responses.oscillates).any():
+            break
 
     def held(x: xr.DataArray) -> xr.DataArray:
         return x.isel(duration=-1, time=slice(lengths[-1]), drop=True)
 
-    def exponent(x: xr.DataArray) -> xr.DataArray:
-        # After the image, only what exceeds the blank's own response counts.
-        lingering = (x - x.isel(duration=0, drop=True)).clip(min=0).fillna(0)
-        totals = x.where(x.time < x.duration, lingering).sum("time", skipna=False).isel(duration=slice(1, None))
-        centred = np.log(totals.duration) - np.log(totals.duration).mean()
-        return (centred * np.log(totals)).sum("duration", skipna=False) / (centred**2).sum()
+    def over_peak(x: xr.DataArray) -> xr.DataArray:
+        return ratio(held(x), held(x).max("time", skipna=False)).rename("response over its peak")
 
-    return Measurement(
-        "Stimulus duration",
-        responses,
-        lambda x: (held(x) / held(x).max("time")).rename("response over its peak"),
-        {
-            "summation_exponent": exponent,
-            "sustained_ratio": lambda x: held(x).isel(time=-1, drop=True) / held(x).max("time"),
-            "time_to_peak": lambda x: each(
-                lambda times, y: times[np.argmax(y >= (1 - 1e-6) * y.max())], held(x), "time"
-            ),
-        },
-        neutral=1,
-    )
+    def exponent(x: xr.DataArray) -> xr.DataArray:
+        sums = totals(x).where(~lingers)
+        centred = np.log(sums.duration) - np.log(sums.duration).mean()
+        return (centred * np.log(sums.where(sums > 0))).sum("duration", skipna=False) / (centred**2).sum()
+
+    definitions = {
+        "summation_exponent": exponent,
+        "sustained_ratio": lambda x: over_peak(x).isel(time=-1, drop=True),
+        "time_to_peak": lambda x: each(_time_to_peak, over_peak(x), "time"),
+    }
+    return Measurement("Stimulus duration", responses, over_peak, definitions, neutral=1, times=["time_to_peak"])
+
+
+def _time_to_peak(times: np.ndarray, over_peak: np.ndarray) -> float:
+    (peaks,) = np.nonzero(over_peak[:-1] >= 1 - 1e-5)
+    return float(times[peaks[0]]) if len(peaks) else math.nan
 
 
 def repetition(
@@ -84,34 +103,37 @@ def repetition(
     gaps: Sequence[float] | None = None,
     subtract_first: bool = False,
     blank: Blank = None,
+    settling: float | None = None,
     frame_ms: float | None = None,
 ) -> Measurement:
     """An image twice, for `duration` (8 frames) each, with `gaps` (1 to 64 frames) between.
 
     Responses are to the second showing: when `repeated`, and when `rested` by blanks alone. `suppression` is 1 less
-    their ratio at the shortest gap. `recovery_time` is the gap at which the effect has fallen to 1/e of its largest,
-    and is infinite if no gap is long enough.
+    their ratio at the shortest gap. `recovery_time` is the time in which the effect falls from its largest to 1/e of
+    that. For an exponential recovery it is the time constant, at any gaps. For another it is infinite if no gap is
+    long enough.
 
     `subtract_first` takes away what the first showing alone leaves at that time, as is usual for slow signals. In a
     deep network, that would count its afterimage as suppression.
     """
     clock = Clock(frame_ms)
     length, pauses = clock.frames("duration", duration, 8), clock.series("gaps", gaps, (1, 2, 4, 8, 16, 32, 64), 0)
-    cases = product((_IMAGE, _BLANK)[: 1 + subtract_first], (_IMAGE, _BLANK), pauses)
-    scripts = [[first] * length + [_BLANK] * gap + [second] * length for second, first, gap in cases]
-    shown = _shown(model, _trials(images, blank), scripts, layers, "gap", last=length)
-    both, second, *without = (shown.isel(gap=slice(x, x + len(pauses))) for x in range(0, len(scripts), len(pauses)))
-    conditions = {"repeated": both - (without[0] - without[1]).clip(min=0) if without else both, "rested": second}
+    experiment = Experiment.prepare(model, _trials(images, blank), layers, length, clock.settling(settling))
+    cases = [(_IMAGE, _IMAGE), (_BLANK, _IMAGE), *([(_IMAGE, _BLANK)] if subtract_first else [])]
+    scripts = [[first] * length + [_BLANK] * gap + [second] * length for (first, second), gap in product(cases, pauses)]
+    shown = _shown(experiment, scripts, "gap", last=length)
+    both, second, *first = (shown.isel(gap=slice(x, x + len(pauses))) for x in range(0, len(scripts), len(pauses)))
+    conditions = {"repeated": both - first[0] if first else both, "rested": second}
     responses = _by_condition(conditions).mean("time", skipna=False).assign_coords(gap=clock.axis("gap", pauses))
 
-    def ratio(x: xr.DataArray) -> xr.DataArray:
-        return (_of(x, "repeated") / _of(x, "rested")).rename("repeated over rested response")
+    def curve(x: xr.DataArray) -> xr.DataArray:
+        return ratio(_of(x, "repeated"), _of(x, "rested")).rename("repeated over rested response")
 
     definitions = {
-        "suppression": lambda x: 1 - ratio(x).isel(gap=0, drop=True),
-        "recovery_time": lambda x: each(recovery_time, ratio(x), "gap"),
+        "suppression": lambda x: 1 - curve(x).isel(gap=0, drop=True),
+        "recovery_time": lambda x: each(recovery_time, curve(x), "gap"),
     }
-    return Measurement("Repetition and recovery", responses, ratio, definitions, neutral=1)
+    return Measurement("Repetition and recovery", responses, curve, definitions, neutral=1, times=["recovery_time"])
 
 
 def alternation(
@@ -122,6 +144,7 @@ def alternation(
     duration: float | None = None,
     gap: float | None = None,
     blank: Blank = None,
+    settling: float | None = None,
     frame_ms: float | None = None,
 ) -> Measurement:
     """An image for `duration` (8 frames), a `gap` (4 frames) after itself or after the next of the `images`.
@@ -132,7 +155,8 @@ def alternation(
     clock = Clock(frame_ms)
     length, pause = clock.frames("duration", duration, 8), clock.frames("gap", gap, 4, 0)
     scripts = [[first] * length + [_BLANK] * pause + [_IMAGE] * length for first in (_IMAGE, _OTHER)]
-    shown = _shown(model, _trials(images, blank, 2), scripts, layers, "condition", last=length)
+    experiment = Experiment.prepare(model, _trials(images, blank, 2), layers, length, clock.settling(settling))
+    shown = _shown(experiment, scripts, "condition", last=length)
     responses = shown.assign_coords(condition=["repeated", "alternated"], time=clock.axis("time", range(length)))
 
     def index(x: xr.DataArray) -> xr.DataArray:
@@ -141,7 +165,7 @@ def alternation(
     return Measurement(
         "Repetition against alternation",
         responses,
-        lambda x: (_of(x, "repeated") / _of(x, "alternated")).rename("repeated over alternated response"),
+        lambda x: ratio(_of(x, "repeated"), _of(x, "alternated")).rename("repeated over alternated response"),
         {"repetition_index": index},
         neutral=1,
     )
@@ -157,6 +181,7 @@ def oddball(
     duration: float | None = None,
     gap: float | None = None,
     blank: Blank = None,
+    settling: float | None = None,
     frame_ms: float | None = None,
     seed: int = 0,
 ) -> Measurement:
@@ -170,8 +195,9 @@ def oddball(
     clock, rng = Clock(frame_ms), np.random.default_rng(seed)
     length, pause = clock.frames("duration", duration, 2), clock.frames("gap", gap, 1, 0)
     rarity = max(min(len(images), 8), 3) if rarity is None else rarity
-    if rarity < 3 or deviants < 1:
-        raise ValueError(f"rarity must be at least 3 and deviants at least 1, not {rarity} and {deviants}.")
+    if rarity < 3 or deviants < 1 or rarity % 1 or deviants % 1:
+        raise ValueError(f"rarity and deviants must be whole numbers from 3 and from 1, not {rarity} and {deviants}.")
+    rarity, deviants = int(rarity), int(deviants)
     blocks = np.arange(deviants + 1)
     places = rng.integers(2, rarity, size=len(blocks))  # so that two standards come before each
     among_equals = np.concatenate([np.insert(_OTHER + rng.permutation(rarity - 1), at, _IMAGE) for at in places])
@@ -181,13 +207,14 @@ def oddball(
 
     runs = {"standard": as_standard, "control": among_equals, "deviant": as_deviant}
     scripts = [[int(x) for image in run for x in [image] * length + [_BLANK] * pause] for run in runs.values()]
-    shown = _shown(model, _trials(images, blank, rarity), scripts, layers, "condition")
+    experiment = Experiment.prepare(model, _trials(images, blank, rarity), layers, length, clock.settling(settling))
+    shown = _shown(experiment, scripts, "condition")
     frames = (moments[1:, None] * (length + pause) + np.arange(length)).ravel()
     responses = shown.isel(time=frames).mean("time", skipna=False).assign_coords(condition=list(runs))
     return Measurement(
         "Oddball",
         responses,
-        lambda x: (x / _of(x, "control")).rename("response over the control's"),
+        lambda x: ratio(x, _of(x, "control")).rename("response over the control's"),
         {
             "ssa_index": lambda x: contrast_index(_of(x, "deviant"), _of(x, "standard")),
             "repetition_suppression": lambda x: contrast_index(_of(x, "control"), _of(x, "standard")),
@@ -197,37 +224,23 @@ def oddball(
     )
 
 
-def blank_like(images: Tensor, blank: Blank) -> Tensor:
-    """A blank for each of the images."""
-    if not isinstance(images, Tensor) or not images.is_floating_point() or images.dim() < 1 or not len(images):
-        raise ValueError("images must be a floating-point tensor of shape [n, ...], with n at least 1.")
-    level = (0.5 if images.dim() > 2 else 0.0) if blank is None else blank
-    frame = torch.as_tensor(level).to(images)
-    frame = frame[:, None, None] if frame.dim() == 1 and images.dim() == 4 else frame  # a colour
-    if not broadcasts_to(frame, images.shape[1:]):
-        raise ValueError(f"blank must be a number, a colour or a frame of shape {list(images.shape[1:])}.")
-    return frame.expand_as(images)
-
-
 def _trials(images: Tensor, blank: Blank, needed: int = 1) -> Tensor:
     """For each image: the blank, the image, and those that follow it."""
+    images = checked_images(images)
     blanks = blank_like(images, blank)
     if len(images) < needed:
         raise ValueError(f"This protocol needs at least {needed} different images, and got {len(images)}.")
     return torch.stack([blanks, *(images.roll(-shift, 0) for shift in range(needed))], 1)
 
 
-def _shown(
-    model: Model, images: Tensor, scripts: Sequence[Script], layers: Names, axis: str, last: int = 0
-) -> xr.DataArray:
+def _shown(experiment: Experiment, scripts: Sequence[Script], axis: str, last: int = 0) -> xr.DataArray:
     """By (layer, trial, script, time), in each script's `last` frames or in all. NaN follows a script's end."""
-    late = lags(model, images[0, _IMAGE], images[0, _BLANK], layers)
-    shown = present_aligned(model, images, scripts, late, _BLANK)
-    values = np.full((len(shown[0]), len(images), len(scripts), last or max(map(len, scripts))), np.nan)
+    shown, trials = experiment.responses(scripts), len(experiment.images)
+    values = np.full((len(shown[0]), trials, len(scripts), last or max(map(len, scripts))), np.nan)
     for number, recording in enumerate(shown):
         courses = torch.stack(list(recording.values()))[..., -last:]
         values[:, :, number, : courses.shape[-1]] = courses.numpy()
-    labels = {"layer": list(shown[0]), "trial": np.arange(len(images)), "lag": ("layer", list(late.values()))}
+    labels = {**experiment.layer_labels, "trial": np.arange(trials)}
     return xr.DataArray(values, labels, ["layer", "trial", axis, "time"], "response")
 
 

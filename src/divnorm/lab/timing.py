@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from divnorm.arrays import as_tensor
+
 MOST_FRAMES = 100_000
 
 
@@ -24,7 +26,7 @@ class Clock:
         """Milliseconds are rounded to the nearest frame."""
         if time is None:
             return default
-        exact = time / (self.frame_ms or 1)
+        exact = float(time) / (self.frame_ms or 1)
         if self.frame_ms is None and math.isfinite(exact) and exact % 1:
             raise ValueError(
                 f"{name} is {time}, which is not a whole number of frames. For milliseconds, give frame_ms."
@@ -35,10 +37,14 @@ class Clock:
             )
         return math.floor(exact + 0.5)
 
+    def settling(self, time: float | None) -> int | None:
+        """Return the frames of blank to start with, or None to show it until the model is steady."""
+        return None if time is None else self.frames("settling", time, 0, 0)
+
     def series(self, name: str, times: Sequence[float] | None, default: Sequence[int], fewest: int = 1) -> list[int]:
         if times is None:
             return list(default)
-        counts = sorted(self.frames(name, time, 0, fewest) for time in np.atleast_1d(times))
+        counts = sorted(self.frames(name, time, 0, fewest) for time in as_tensor(times).flatten().tolist())
         if not counts or len(set(counts)) < len(counts):
             raise ValueError(f"{name} must be times that differ by at least a frame, not {times}.")
         return counts

@@ -18,8 +18,8 @@ from divnorm.store.models import SHIPPED, load
 from divnorm.temporal import Temporal
 
 CAPTION = (
-    "Mean magnitudes over each layer's units, for images from the task. Middle: the layer's input is held steady, "
-    "so what changes is its own doing. Right: the held image again, after blank frames."
+    "Each layer's mean response to images from the task, less that to the blank. Middle: the layer's input is held "
+    "steady, so what changes is its own doing. Right: the held image again, after blank frames."
 )
 
 

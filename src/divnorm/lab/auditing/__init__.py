@@ -5,9 +5,11 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor, nn
 
+from divnorm.errors import ConvergenceError
 from divnorm.lab.auditing import choice, dynamics
 from divnorm.lab.auditing.dynamics import Subtraction
 from divnorm.lab.auditing.findings import Audit, Course, Finding, cancels, changes
+from divnorm.lab.experiment import Experiment, checked_images
 from divnorm.lab.interventions import freeze
 from divnorm.lab.presentation import present
 from divnorm.lab.recorder import Names
@@ -43,12 +45,13 @@ def audit(
     model = uncompiled(model)
     chosen = _usual_layers(model) if layers is None else [layer.name for layer in find(model, layers)]
     batch = next(batches(task, min(sequences, _FOR_LAYERS), seed))
-    tests = batch.frames[:, -1]
-    images = dynamics.probe_images(tests, choice.blanks_for(task, tests))
+    tests = checked_images(batch.frames[:, -1], "The task's frames")
+    images = dynamics.probe_images(tests, choice.blanks_for(task, tests).mean(0).expand_as(tests))
 
-    held, ratios = dynamics.recovery(model, images, chosen)
+    experiment, unsettled = _adapted(model, images, chosen)
+    held, ratios = dynamics.recovery(experiment)
     names = list(held)
-    exactness = dynamics.exactness(model, images, names)
+    exactness = dynamics.exactness(experiment)
     output = present(model, images[:1], [[dynamics.TEST]], OUTPUT, None, last=True)[0][OUTPUT]
     classifies = output.dim() == 2 and tests.dim() > 1 and output.shape[1] > max(task.images.labels.max(), 1)
     contest, swapped = (
@@ -63,31 +66,44 @@ def audit(
             exactness[name],
             contest,
             swapped.get(name),
-            *_own(model, images, name, held[name]),
+            *_own(model, experiment, name, held[name]),
         )
         for name in names
     }
+    if unsettled and not any(finding.verdict == "diverges" for finding in findings.values()):
+        raise ConvergenceError(
+            "This network never becomes steady in the blank, although none of these layers diverges by itself. "
+            "Audit the layers before them."
+        ) from unsettled
     return Audit(findings, choice.behaviour(model, task, baseline, sequences, seed) if classifies else None)
 
 
-def _own(model: nn.Module, images: Tensor, name: str, course: Course) -> tuple[Course, bool, Subtraction, int]:
+def _adapted(model: nn.Module, images: Tensor, layers: list[str]) -> tuple[Experiment, ConvergenceError | None]:
+    """A model that diverges in the blank is probed from rest, so that the audit can tell where it does."""
+    try:
+        return Experiment.prepare(model, images, layers, dynamics.HELD), None
+    except ConvergenceError as error:
+        return Experiment.prepare(model, images, layers, dynamics.HELD, settling=0), error
+
+
+def _own(model: nn.Module, whole: Experiment, name: str, course: Course) -> tuple[Course, bool, Subtraction, int]:
     """A layer's response to a steady input, whether that diverges, and its subtraction with the gap for it."""
     (layer,), diverges = find(model, name), False
+    experiment = Experiment(model, whole.images, whole.settled._replace(lags={name: whole.settled.lags[name]}), 1)
     if has_state(layer.module):
         # Alone, it cannot be credited with what comes before it, whatever that is.
-        images = images if layer.module is model else dynamics.isolated(model, images, layer)
-        model, name = layer.module, OUTPUT
-        own = dynamics.held_course(model, images, [name])[name]
-        diverges = not own[-1] <= own[-2] and dynamics.grows_for_ever(model, images)
+        experiment = experiment if layer.module is model else dynamics.isolated(experiment, layer)
+        (own,) = dynamics.held_course(experiment).values()
+        diverges = not own[-1] <= own[-2] and dynamics.grows_for_ever(layer.module, experiment.images)
     elif layer.module is model:
         own = course
     elif inside := mechanisms_in(model, [layer]):
         others = [x.name for x in mechanisms_in(model) if x not in inside]
         with freeze(model, others) if others else nullcontext():
-            own = dynamics.held_course(model, images, [name])[name]
+            own = dynamics.held_course(_adapted(model, whole.images, [name])[0])[name]
     else:  # it gets each frame alone, so it has no memory
         own = np.full_like(course, course[0])
-    weights = dynamics.subtractions(model, images, [name])[name]
+    (weights,) = dynamics.subtractions(experiment).values()
     cancelling = [gap for gap, found in weights.items() if changes(own) and cancels(found)] or dynamics.SHORT_GAPS[:1]
     gap = min(cancelling, key=lambda gap: abs(weights[gap].weight - 1))
     return own, diverges, weights[gap], gap

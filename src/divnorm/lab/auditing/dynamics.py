@@ -1,7 +1,6 @@
-"""The audit's probes of how layers respond over time. They show images from the task, and blanks."""
+"""The audit's probes of how layers respond over time. They show the task's images after a long blank."""
 
 import math
-from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -10,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from divnorm.lab.presentation import lags, present
+from divnorm.lab.experiment import Experiment
+from divnorm.lab.presentation import play, present
 from divnorm.lab.recorder import Recorder
+from divnorm.lab.settling import settle
 from divnorm.lab.subtraction import divisiveness, weight_between
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry
@@ -27,7 +28,7 @@ Curves = dict[str, NDArray[np.float64]]
 
 class Recovery(NamedTuple):
     held: Curves
-    """The mean magnitude at each frame of a held image."""
+    """The response at each frame of a held image."""
     ratios: Curves
     """At each of the `GAPS` after that, the response to the image over what it is after blanks alone."""
 
@@ -45,49 +46,51 @@ def probe_images(tests: Tensor, blanks: Tensor) -> Tensor:
     return torch.stack([blanks, tests, shifted, tests.roll(1, 0), blanks.lerp(tests, 0.1)], 1)
 
 
-def isolated(model: nn.Module, images: Tensor, layer: Layer) -> Tensor:
-    """Probe images for a mechanism alone, from what it gets when the test image first reaches it. Its blank is 0."""
-    drives = []
+def isolated(experiment: Experiment, layer: Layer) -> Experiment:
+    """Probe a mechanism alone, with what it gets when the test image first reaches it. Its blank is 0."""
+    start, lag = experiment.settled.start, experiment.settled.lags[layer.name]
+    recorder, drives = Recorder(experiment.model, layer.name, "mean"), []
 
     def keep(respond: taps.Respond, _: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
-        drives.append(drive[:, -1].clone())
+        latest[:] = [drive[:, -1].clone()]
         return respond(drive, carry)
 
-    frames = 1 + lags(model, images[0, TEST], images[0, BLANK], layer.name)[layer.name]
-    recorder = Recorder(model, layer.name, "mean")
-    with taps.attached([taps.Tap(layer.module, layer.call, around=keep)]), recorder.running():
-        recorder.play(images[:, [TEST] * frames], Carry(wanted=False))
-    return probe_images(drives[-1], torch.zeros_like(drives[-1]))
+    latest: list[Tensor] = []
+    with taps.attached([taps.Tap(layer.module, layer.call, around=keep)]):
+        for images in experiment.images.split(1):
+            play(recorder, images, [[TEST] * (1 + lag)], start)
+            drives += latest
+    tests = torch.cat(drives)
+    images = probe_images(tests, torch.zeros_like(tests))
+    return Experiment(layer.module, images, settle(layer.module, images, OUTPUT, 0), HELD)
 
 
 def grows_for_ever(mechanism: nn.Module, images: Tensor) -> bool:
     """Whether its response to a held input is still growing as fast as time, or faster, after 1,000 frames."""
     course = _mean(present(mechanism, images[:1], [[TEST] * 1000], OUTPUT)[0][OUTPUT])
-    return not course[-1] <= 1.9 * course[:500].max()
+    return not (np.isfinite(course).all() and course[-1] <= 1.9 * course[:500].max())
 
 
-def held_course(model: nn.Module, images: Tensor, layers: Sequence[str]) -> Curves:
-    return {name: _mean(x) for name, x in present(model, images, [[TEST] * HELD], layers)[0].items()}
+def held_course(experiment: Experiment) -> Curves:
+    return {name: _mean(x) for name, x in experiment.responses([[TEST] * HELD])[0].items()}
 
 
-def recovery(model: nn.Module, images: Tensor, layers: Sequence[str]) -> Recovery:
-    """The test lasts two frames, since some mechanisms answer a frame late."""
-    scripts = [[first] * HELD + [BLANK] * gap + [TEST] * 2 for first in (TEST, BLANK) for gap in GAPS]
-    shown = present(model, images, scripts, layers)
+def recovery(experiment: Experiment) -> Recovery:
+    scripts = [[first] * HELD + [BLANK] * gap + [TEST] for first in (TEST, BLANK) for gap in GAPS]
+    shown = experiment.responses(scripts)
     held, ratios = {}, {}
     for name in shown[0]:
         held[name] = _mean(shown[0][name])[:HELD]
-        frame = -2 if held[name][0] > 0 else -1
-        adapted, rested = np.reshape([_mean(own[name])[frame] for own in shown], (2, -1))
+        adapted, rested = np.reshape([_mean(own[name])[-1] for own in shown], (2, -1))
         ratios[name] = np.divide(adapted, rested, out=np.full_like(rested, math.nan), where=rested > 0)
     return Recovery(held, ratios)
 
 
-def subtractions(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dict[str, dict[int, Subtraction]]:
+def subtractions(experiment: Experiment) -> dict[str, dict[int, Subtraction]]:
     """By the blank frames between adapter and test. The adapter is faint, so that it silences few units."""
     cases = product(SHORT_GAPS, (FAINT, BLANK), (TEST, UNRELATED))
     scripts = [[FAINT], [BLANK], *([first, *[BLANK] * gap, test] for gap, first, test in cases)]
-    adapter, blank, *tests = present(model, images, scripts, layers, None, last=True)
+    adapter, blank, *tests = experiment.last_frames(scripts)
     found = {}
     for name in adapter:
         added, by_gap = adapter[name] - blank[name], torch.stack([x[name] for x in tests]).unflatten(0, (-1, 2, 2))
@@ -98,15 +101,15 @@ def subtractions(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dic
     return found
 
 
-def exactness(model: nn.Module, images: Tensor, layers: Sequence[str]) -> dict[str, float]:
+def exactness(experiment: Experiment) -> dict[str, float]:
     """The share of an adapter's effect on its own image, beyond that on others, which a one-pixel shift undoes."""
     cases = list(product(SHORT_GAPS, (TEST, SHIFTED, UNRELATED)))
-    shown = present(model, images, [[first, *[BLANK] * gap, TEST] for gap, first in cases], layers, last=True)
+    shown = experiment.responses([[first, *[BLANK] * gap, TEST] for gap, first in cases])
     found = {}
     for name in shown[0]:
-        by_gap = np.reshape([_mean(own[name]) for own in shown], (len(SHORT_GAPS), 3))
+        by_gap = np.reshape([_mean(own[name])[-1] for own in shown], (len(SHORT_GAPS), 3))
         exact, shifted, unrelated = max(by_gap, key=lambda own: abs(own[2] - own[0]))
-        is_specific = abs(unrelated - exact) > 1e-3 * unrelated
+        is_specific = abs(unrelated - exact) > 1e-3 * abs(unrelated)
         found[name] = float(np.clip((shifted - exact) / (unrelated - exact), 0, 1)) if is_specific else 0.0
     return found
 

@@ -27,7 +27,7 @@ _PREFERENCE = 0.1
 
 
 def changes(course: Course) -> bool:
-    return bool(np.ptp(course) > NOTABLE * course.max())
+    return bool(np.ptp(course) > NOTABLE * np.abs(course).max())
 
 
 def cancels(found: Subtraction) -> bool:
@@ -36,7 +36,7 @@ def cancels(found: Subtraction) -> bool:
 
 @dataclass(frozen=True)
 class Finding:
-    """What one layer does. Responses are mean magnitudes over its units."""
+    """What one layer does. Responses are means over its units less the blank's, as in the temporal protocols."""
 
     layer: str
     course: Course
@@ -86,7 +86,7 @@ class Finding:
     def verdict(self) -> Verdict:
         if self.grows_for_ever or not np.isfinite(self.course).all():
             return "diverges"
-        if not self.course.max() > 0:
+        if not self.course.any():
             return "silent"
         if not changes(self.own_course):
             return "inherits" if changes(self.course) else "static"
@@ -211,8 +211,9 @@ class Audit(Mapping[str, Finding]):
             own.set(title="With its input held steady", xlabel="Frame")
             own.sharey(held)
             held.autoscale()
-            held.set_ylim(bottom=0)
-            recovery.set(title="Recovery", xlabel="Blank frames", ylabel="Adapted over rested response", ylim=(0, None))
+            held.set_ylim(bottom=min(held.get_ylim()[0], 0))
+            recovery.set(title="Recovery", xlabel="Blank frames", ylabel="Adapted over rested response")
+            recovery.set_ylim(bottom=min(recovery.get_ylim()[0], 0))
             plots.legend(figure, held)
         return figure
 

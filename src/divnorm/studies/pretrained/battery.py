@@ -14,7 +14,7 @@ from divnorm.runs.report import Findings, Plate
 
 _CAPTIONS = {
     "duration": "A held image. The summation exponent is 1 if the total response is proportional to the duration.",
-    "repetition": "An image for 8 frames, twice. A recovery time (in frames) beyond the longest gap is not drawn.",
+    "repetition": "An image for 8 frames, twice. A recovery time (in frames) that the gaps do not give is not drawn.",
     "alternation": "An image after itself or after another, 4 blank frames later.",
     "oddball": "One image as the common standard, among equally rare ones, and as the rare deviant.",
     "tilt": "A drifting grating, then a test. A curve that rises through 0 is repulsion.",
@@ -51,7 +51,7 @@ class Battery:
         return Findings(
             title,
             summary,
-            {**method, "Responses": "Mean magnitudes over a layer, with 95% jackknife intervals over images"},
+            {**method, "Responses": "Means over a layer less the blank's, with 95% jackknife intervals over images"},
             plates=[
                 Plate(f"{self.prefix}-{name}", x.title, _CAPTIONS[name], x.plot()) for name, x in self.results.items()
             ],

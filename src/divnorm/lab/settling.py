@@ -1,0 +1,139 @@
+"""Adapts a model to a blank, and finds how late each of its layers then answers an image.
+
+Both take `images` as [trials, 2 or more, ...], in which image 0 is the blank and image 1 is the one to answer.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm.errors import ConvergenceError
+from divnorm.lab.presentation import Recording, Start, play
+from divnorm.lab.recorder import Model, Names, Recorder
+from divnorm.lab.timing import MOST_FRAMES
+from divnorm.temporal import taps
+from divnorm.temporal.carry import Carry
+
+BLANK, IMAGE = 0, 1
+LONGEST_LAG = 256
+
+_TOLERANCE = 1e-4  # of a layer's activity, from one look at the image to the next
+_FIRST_LOOK, _GROWTH = 16, 1.5  # the frames of blank before the first look, and their factor for each further one
+_PATIENCE = 512  # frames, after which an oscillation is taken to last
+_MOST_NUMBERS = 1 << 29  # in the blank frames, since a model that does not stream gets them all at once
+_PROBE_TRIALS, _PROBE_FRAMES, _PROBE_UNITS = 2, 8, 1 << 16
+
+
+class Settled(NamedTuple):
+    start: Start
+    lags: dict[str, int]
+    """For each layer, the frames until it tells an image from the blank, or 0 if it never does."""
+    oscillating: set[str]
+    """The layers that the blank never brings to a steady state."""
+
+
+def settle(model: Model, images: Tensor, layers: Names, frames: int | None = None, longest: int = 0) -> Settled:
+    """Show the blank for some `frames`, or by default until more of it would not change the response to an image.
+
+    A lag is looked for up to `longest` frames, or up to `LONGEST_LAG` if that is more.
+    """
+    start = Start(images[0, BLANK])
+    lags = _lags(Recorder(model, layers, _signature), images, start, longest)
+    recorder = Recorder(model, list(lags), _some_units)
+    oscillating: set[str] = set()
+    if frames is None:
+        start, oscillating = _until_steady(recorder, images, lags)
+    else:
+        start = _extended(recorder, start, frames)
+    if start.frames and (steady := [name for name in lags if name not in oscillating]):  # a trough would pass for a lag
+        lags |= _lags(Recorder(model, steady, _signature), images, start, longest)
+    return Settled(start, lags, oscillating)
+
+
+def _until_steady(recorder: Recorder, images: Tensor, lags: dict[str, int]) -> tuple[Start, set[str]]:
+    """The response to an image is watched, since a layer that is silent in the blank shows nothing of what adapts."""
+    script = [IMAGE] * (max(lags.values()) + _PROBE_FRAMES)
+
+    def look(start: Start) -> Recording:
+        (activities,) = play(recorder, images[:_PROBE_TRIALS], [script], start)
+        if broken := [name for name, activity in activities.items() if not activity.abs().sum().isfinite()]:
+            raise ConvergenceError(
+                f"The layer {broken[0]} is not finite after {start.frames:,} blank frames, so it cannot adapt to the "
+                "blank. Make the model stable, or choose a blank that does not drive it."
+            )
+        return activities
+
+    start = Start(images[0, BLANK])
+    before = look(start)
+    directions: Recording = {}
+    has_turned: set[str] = set()
+    for frames in _durations(images[0, BLANK].numel()):
+        later = _extended(recorder, start, frames)
+        now = look(later)
+        # An oscillation may come full circle between two looks, but not in one more frame as well.
+        moving = _changed(before, now) or _changed(now, look(_extended(recorder, later, frames + 1)))
+        if not moving:
+            return later if start.frames and recorder.streams else start, set()
+        for name in lags:
+            direction = (now[name] - before[name]).sign()
+            if name in moving and frames > _PATIENCE / 4 and (direction * directions[name]).sum() <= 0:
+                has_turned.add(name)
+            directions[name] = direction
+        if frames >= _PATIENCE and moving <= has_turned:
+            return later, moving
+        start, before = later, now
+    raise ConvergenceError(
+        f"The layer {min(moving - has_turned)} is still changing after {frames:,} blank frames. Make the model "
+        "stable, choose a blank that does not drive it, or give the time to show the blank as `settling`."
+    )
+
+
+def _some_units(rows: Tensor) -> Tensor:
+    rows = rows.reshape(len(rows), -1)
+    return rows[:, :: math.ceil(rows.shape[1] / _PROBE_UNITS)]
+
+
+def _changed(before: Recording, after: Recording) -> set[str]:
+    return {name for name, x in after.items() if (x - before[name]).abs().mean() > _TOLERANCE * x.abs().mean()}
+
+
+def _durations(frame_size: int) -> Iterator[int]:
+    frames = _FIRST_LOOK
+    while frames <= min(MOST_FRAMES, max(4 * _PATIENCE, _MOST_NUMBERS // frame_size)):
+        yield frames
+        frames = math.ceil(_GROWTH * frames)
+
+
+def _extended(recorder: Recorder, start: Start, frames: int) -> Start:
+    """Return the start after more of its blank, up to this many frames in all."""
+    carry = Carry(start.state)
+    if recorder.streams:
+        recorder = Recorder(recorder.model, [layer.name for layer in recorder.layers], "mean")  # which costs least
+        span = recorder.shape_of_chunks(start.blank.numel(), 1)[1]
+        with recorder.running():
+            for done in range(start.frames, frames, span):
+                count = min(span, frames - done)
+                with taps.lead_in(count):
+                    recorder.play(start.blank.repeat(1, count, *[1] * start.blank.dim()), carry)
+    return Start(start.blank, frames, carry.state)
+
+
+def _lags(recorder: Recorder, images: Tensor, start: Start, longest: int) -> dict[str, int]:
+    found: dict[str, int | None] = {}
+    # Other trials are shown only if the first leaves a layer silent, and only the first is shown for long.
+    for trials, frames in (1, 1), (len(images), 1), (len(images), 8), (1, max(longest, LONGEST_LAG)):
+        shown, rested = play(recorder, images[:trials], [[IMAGE] * frames, [BLANK] * frames], start)
+        differ = {name: (x != rested[name]).any(0).nonzero() for name, x in shown.items()}
+        found |= {name: int(x[0]) if len(x) else None for name, x in differ.items() if found.get(name) is None}
+        if None not in found.values():
+            break
+    return {name: lag or 0 for name, lag in found.items()}
+
+
+def _signature(rows: Tensor) -> Tensor:
+    """Return a number for each frame that changes if any unit does, even if their mean does not."""
+    rows = rows.reshape(len(rows), -1).cpu().double()
+    return rows @ torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype).sqrt()
