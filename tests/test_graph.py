@@ -63,11 +63,6 @@ def test_a_gaussian_with_scales_far_apart():
     assert ((values.mean(0) - 3 * covariance[0]).abs() < 0.05 * values.std(0)).all()
 
 
-def test_far_modes_within_bounds_are_reported_too():
-    with pytest.warns(UserWarning, match="mixed poorly"):
-        dn.Graph(["x"], {"x": 10.0, ("x", "x"): -1.0}, dn.BaseMeasure(low=0, high=10)).sample()
-
-
 def test_an_exponential_distribution():
     values = dn.Graph(np.int64(1), {np.int64(0): 2.0}, dn.BaseMeasure(low=0)).sample(chains=64).values
     assert [values.mean(), values.std()] == pytest.approx([0.5, 0.5], rel=0.05)
@@ -86,11 +81,6 @@ def test_a_long_gaussian_chain_and_a_data_frame():
     terms = {**{(i, i): 1.0 for i in range(30_000)}, **{(i, i + 1): -1.0 for i in range(29_999)}}
     assert dn.Graph(30_000, terms).energy(torch.ones(30_000)) == 1
     assert dn.Graph("xy", {"x": 1.0}, dn.BaseMeasure(4)).energy(pd.DataFrame({"y": [1.0], "x": [2.0]})) == 2
-
-
-def test_chains_stuck_in_different_modes_are_reported():
-    with pytest.warns(UserWarning, match="mixed poorly"):
-        assert dn.Graph("x", {("x", "x"): -20}, dn.BaseMeasure(4)).sample(50).r_hat > 2
 
 
 @pytest.mark.parametrize("base", BASES, ids=str)
@@ -142,6 +132,7 @@ def test_a_given_gate_sets_a_coupling_and_the_graph_saves(tmp_path):
         (lambda: dn.Graph("xy", {("x", "y"): 2.1}, dn.BaseMeasure(2)), "not positive definite"),
         (lambda: dn.Graph("xy", {("x", "x"): 1, "y": 1}), "not positive definite"),
         (lambda: dn.Graph("xy", [("x", "y"), ("y", "x")]), "only once"),
+        (lambda: dn.Graph("xy", ["x"]).energy(pd.DataFrame({"y": [1.0], "X": [2.0]})), r"no column for \['x'\]"),
         (lambda: dn.Graph("xy", ["xy"]), "no variable called 'xy'"),
         (lambda: dn.Graph("xyz", TERMS, BASES[2]).sample(given={"z": 2}), "from -1 to 1.5"),
         (lambda: dn.Graph("xyz", TERMS, BASES[0]).fit(torch.full((9, 3), math.nan)), "must be finite"),

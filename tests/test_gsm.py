@@ -22,7 +22,6 @@ def mgsm(groups):
     model.own.assign(covariance(len(block), 0.1) for block in model.own)
     model.joint.assign(covariance(len(block), 4) for block in model.joint)
     model.weights.copy_(torch.arange(1, len(groups) + 1) / sum(range(len(groups) + 1)))
-    model.is_fitted = True
     return model
 
 
@@ -94,6 +93,35 @@ def test_the_mgsm_posterior_mean_is_that_of_its_draws():
     np.testing.assert_allclose(
         model.posterior(k, draws=40_000).g.mean(("chain", "draw")), model.posterior_mean(k), 0.02
     )
+
+
+def offset_features():
+    return torch.rand(2000, 1) * torch.randn(2000, 12) + 4
+
+
+def convolved_features():
+    image = torch.randn(1, 1, 50, 50).cumsum(2).cumsum(3) / 30
+    return torch.nn.Conv2d(1, 12, 5)(image).detach()[0].flatten(1).T[torch.randperm(46**2)[:2000]]
+
+
+@pytest.mark.parametrize("features", [offset_features, convolved_features])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_component_that_dies_does_not_end_the_fit(features, seed):
+    torch.manual_seed(seed)
+    k, held_out = features().split(1000)
+    fitted = dn.MGSM([4, 4, 4]).fit(k, tolerance=0.003)
+    apart = sum(dn.GSM().fit(own).log_prob(new) for own, new in zip(k.split(4, 1), held_out.split(4, 1), strict=True))
+    assert fitted.log_prob(held_out).mean() > apart.mean()
+    assert max(torch.linalg.cond(block) for block in (*fitted.own, *fitted.joint)) < 1e7
+
+
+def test_rows_that_repeat_or_lie_on_a_line_do_not_collapse_a_fit():
+    k = torch.randn(1000, 8)
+    k[:400] = torch.arange(1.0, 9)
+    with pytest.warns(UserWarning, match="rows that repeat"):
+        assert torch.linalg.cond(dn.GSM().fit(k).covariance) < 1e5
+    k[:400] *= torch.randn(400, 1)
+    assert dn.MGSM([4, 4]).fit(k, tolerance=0.01).log_prob(k).isfinite().all()
 
 
 @pytest.mark.parametrize("make", [dn.MGSM, dn.ThirdOrder])

@@ -1,10 +1,9 @@
 """Responses of the shipped models: their errors are honest, and they agree with NUTS."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
+from references import reference
 
 import divnorm as dn
 from divnorm.bench import inference
@@ -133,22 +132,32 @@ def test_competing_patterns_of_gates_are_weighed_as_on_a_grid_over_all_of_them(m
         assert gain[0].item() == pytest.approx(expected.item(), rel=0.04)
 
 
-def test_pyro_agrees_and_arviz_reads_both(model):
-    with warnings.catch_warnings(action="ignore"):  # its notices of future changes
-        import arviz
-
+@pytest.fixture(scope="module")
+def posteriors(model):
     k = model.filters.observe(GRATINGS[-1:])
-    fast = model.posterior(k, draws=2000)
-    slow = model.posterior(k, method="nuts", draws=150, warmup=100, chains=2)
-    assert dict(slow.w.sizes) == {"chain": 2, "draw": 150, "stimulus": 1, "gate": 4}
+    return k, model.posterior(k, draws=2000), model.posterior(k, method="nuts", draws=200, warmup=60, chains=8)
+
+
+def test_nuts_agrees_with_importance_sampling(model, posteriors):
+    k, fast, slow = posteriors
+    assert dict(slow.w.sizes) == {"chain": 8, "draw": 200, "stimulus": 1, "gate": 4}
+    np.testing.assert_allclose(fast.g.mean("draw")[0], model.posterior_mean(k), rtol=0.04)
+    by_chain, expected = slow.v.mean("draw"), fast.v.mean(("chain", "draw"))
+    assert (abs(by_chain.mean("chain") - expected) < 4 * by_chain.std("chain") / 8**0.5 + 0.01 * expected).all()
+    np.testing.assert_allclose(slow.v.std(("chain", "draw")), fast.v.std(("chain", "draw")), rtol=0.15)
+
+
+def test_arviz_reads_both_posteriors(posteriors):
+    arviz, (_, fast, slow) = reference("arviz"), posteriors
     assert slow.r_hat.item() == pytest.approx(float(arviz.rhat(np.log(slow[["v", "w"]])).to_array().max()), abs=0.05)
     assert float(arviz.ess(fast).v.min()) > 1000
-    np.testing.assert_allclose(fast.g.mean("draw")[0], model.posterior_mean(k), rtol=0.04)
     difference = abs(slow.v.mean(("chain", "draw")) - fast.v.mean(("chain", "draw")))
     assert (difference < 4 * arviz.mcse(slow).v + 0.01 * fast.v.mean(("chain", "draw"))).all()
 
 
 def test_nuts_responds_and_warns_of_short_chains(model):
     with pytest.warns(UserWarning, match="mixed poorly for stimuli 0"):
-        rates = model.respond(GRATINGS[-1:], method="nuts", draws=20, warmup=30, noise_pairs=2)
-    torch.testing.assert_close(rates, model.respond(GRATINGS[-1:]), rtol=0.15, atol=0.005)
+        slow = model.estimate(GRATINGS[-1:], method="nuts", draws=15, warmup=20, noise_pairs=2, gates=True)
+    fast = model.estimate(GRATINGS[-1:], gates=True)
+    torch.testing.assert_close(slow.value, fast.value, rtol=0.15, atol=0.005)
+    torch.testing.assert_close(slow.gates, fast.gates, rtol=0, atol=0.15)

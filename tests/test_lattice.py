@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.spatial.lattice import sites, top_down
+from divnorm.spatial.lattice import convergence, sites, top_down
 from divnorm.spatial.lattice.density import Basis, Parameters, Prior
 from divnorm.spatial.lattice.fitting import fit_parameters
 from divnorm.spatial.lattice.sampler import Chains
@@ -108,9 +108,33 @@ def test_the_reported_error_is_the_scatter_between_seeds(lattice, photograph):
 def test_a_faint_stimulus_on_a_blank_has_converged(lattice):
     images = 0.5 + torch.tensor([0.0015, 0.005])[:, None, None] * gabor(42, 20.5, 20.5, 3.0)
     for cue in None, dn.Cue(20.5, 20.5, 30):
-        short, long = (lattice.infer(images, cue=cue, sweeps=n).sel(orientation=0, y=19, x=19) for n in (200, 3000))
+        runs = lattice.infer(images, cue=cue), lattice.infer(images, cue=cue, sweeps=600, chains=16, seed=1)
+        short, long = (run.sel(orientation=0, y=19, x=19) for run in runs)
+        assert (short.error < 0.05 * short.response).all()
         assert (abs(short.response - long.response) < 0.03 * long.response + 3 * short.error).all()
-        np.testing.assert_allclose(short.response, long.response, rtol=0.2)
+        np.testing.assert_allclose(short.response, long.response, rtol=0.1)
+
+
+def test_shifts_of_blocks_leave_the_posterior_as_it_is(lattice):
+    """With so few sites, single moves reach it too."""
+    parameters = Parameters(lattice.covariance, lattice.gate_prior, lattice.mixer_prior)
+    basis = Basis.of(lattice.covariance, sites.noise_covariance(lattice.filters))
+    squares, start = 1 + 3 * torch.rand(1, 8, 4, 3, 3), torch.full((1, 200, 4, 3, 3), -6.7)
+    moments = []
+    for in_blocks in False, True:
+        chains = Chains(parameters, basis, squares, start, torch.default_generator, in_blocks=in_blocks)
+        chains.means(150)
+        u = torch.stack([chains.means(1).u for _ in range(150)])
+        moments.append(torch.stack([u.mean(), u.mean((-1, -2)).std(), u.diff().std()]))
+    torch.testing.assert_close(*moments, atol=0.01, rtol=0)
+
+
+def test_an_image_that_does_not_settle_is_named(lattice, photograph, monkeypatch):
+    monkeypatch.setattr(convergence, "_ROUNDS", 2)
+    monkeypatch.setattr(convergence, "_NEAR_THRESHOLD", 1e-4)
+    images = torch.stack([photograph[200:230, 200:230], 0.5 + 0.001 * gabor(30, 14.5, 14.5, 3.0)])
+    with pytest.raises(dn.errors.ConvergenceError, match=r"images \[1\] did not settle"):
+        lattice.infer(images)
 
 
 @pytest.mark.parametrize("angle", [0, 15, 22.5, 100])

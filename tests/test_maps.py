@@ -34,7 +34,8 @@ def test_the_default_is_the_models_own_answer_at_each_location(model, photograph
     found = respond(image, stride=7)
     padded = torch.from_numpy(np.pad(image, 10, "reflect"))
     patches = torch.stack([padded[y : y + 21, x : x + 21] for y in found.y.values for x in found.x.values])
-    expected = model.estimate(patches, gates=True).value.T.reshape(8, 6, 7)
+    exact = model.estimate(patches, gates=True)
+    expected = torch.cat([exact.value, exact.gates], 1).T.reshape(8, 6, 7)
     assert found.method == "exact"
     np.testing.assert_allclose(np.concatenate([found.response, found.gate]), expected, rtol=1e-4)
     assert found.salience.equals(found.response.max("orientation"))
@@ -50,7 +51,7 @@ def test_the_gates_are_the_posteriors(model, photograph):
             expected = (w / (1 + w)).mean(0)
         else:
             expected = own.responsibilities(copies)[:, 1:]
-        found = own.estimate(patches, gates=True).value[:, 4:]
+        found = own.estimate(patches, gates=True).gates
         np.testing.assert_allclose(found, expected.view(24, 3, 4).mean(0), atol=0.08)
 
 

@@ -19,7 +19,6 @@ def third_order(groups=GROUPS, coupling=3.0, **options):
         factors = [torch.randn_like(block) for block in blocks]
         blocks.assign(strength * x @ x.T / len(x) + 0.5 * torch.eye(len(x)) for x in factors)
     model.coupling *= coupling / model.coupling
-    model.is_fitted = True
     return model
 
 

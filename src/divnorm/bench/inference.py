@@ -1,4 +1,4 @@
-"""The default inference beside NUTS in NumPyro and in Pyro, on the same posteriors.
+"""The default inference beside NumPyro's NUTS and divnorm's own, on the same posteriors.
 
 Each method estimates E[1/v_c | k] several times with independent seeds. Its effective sample size on a stimulus
 is the posterior variance over the variance of those estimates, so no method is judged by its own diagnostics.
@@ -48,7 +48,7 @@ def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
     def ours(k: Tensor, seed: int) -> Any:
         return (model.posterior_mean(k, seed=seed)[:, 0] / k[:, 0]).numpy()
 
-    def pyro(k: Tensor, seed: int) -> Any:
+    def own_nuts(k: Tensor, seed: int) -> Any:
         runs = [nuts.run_chains(density, own[:, None], 250, 1, 50, seed) for own in density.forms(model.split(k)).T]
         return [float((-run.log_v[0]).exp().mean()) for run in runs]
 
@@ -67,8 +67,8 @@ def posteriors(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
         numpyro(k, 0)
         yield from _compare("64 posteriors", k, inverse, {OURS: ours, "NumPyro NUTS": numpyro}, 2 * rounds)
     if slow_rivals:
-        few = [0, 1, len(k) - 1]  # Pyro would take hours over all
-        yield from _compare("3 posteriors", k[few], inverse[:, few], {OURS: ours, "Pyro NUTS": pyro}, 6)
+        few = [0, 1, len(k) - 1]  # all would take an hour
+        yield from _compare("3 posteriors", k[few], inverse[:, few], {OURS: ours, "divnorm NUTS": own_nuts}, 6)
 
 
 def responses(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:

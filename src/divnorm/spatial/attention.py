@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from divnorm.spatial.filters import as_tensor
+from divnorm.arrays import as_tensor
+from divnorm.spatial.settings import CheckedSettings
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Cue:
         """Its values on a grid, as [orientations, y, x]."""
 
         def bell(values: Any, centre: float | None, deviation: float, period: float | None = None) -> Tensor:
-            offset = torch.as_tensor(values, dtype=torch.float32) - (centre or 0)
+            offset = as_tensor(values, torch.float32) - (centre or 0)
             offset = offset if period is None else (offset + period / 2) % period - period / 2
             return torch.ones_like(offset) if centre is None else (-0.5 * (offset / deviation).square()).exp()
 
@@ -66,7 +67,7 @@ def sum_of(cues: list[Cue], orientations: Any, y: Any, x: Any) -> Tensor:
     return sum((cue.field(orientations, y, x) for cue in cues), torch.zeros((), dtype=torch.float32))
 
 
-class ReynoldsHeeger(nn.Module):
+class ReynoldsHeeger(CheckedSettings):
     """R = A E / (s * (A E) + σ), where E = e * stimulus, and A = 1 + attention.
 
     A stimulus is [..., orientations, y, x], with orientations spread evenly over 180°. An axis of length 1 is not
@@ -77,6 +78,8 @@ class ReynoldsHeeger(nn.Module):
         excitatory_tuning, suppressive_tuning: Those over orientation, in degrees.
         sigma: σ.
     """
+
+    _ASSIGNABLE = ("excitatory", "suppressive", "excitatory_tuning", "suppressive_tuning", "sigma")
 
     def __init__(
         self,
@@ -90,19 +93,34 @@ class ReynoldsHeeger(nn.Module):
         super().__init__()
         self.excitatory, self.suppressive, self.sigma = excitatory, suppressive, sigma
         self.excitatory_tuning, self.suppressive_tuning = excitatory_tuning, suppressive_tuning
-        if not all(0 < x < math.inf for x in (excitatory, suppressive, excitatory_tuning, suppressive_tuning, sigma)):
-            raise ValueError("The widths, the tunings and sigma must all be positive and finite.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._ASSIGNABLE:
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise TypeError(f"{name} cannot be learned. Give a plain number.")
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {value}.")
+            value = float(value)
+        super().__setattr__(name, value)
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as saved with a model."""
+        return {name: getattr(self, name) for name in self._ASSIGNABLE}
 
     def forward(self, stimulus: Any, cue: Cues | Tensor = None) -> Tensor:
         """The responses, in the stimulus's shape. Attention is a cue, or any field that broadcasts against it."""
-        drive = as_tensor(stimulus)
-        if drive.dim() < 3 or not drive.is_floating_point() or not (drive >= 0).all():
+        given = as_tensor(stimulus)
+        if given.dim() < 3 or not given.is_floating_point() or not ((given >= 0) & given.isfinite()).all():
             raise ValueError("The stimulus must be [..., orientations, y, x], in floats from 0 up, such as contrasts.")
+        drive = given.to(torch.promote_types(given.dtype, torch.float32))  # half precision cannot hold σ
         count, height, width = drive.shape[-3:]
         if isinstance(cue, Cue | list | tuple | None):
-            cue = sum_of(listed(cue), torch.arange(count) * 180 / count, range(height), range(width))
-        drive = _pooled(drive, self.excitatory, self.excitatory_tuning) * (1 + as_tensor(cue).to(drive))
-        return drive / (_pooled(drive, self.suppressive, self.suppressive_tuning) + self.sigma)
+            cue = sum_of(listed(cue), [180 * i / count for i in range(count)], range(height), range(width))
+        gain = 1 + as_tensor(cue).to(drive)
+        if not ((gain >= 0) & gain.isfinite()).all():
+            raise ValueError("A field of attention must be finite and at least -1, since A = 1 + attention.")
+        drive = _pooled(drive, self.excitatory, self.excitatory_tuning) * gain
+        return (drive / (_pooled(drive, self.suppressive, self.suppressive_tuning) + self.sigma)).to(given.dtype)
 
 
 def _pooled(drive: Tensor, width: float, tuning: float) -> Tensor:

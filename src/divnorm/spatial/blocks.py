@@ -1,5 +1,6 @@
 """A list of square matrices that a module holds as buffers."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -7,12 +8,12 @@ from torch import Tensor, nn
 
 
 class Blocks(nn.Module):
-    """They start as identities, and are read in float64 whatever the module was cast to."""
+    """They hold NaN until they are assigned, and are read in float64 whatever the module was cast to."""
 
     def __init__(self, sizes: Iterable[int]) -> None:
         super().__init__()
         for number, size in enumerate(sizes):
-            self.register_buffer(str(number), torch.eye(size, dtype=torch.float64))
+            self.register_buffer(str(number), torch.full((size, size), math.nan, dtype=torch.float64))
 
     def __iter__(self) -> Iterator[Tensor]:
         return (matrix.double() for matrix in self.buffers(recurse=False))
@@ -21,5 +22,5 @@ class Blocks(nn.Module):
         return [*self][number]
 
     def assign(self, matrices: Iterable[Tensor]) -> None:
-        for old, new in zip(self.buffers(), list(matrices), strict=True):
-            old.copy_(new.detach())
+        for (name, old), new in zip(list(self.named_buffers()), list(matrices), strict=True):
+            setattr(self, name, new.detach().to(old.device, torch.float64, copy=True).contiguous())

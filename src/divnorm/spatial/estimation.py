@@ -1,7 +1,7 @@
 """Monte Carlo averages that go on, stimulus by stimulus, until each is precise enough."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,22 @@ class Estimate(NamedTuple):
     """How many were spent on each stimulus."""
 
 
+class Responses(Estimate):
+    """An estimate of responses [stimuli, orientations], and of the gates if they were asked for."""
+
+    gates: Tensor | None = None
+    """[stimuli, surround groups]: how far each is open, from 0 to 1."""
+    gate_error: Tensor | None = None
+
+    @staticmethod
+    def of(value: Tensor, error: Tensor, draws: Tensor, orientations: int) -> "Responses":
+        """Split columns that hold the responses and then any gates."""
+        found = Responses(value[:, :orientations].contiguous(), error[:, :orientations].contiguous(), draws)
+        if value.shape[1] > orientations:
+            found.gates, found.gate_error = value[:, orientations:], error[:, orientations:]
+        return found
+
+
 class Precision(NamedTuple):
     """An output is done when its error is under `relative` times its length, or under `absolute`."""
 
@@ -46,7 +62,9 @@ class Precision(NamedTuple):
 @contextmanager
 def ordinary_torch(*, gradients: bool = False) -> Iterator[None]:
     """Full precision and ordinary tensors, whatever autocast or inference mode the caller is in."""
-    with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
 
 

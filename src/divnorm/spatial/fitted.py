@@ -1,29 +1,40 @@
 """What the store needs of a model that is fitted to images."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import nn
+import torch
 
 from divnorm.spatial.filters import Filters
+from divnorm.spatial.settings import CheckedSettings
 
 
-class Fitted(nn.Module):
+class Fitted(CheckedSettings):
+    """Until it is fitted, its covariances hold NaN. So a state dict says for itself whether it is a fit."""
+
+    _ASSIGNABLE: ClassVar[tuple[str, ...]] = ("filters", "notes")
+
     def __init__(self, filters: Filters | None) -> None:
         super().__init__()
-        self.filters, self.is_fitted = filters, False
+        if not isinstance(filters, Filters | None):
+            raise TypeError(f"filters must be a dn.Filters, not a {type(filters).__name__}. Use dn.Filters(kernels=).")
+        self.filters = filters
         self.notes: dict[str, Any] = {}
         """How the model was made. It is saved with it."""
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether all its parameters have been fitted, given or loaded."""
+        return not torch.cat([x.flatten()[:1] for x in self.buffers()]).isnan().any()
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, as saved with a model."""
         return {}
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        super()._load_from_state_dict(state, prefix, *arguments)
-        self.is_fitted = self.is_fitted or any(name.startswith(prefix) for name in state)
-
     def _front_end(self) -> Filters:
         self._check_fitted()
+        return self._filters()
+
+    def _filters(self) -> Filters:
         if self.filters is None:
             raise ValueError("This model has no filters, so it cannot take pixels. Make it with filters=dn.Filters().")
         return self.filters

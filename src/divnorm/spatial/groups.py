@@ -1,5 +1,6 @@
 """How coefficients divide into a centre and its surround groups."""
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 from numbers import Integral
@@ -19,7 +20,7 @@ def columns(groups: Any) -> list[list[int]]:
         raise ValueError(f"A model takes at most {MOST_COEFFICIENTS:,} coefficients. Reduce them first, as by PCA.")
     if by_size:
         groups = [range(end - size, end) for size, end in zip(groups, accumulate(groups), strict=True)]
-    listed = [[int(column) for column in group] for group in groups]
+    listed = [[operator.index(column) for column in group] for group in groups]
     every = sorted(column for group in listed for column in group)
     if not (listed and all(listed)) or every != list(range(len(every))):
         raise ValueError("groups must be positive sizes, or lists that name each column from 0 up exactly once.")

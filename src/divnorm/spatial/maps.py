@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from divnorm.errors import ConvergenceError
 from divnorm.spatial.attention import Cues, listed
+from divnorm.spatial.estimation import Responses
 from divnorm.spatial.filters import ORIENTATIONS, SIZE
 from divnorm.spatial.lattice import Lattice, sites
 from divnorm.spatial.model import SpatialModel
@@ -44,8 +45,8 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
             raise ConvergenceError(
                 f"The patch at x = {column}, y = {row} did not converge. Try another seed or stride."
             ) from error
-        value, errors = (part.T.unflatten(1, (len(y), len(x))) for part in found[:2])
-        return {**_named(value), "error": errors[:4]}
+        value, errors = (part.T.unflatten(1, (len(y), len(x))) for part in (_with_gates(found), found.error))
+        return {**_named(value), "error": errors}
 
     y, x = _every(stride, image)
     return _tiled(tile, y, x, 24, progress)
@@ -67,7 +68,7 @@ def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Pro
     salience, generator = torch.from_numpy(maps.salience.values), generator_for(0)
     down = choose(salience.sum(1) + 1e-30, _CHECKED, generator)
     across = choose(salience[down] + 1e-30, 1, generator)[:, 0]
-    exact = amortized.model.estimate(patches_at(image, y[down], x[across]), gates=True, **options).value
+    exact = _with_gates(amortized.model.estimate(patches_at(image, y[down], x[across]), gates=True, **options))
     guessed = np.concatenate(
         [maps[name].values[:, down.numpy(), across.numpy()] for name in ("response", "gate") if name in maps]
     )
@@ -104,6 +105,10 @@ def lattice_maps(
 
     y, x = (torch.from_numpy(sites.positions(side)) for side in image.shape)
     return _tiled(tile, y, x, 200, progress)
+
+
+def _with_gates(found: Responses) -> Tensor:
+    return found.value if found.gates is None else torch.cat([found.value, found.gates], 1)
 
 
 def _named(values: Tensor) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """The mixture of Gaussian scale mixtures (Coen-Cagli, Dayan & Schwartz 2012)."""
 
+import math
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -25,6 +27,8 @@ class MGSM(SpatialModel):
         weights: The components' prior probabilities.
     """
 
+    _ASSIGNABLE = (*SpatialModel._ASSIGNABLE, "weights")
+
     weights: Tensor
 
     def __init__(self, groups: Groups | None = None, *, filters: Filters | None = None) -> None:
@@ -33,28 +37,30 @@ class MGSM(SpatialModel):
         if not surround:
             raise ValueError("An MGSM needs a centre and at least one surround group. For one group, use GSM.")
         self.own, self.joint = Blocks([centre, *surround]), Blocks(centre + size for size in surround)
-        self.register_buffer("weights", torch.full((len(self.groups),), 1 / len(self.groups), dtype=torch.float64))
+        self.register_buffer("weights", torch.full((len(self.groups),), math.nan, dtype=torch.float64))
 
     def fit(self, coefficients: Any, *, tolerance: float = 1e-4) -> Self:
         """Maximize the likelihood by EM, to within `tolerance` nats a row."""
         own, joint = self._parts(self._training_rows(coefficients))
         moments = [k.T @ k / (2 * len(k)) for k in (*own, *joint)]
-        self.own.assign(moments[: len(own)])
-        self.joint.assign(moments[len(own) :])
-        self.weights.fill_(1 / len(own))
+        covariances = moments[: len(own)], moments[len(own) :]
+        weights = moments[0].new_full((len(own),), 1 / len(own))
 
         def step() -> float:
-            alone, together, log_joint = self._evidence(own, joint)
+            nonlocal covariances, weights
+            alone, together, log_joint = _evidence(own, joint, *covariances, weights)
             shares = log_joint.softmax(-1).T
-            # A component that has all but died keeps a trace of every row, or its covariance would be singular.
-            traces = shares.clamp_min(1e-3 / len(own[0])), (1 - shares).clamp_min(1e-3 / len(own[0]))
-            self.own.assign(map(Evidence.updated_covariance, alone, [traces[0][0], *traces[1][1:]]))
-            self.joint.assign(map(Evidence.updated_covariance, together, traces[0][1:]))
-            self.weights.copy_(shares.mean(1))
+            covariances = (
+                [*map(_updated, alone, [shares[0], *(1 - shares[1:])])],
+                [*map(_updated, together, shares[1:])],
+            )
+            weights = shares.mean(1)
             return float(log_joint.logsumexp(-1).mean())
 
         self.notes = {"rows": len(own[0]), "EM steps": len(converge(step, tolerance))}
-        self.is_fitted = True
+        self.own.assign(covariances[0])
+        self.joint.assign(covariances[1])
+        self.weights = weights
         return self
 
     def log_prob(self, coefficients: Any) -> Tensor:
@@ -101,9 +107,29 @@ class MGSM(SpatialModel):
         return self.split(k), [k[..., self.groups[0] + group] for group in self.groups[1:]]
 
     def _evidence(self, own: list[Tensor], joint: list[Tensor]) -> tuple[list[Evidence], list[Evidence], Tensor]:
-        """That of each part, and log p(k, component)."""
-        alone, together = list(map(Evidence, own, self.own)), list(map(Evidence, joint, self.joint))
-        apart = torch.stack([evidence.log_prob() for evidence in alone], -1)
-        shared = torch.stack([evidence.log_prob() for evidence in together], -1)
-        gain = torch.cat([torch.zeros_like(apart[..., :1]), shared - apart[..., :1] - apart[..., 1:]], -1)
-        return alone, together, apart.sum(-1, keepdim=True) + gain + self.weights.log()
+        return _evidence(own, joint, self.own, self.joint, self.weights)
+
+
+def _evidence(
+    own: list[Tensor],
+    joint: list[Tensor],
+    own_covariances: Iterable[Tensor],
+    joint_covariances: Iterable[Tensor],
+    weights: Tensor,
+) -> tuple[list[Evidence], list[Evidence], Tensor]:
+    """Return the evidence of each part, and log p(k, component)."""
+    alone, together = list(map(Evidence, own, own_covariances)), list(map(Evidence, joint, joint_covariances))
+    apart = torch.stack([evidence.log_prob() for evidence in alone], -1)
+    shared = torch.stack([evidence.log_prob() for evidence in together], -1)
+    gain = torch.cat([torch.zeros_like(apart[..., :1]), shared - apart[..., :1] - apart[..., 1:]], -1)
+    return alone, together, apart.sum(-1, keepdim=True) + gain + weights.log()
+
+
+def _updated(evidence: Evidence, shares: Tensor) -> Tensor:
+    """Return a part's next covariance, given the share of each row that is its own.
+
+    A component that is left with a few rows would shrink onto them, for an unbounded likelihood. So it borrows
+    evenly from all the rows until it has twice as many as it has dimensions.
+    """
+    missing = (2 * evidence.size - shares.sum()).clamp_min(1e-3)
+    return evidence.updated_covariance(shares + missing / len(shares))

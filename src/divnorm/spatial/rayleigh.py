@@ -13,6 +13,7 @@ from divnorm.spatial.sampling import from_grid
 
 SMALLEST_ENERGY = 1e-24
 """A floor under λ², so that k = 0, where the density diverges, gives finite answers."""
+_LEAST_EIGENVALUE = 1e-11  # of a correlation matrix
 
 
 class Evidence:
@@ -45,18 +46,27 @@ class Evidence:
         inverse_square = self._ratio / self.length  # E[v⁻² | k]
         square = self.length * self._ratio - 2 * self.order  # E[v² | k]
         moments = (self.coefficients.T * (shares * inverse_square)) @ self.coefficients
-        return (moments + moments.T) / 2 * (shares @ square / 2)
+        return _invertible((moments + moments.T) / 2 * (shares @ square / 2))
 
     def draw_mixers(self, count: int, generator: torch.Generator) -> Tensor:
         """[n, count] draws of v from its posterior."""
+        if count < 1:
+            raise ValueError(f"A posterior needs at least one draw, not {count}.")
         energy, power = self.length[:, None] ** 2, self.size - 2
         hypotenuse = (power**2 + 4 * energy).sqrt()
         mode = 0.5 * (2 * energy / (power + hypotenuse) if power > 0 else (hypotenuse - power) / 2).log()
         # Steps widen away from the mode, since with few dimensions a tail can be very long.
         width = (2 * hypotenuse).rsqrt().clamp_max(1)
-        grid = mode + width * torch.linspace(-4.5, 4.5, 513).to(mode).sinh()
+        grid = mode + width * torch.linspace(-4.5, 4.5, 513, dtype=torch.float64).to(mode).sinh()
         log_density = -power * grid - (energy * (-2 * grid).exp() + (2 * grid).exp()) / 2
         return from_grid(grid, log_density, count, generator).exp()
+
+
+def _invertible(covariance: Tensor) -> Tensor:
+    """Bound a covariance's condition. Rows that lie exactly in a subspace would let EM flatten it without limit."""
+    scales = covariance.diagonal().sqrt()
+    smallest = torch.linalg.eigvalsh(covariance / scales / scales[:, None])[0]
+    return covariance + (_LEAST_EIGENVALUE - smallest).clamp_min(0) * scales.square().diag()
 
 
 def sample(covariance: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -12,6 +12,16 @@ from divnorm.simd.elementary import constant_power
 from divnorm.spatial.graph.base import BaseMeasure
 
 
+class Paths(NamedTuple):
+    end: Tensor
+    change: Tensor
+    """In the log probability of position and momentum together."""
+    first: Tensor
+    """The log density at the start."""
+    last: Tensor
+    """The log density at the end."""
+
+
 class Target(NamedTuple):
     """A graph whose free variables come first. Its tensors are on the CPU, and its numbers in float64."""
 
@@ -23,18 +33,21 @@ class Target(NamedTuple):
     given: Tensor
     """[given variables, targets, chains]"""
 
-    def follow(self, start: Tensor, momentum: Tensor, step: Tensor, leaps: int) -> tuple[Tensor, Tensor]:
-        """The end of each path from [free variables, targets, chains], and the change in log probability on it."""
-        end, change, lanes = torch.empty_like(start), torch.empty_like(start[0]), simd.lanes_of(start.dtype)
+    def follow(self, start: Tensor, momentum: Tensor, step: Tensor, leaps: int) -> Paths:
+        """Follow a path from each point of [free variables, targets, chains]."""
+        start, momentum, step = (x.contiguous() for x in (start, momentum, step))
+        end, lanes = torch.empty_like(start), simd.lanes_of(start.dtype)
+        change, first, last = (torch.empty_like(start[0]) for _ in range(3))
         free, variables, points = len(start), len(start) + len(self.given), change.numel()
         groups = math.ceil(points / lanes)
         shares = simd.shares_for(groups, points * leaps * (variables + len(self.terms)))
-        tensors = {"terms": self.terms, "weights": self.weights, "given": self.given, "end": end, "change": change}
+        tensors = {"terms": self.terms, "weights": self.weights, "given": self.given.contiguous()}
+        tensors |= {"end": end, "change": change, "first": first, "last": last}
         tensors |= {"start": start, "momentum": momentum, "step": step}
         tensors["scratch"] = start.new_empty(shares, variables + 1, 4, lanes)
         sizes = {"free": free, "variables": variables, "points": points, "groups": groups, "count": len(self.terms)}
         simd.launch(_kernel, self.base, start.dtype, shares, **tensors, **sizes, leaps=leaps)
-        return end, change
+        return Paths(end, change, first, last)
 
 
 class _Chains:
@@ -97,12 +110,16 @@ def _kernel(k: Builder, base: BaseMeasure, a: Any) -> None:
             kinetic.add_product(momentum.load(), 0.5 * momentum.load())
         for i in k.range(a.free, a.variables):
             chains.cells(i)[0].store((a.given + (i - a.free) * a.points + column).load(mask))
-        before = chains.log_density() - kinetic.value
-        after = k.variable(before)
+        first = chains.log_density()
+        before = first - kinetic.value
+        last = k.variable(first)
         for _ in k.range(0, a.leaps):
             chains.kick(drift=True)
-            after.value = chains.log_density() - chains.kick(drift=False)
-        (a.change + column).store(after.value - before, mask)
+            last.value = chains.log_density()
+            kinetic.value = chains.kick(drift=False)
+        (a.change + column).store(last.value - kinetic.value - before, mask)
+        (a.first + column).store(first, mask)
+        (a.last + column).store(last.value, mask)
         for i in k.range(0, a.free):
             (a.end + i * a.points + column).store(chains.cells(i)[0].load(), mask)
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
 from divnorm.errors import DataError
 from divnorm.spatial.attention import Cue, Cues, listed, sum_of
 from divnorm.spatial.estimation import ordinary_torch
-from divnorm.spatial.filters import ORIENTATIONS, Filters, luminance
+from divnorm.spatial.filters import ORIENTATIONS, Filters, in_precision_of, luminance
 from divnorm.spatial.fitted import Fitted
-from divnorm.spatial.lattice import sites, top_down
+from divnorm.spatial.lattice import convergence, sites, top_down
 from divnorm.spatial.lattice.density import Basis, Parameters
 from divnorm.spatial.lattice.fitting import fit_parameters
 from divnorm.spatial.lattice.sampler import Chains, Means, starting_points
@@ -34,6 +34,8 @@ class Lattice(Fitted):
         mixer_prior: p and c, for cardinal and for oblique filters.
     """
 
+    _ASSIGNABLE = (*Fitted._ASSIGNABLE, "covariance", "gate_prior", "mixer_prior")
+
     covariance: Tensor
     gate_prior: Tensor
     mixer_prior: Tensor
@@ -41,7 +43,12 @@ class Lattice(Fitted):
     def __init__(self, *, filters: Filters | None = None) -> None:
         super().__init__(filters or Filters())
         for name, value in zip(("covariance", "gate_prior", "mixer_prior"), _initial_parameters(), strict=True):
-            self.register_buffer(name, value)
+            self.register_buffer(name, torch.full_like(value, math.nan))
+
+    @property
+    def orientations(self) -> tuple[float, ...]:
+        """The orientation of each column of `respond`, in degrees anticlockwise from vertical."""
+        return ORIENTATIONS
 
     @ordinary_torch(gradients=True)
     def fit(
@@ -49,7 +56,7 @@ class Lattice(Fitted):
     ) -> Self:
         """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random, in 1,500 `steps`."""
         steps = 1500 if steps is None else steps
-        filters, generator = self.filters or Filters(), generator_for(seed)
+        filters, generator = self._filters(), generator_for(seed)
         pixels = self._pixels(images, least=3 * sites.SITE)
         if pixels.dim() != 3 or pixels.shape[1] != pixels.shape[2] or len(pixels) < 8 or steps < 1:
             raise ValueError("Fitting takes at least 8 square images as [n, side, side], and at least one step.")
@@ -62,7 +69,7 @@ class Lattice(Fitted):
         self.covariance, self.gate_prior, self.mixer_prior = fit_parameters(
             sites.coefficients(filters, pixels), sites.noise_covariance(filters), start, steps, generator, progress
         )
-        self.notes, self.is_fitted = {"pieces": len(pixels), "steps": steps, "seed": seed}, True
+        self.notes = {"pieces": len(pixels), "steps": steps, "seed": seed}
         return self
 
     @ordinary_torch()
@@ -72,7 +79,7 @@ class Lattice(Fitted):
         *,
         cue: Cues = None,
         relevance: Cues = None,
-        sweeps: int = 200,
+        sweeps: int | None = None,
         chains: int = 4,
         seed: int = 0,
     ) -> xr.Dataset:
@@ -81,7 +88,8 @@ class Lattice(Fitted):
         Args:
             cue: Sets attention. At a strength of 1, it adds to each gate as much as a fully open one has.
             relevance: Says what matters to the task. Attention is then inferred, and goes where the image has that.
-            sweeps: For each of the `chains`, after half as many to warm up.
+            sweeps: For each of the `chains`, after half as many to warm up. By default 200, and then more on any image
+                until each standard error is under 5% near threshold and 10% elsewhere, where 1% is usual.
 
         Returns:
             By filter position (y, x): the `response` of each orientation, its Monte Carlo `error`, and `salience`.
@@ -89,7 +97,7 @@ class Lattice(Fitted):
             `gate_right` and `gate_below`, from 0 to about 1 without attention.
         """
         filters, pixels = self._front_end(), self._pixels(images, least=sites.SITE)
-        if sweeps < 2 or chains < 2:
+        if (sweeps is not None and sweeps < 2) or chains < 2:
             raise ValueError("Inference needs at least 2 sweeps and 2 chains.")
         batch = pixels.view(-1, *pixels.shape[-2:])
         rows, columns = map(sites.centres, batch.shape[1:])
@@ -97,31 +105,52 @@ class Lattice(Fitted):
             _field(x, rows, columns, pixels.device) for x in (listed(cue), [*map(_peaked, listed(relevance))])
         )
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
-        basis, found = Basis.of(parameters.covariance, sites.noise_covariance(filters)), []
-        for part in batch.split(math.ceil(_MIXERS_AT_A_TIME / (4 * len(rows) * len(columns) * chains))):
-            k, generator = sites.coefficients(filters, part), generator_for(seed)
-            y, cost = basis.inward(k), None if relevant is None else top_down.cost(k, float(filters.noise), relevant)
+        basis = Basis.of(parameters.covariance, sites.noise_covariance(filters))
+
+        def sample(k: Tensor, sweeps: int, in_blocks: bool) -> list[Tensor]:
+            y, generator = basis.inward(k), generator_for(seed)
+            cost = None if relevant is None else top_down.cost(k, noise, relevant)
             # The log-likelihood is averaged over the observation noise, which adds 1 to each square.
             start = starting_points(basis, y, chains, generator)
-            sampler = Chains(parameters, basis, y.square() + 1, start, generator, cued, cost)
+            sampler = Chains(parameters, basis, y.square() + 1, start, generator, cued, cost, in_blocks)
             for _ in range(sweeps // 2):
                 sampler.sweep()
-            found.append(_summary(sampler.means(sweeps), basis, y))
+            return _summary(sampler.means(sweeps), basis, y)
+
+        noise, found = float(filters.noise * filters.centre().norm()) / math.sqrt(8), []
+        at_a_time = math.ceil(_MIXERS_AT_A_TIME / (4 * len(rows) * len(columns) * chains))
+        for number, part in enumerate(batch.split(at_a_time)):
+            k = sites.coefficients(filters, part)
+            faint = convergence.near_threshold(basis.inward(k))
+            found.append(convergence.sampled(sample, k, faint, cued, sweeps, first=number * at_a_time))
         arrays = [torch.cat(x).cpu().numpy() for x in zip(*found, strict=True)]
         dataset = _labelled(arrays, *batch.shape[1:])
         return dataset if pixels.dim() == 3 else dataset.isel(image=0)
 
     def respond(self, images: Any, **options: Any) -> Tensor:
         """The responses [n, 4] in the middle of [n, height, width] images, as protocols need. See `infer`."""
-        response = self.infer(images, **options).response
-        middle = {axis: (side - 1) / 2 for axis, side in zip("yx", np.shape(images)[-2:], strict=True)}
-        return torch.tensor(response.sel(middle, method="nearest").values, device=self.covariance.device)
+        pixels = as_tensor(images)
+        response = self.infer(pixels, **options).response
+        middle = {axis: (side - 1) / 2 for axis, side in zip("yx", pixels.shape[-2:], strict=True)}
+        values = torch.tensor(response.sel(middle, method="nearest").values, device=self.covariance.device)
+        return in_precision_of(pixels, values)
 
     def forward(self, images: Any) -> Tensor:
         return self.respond(images)
 
+    def _filters(self) -> Filters:
+        filters = super()._filters()
+        _, height, width = filters.centre().shape
+        if filters.orientations != ORIENTATIONS or height != width or not height % 2 or height < sites.STEP:
+            raise ValueError(
+                f"A lattice needs square filters of odd width, with centre pairs at {ORIENTATIONS} degrees. These are "
+                f"{width}x{height} px, at {filters.orientations}. For such filters use dn.MGSM or dn.ThirdOrder."
+            )
+        return filters
+
     def _pixels(self, images: Any, least: int) -> Tensor:
-        shape = list(np.shape(images))
+        images = as_tensor(images)
+        shape = list(images.shape)
         if len(shape) not in (2, 3) or not shape[0] or min(shape[-2:]) < least:
             raise ValueError(f"Images must be [height, width] or [n, height, width], from {least} px, not {shape}.")
         if shape[-2] * shape[-1] > MOST_PIXELS:

@@ -34,9 +34,10 @@ def coefficients(filters: Filters, images: Tensor) -> Tensor:
     """[images, 8, orientations, rows, columns]. Images are mirrored at their edges, and cut to whole sites."""
     kernels = filters.centre().to(images.dtype)
     margin, (rows, columns) = kernels.shape[-1] // 2 - STEP // 2, (side // SITE for side in images.shape[1:])
-    # The filters ignore a constant. Removing one first makes that exact for a blank.
+    # A constant is handled apart, so that filters of zero mean give exactly zero for a blank.
     padded = functional.pad((images - images[:, :1, :1])[:, None], [margin] * 4, mode="reflect")
     pairs = functional.conv2d(padded, kernels[:, None], stride=STEP)[..., : 2 * rows, : 2 * columns]
+    pairs = pairs + images[:, None, :1, :1] * filters.constant_gain[:8, None, None].to(images.dtype)
     return functional.pixel_unshuffle(pairs, 2).unflatten(1, (4, 8)).transpose(1, 2)
 
 

@@ -1,6 +1,7 @@
 """Amortized inference: a small network that learns to give what a third-order model's sampler would."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,24 +26,37 @@ class Amortized:
     def __init__(self, model: ThirdOrder, encoder: nn.Module) -> None:
         self.model, self.encoder, self.density = model, encoder, model.density()
         filters: Filters = model._front_end()
-        flat = filters.kernels.flatten(1).double()
-        self.noise = float(filters.noise)
-        self.floor = self.density.forms(model.split(self.noise * flat.T)).sum(1, keepdim=True).float()
+        self.cells, gates = model._centre_pairs(), self.density.gates
+        layers = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
+        if not layers or (layers[0].in_features, layers[-1].out_features) != _sizes(self.cells, gates):
+            raise ValueError(
+                f"This encoder is not for a model of {self.cells} orientations and {gates} gates. "
+                "Make one for this model with dn.fit_encoder."
+            )
+        flat = float(filters.noise) * filters.kernels.flatten(1).double()
+        self.noise = float(flat[: 2 * self.cells].square().sum(1).mean().sqrt())
+        """The standard deviation of the noise on a centre coefficient."""
+        self.floor = self.density.forms(model.split(flat.T)).sum(1, keepdim=True).float()
 
     def __call__(self, k: Tensor) -> Tensor:
-        """[n, 4 + gates], as `estimate` gives with `gates`, for float32 coefficients [n, size]."""
+        """The responses and then the gates, [n, orientations + gates], for float32 coefficients [n, size]."""
         return self.decode(*self.inputs(k))
 
     def inputs(self, k: Tensor) -> tuple[Tensor, Tensor]:
         """What the encoder reads, and the responses if the centre's mixer stood alone."""
         read = features(self.density.forms(self.model.split(k)) + self.floor, self.density.sizes)
-        amplitudes = torch.hypot(k[:, 0:8:2], k[:, 1:8:2])
+        amplitudes = torch.hypot(*k[:, : 2 * self.cells].unflatten(1, (-1, 2)).unbind(2))
         clarity = amplitudes / (amplitudes + 2 * self.noise)
         return torch.cat([read.T, clarity], 1), amplitudes * (-2 * read[0, :, None]).exp()
 
     def decode(self, inputs: Tensor, alone: Tensor) -> Tensor:
         output = self.encoder(inputs)
-        return torch.cat([alone * output[:, :4].exp(), output[:, 4:].sigmoid()], 1)
+        return torch.cat([alone * output[:, : self.cells].exp(), output[:, self.cells :].sigmoid()], 1)
+
+
+def _sizes(cells: int, gates: int) -> tuple[int, int]:
+    """Return how many numbers an encoder reads and writes."""
+    return 4 * gates + 1 + cells, cells + gates
 
 
 @ordinary_torch(gradients=True)
@@ -51,16 +65,20 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
     parts, targets = patches.split(_PER_SEED), []
     for number, part in enumerate(parts):
         options: dict[str, Any] = {"tolerance": _ROUGHLY, "absolute_tolerance": _ROUGHLY * model.response_scale}
-        targets.append(model.estimate(part, gates=True, seed=seed * len(parts) + number, **options).value)
+        found = model.estimate(part, gates=True, seed=seed * len(parts) + number, **options)
+        assert found.gates is not None
+        targets.append(torch.cat([found.value, found.gates], 1).float())
         progress((number + 1) / len(parts) / 2)
-    wanted, gates, generator = torch.cat(targets), len(model.groups) - 1, generator_for(seed)
+    wanted, cells, generator = torch.cat(targets), model._centre_pairs(), generator_for(seed)
+    reads, writes = _sizes(cells, len(model.groups) - 1)
 
     with seeded(CPU, generator.initial_seed()):
-        hidden = [x for size in (4 * gates + 5, _WIDTH, _WIDTH) for x in (nn.Linear(size, _WIDTH), nn.SiLU())]
-        encoder = nn.Sequential(*hidden, nn.Linear(_WIDTH, 4 + gates)).to(wanted)
+        linear = partial(nn.Linear, dtype=torch.float32)
+        hidden = [x for size in (reads, _WIDTH, _WIDTH) for x in (linear(size, _WIDTH), nn.SiLU())]
+        encoder = nn.Sequential(*hidden, linear(_WIDTH, writes)).to(wanted)
     amortized = Amortized(model, encoder)
     inputs, alone = amortized.inputs(model._front_end()(patches).float())
-    scales = torch.cat([wanted[:, :4] + 0.1 * model.response_scale, torch.ones_like(wanted[:, 4:])], 1)
+    scales = torch.cat([wanted[:, :cells] + 0.1 * model.response_scale, torch.ones_like(wanted[:, cells:])], 1)
     # The inputs are whitened for the descent, and that is folded into the first layer afterwards.
     mean, spread = inputs.mean(0), torch.cov(inputs.T) + 1e-4 * torch.eye(inputs.shape[1]).to(inputs)
     whitening = torch.linalg.inv(torch.linalg.cholesky(spread))

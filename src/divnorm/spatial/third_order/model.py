@@ -12,8 +12,8 @@ from divnorm.spatial.blocks import Blocks
 from divnorm.spatial.estimation import (
     MOST_DRAWS,
     Block,
-    Estimate,
     Precision,
+    Responses,
     ordinary_torch,
     out_of_draws,
     until_precise,
@@ -49,6 +49,9 @@ class ThirdOrder(SpatialModel):
         gate_prior: The location, spread, gap and threshold of p0.
     """
 
+    _FIXED = (*SpatialModel._FIXED, "gates")
+    _ASSIGNABLE = (*SpatialModel._ASSIGNABLE, "preserve_variance", "coupling", "gate_prior")
+
     coupling: Tensor
     gate_prior: Tensor
 
@@ -81,6 +84,7 @@ class ThirdOrder(SpatialModel):
     @ordinary_torch()
     def density(self) -> Density:
         """The joint density of coefficients and latent variables, which fitting and all inference use."""
+        self._check_fitted()
         prior = Prior(self.coupling.double(), self.gate_prior.double(), self.preserve_variance)
         key = (
             b"".join(x.cpu().numpy().tobytes() for x in (*self.own, *self.joint, *prior[:2])),
@@ -133,7 +137,6 @@ class ThirdOrder(SpatialModel):
         self.coupling, self.gate_prior = found.prior.coupling, found.prior.gate
         self.notes = {"rows": len(k), "objective": objective, "steps": steps, "batch size": batch_size, "seed": seed}
         self.notes["symmetric"] = symmetry is not None
-        self.is_fitted = True
         return self
 
     @ordinary_torch()
@@ -184,22 +187,26 @@ class ThirdOrder(SpatialModel):
         draws: int = 1000,
         seed: int = 0,
         method: str = "importance",
-        chains: int = nuts.CHAINS,
-        warmup: int = nuts.WARMUP,
+        chains: int | None = None,
+        warmup: int | None = None,
         max_draws: int = MOST_DRAWS,
     ) -> xr.Dataset:
         """Draws of g, v and w for each row of coefficients, as ArviZ reads them.
 
-        "importance" gives one chain of nearly independent draws. "nuts" gives `draws` in each of the `chains`.
+        "importance" gives one chain of nearly independent draws. "nuts" gives `draws` in each of 4 `chains`, after
+        300 steps of `warmup`, and uses importance sampling, up to `max_draws`, only to find where they start.
         Diagnostics are coordinates: `effective_draws`, and for NUTS also `r_hat` and `divergences`.
         """
         _check_method(method)
+        if method != "nuts" and (chains is not None or warmup is not None):
+            raise ValueError('Only NUTS has chains and a warmup. Leave them out, or pass method="nuts".')
         k, density = self._rows(coefficients), self.density()
         if not len(k) or draws < 1:
             raise ValueError("A posterior needs at least one row of coefficients, and at least one draw.")
         forms = density.forms(self.split(k)).T
         if method == "nuts":
-            runs = [nuts.run_chains(density, own[:, None], draws, chains, warmup, seed) for own in forms]
+            lengths = draws, nuts.CHAINS if chains is None else chains, nuts.WARMUP if warmup is None else warmup
+            runs = [nuts.run_chains(density, own[:, None], *lengths, seed, max_draws) for own in forms]
             log_v, z = torch.cat([run.log_v for run in runs], -1), torch.cat([run.z for run in runs], -1)
             diagnostics = nuts.diagnostics(runs)
         else:
@@ -212,18 +219,17 @@ class ThirdOrder(SpatialModel):
         dataset = self._dataset(k, log_v.exp().movedim(0, -1), w=(("gate",), density.prior.gates(z).movedim(0, -1)))
         return dataset.assign_coords({name: ("stimulus", values) for name, values in diagnostics.items()})
 
-    def estimate(self, patches: Any, *, method: str = "importance", **options: Any) -> Estimate:
+    def estimate(self, patches: Any, *, method: str = "importance", **options: Any) -> Responses:
         """As `SpatialModel.estimate`, or with `method="nuts"` as in the paper.
 
-        NUTS takes `draws`, `chains`, `warmup`, `noise_pairs` and `seed`. It does that fixed amount of work, which
-        is minutes for a stimulus, and warns if its diagnostics are poor.
+        NUTS takes `draws`, `chains`, `warmup`, `noise_pairs`, `seed` and `gates`. It does that fixed amount of
+        work, which is many seconds for a stimulus, and warns if its diagnostics are poor.
         """
         _check_method(method)
         if method == "importance":
             return super().estimate(patches, **options)
         with ordinary_torch():
-            value, error, spent = nuts.responses(self, self._front_end(), patches, **options)
-        return Estimate(self._like(patches, value, rows=False), self._like(patches, error, rows=False), spent)
+            return nuts.responses(self, self._front_end(), self._centre_pairs(), patches, **options)
 
     def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
         density = self.density()

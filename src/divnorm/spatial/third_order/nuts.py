@@ -1,16 +1,18 @@
-"""The paper's inference: Pyro's No-U-Turn sampler, on the same density as everything else."""
+"""The paper's inference: the No-U-Turn sampler, on the same density as everything else."""
 
 import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from divnorm.devices import seeded
+from divnorm.arrays import as_tensor
 from divnorm.errors import ConvergenceError
-from divnorm.spatial.estimation import MOST_DRAWS, Estimate
-from divnorm.spatial.filters import Filters
-from divnorm.spatial.model import centre_pairs
+from divnorm.spatial import no_u_turn
+from divnorm.spatial.estimation import MOST_DRAWS, Responses
+from divnorm.spatial.filters import Filters, in_precision_of
+from divnorm.spatial.model import centre_pairs, over_pairs
 from divnorm.spatial.sampling import chain_diagnostics, generator_for
 from divnorm.spatial.third_order import importance
 from divnorm.spatial.third_order.density import Density, GivenGates
@@ -27,42 +29,31 @@ class Chains(NamedTuple):
     r_hat: float
     effective_draws: float
     diverging: Tensor
-    """[chains, draws]"""
+    """[chains, draws, copies]"""
 
 
-def run_chains(density: Density, forms: Tensor, draws: int, chains: int, warmup: int, seed: int) -> Chains:
-    """`draws` in each chain, for one stimulus whose copies have `forms` [forms, copies].
-
-    Nearly all of Pyro's time is overhead, so the independent posteriors of the copies are sampled as one.
-    """
-    from pyro.infer import MCMC, NUTS
-
+def run_chains(
+    density: Density, forms: Tensor, draws: int, chains: int, warmup: int, seed: int, max_draws: int = MOST_DRAWS
+) -> Chains:
+    """`draws` in each chain, for one stimulus whose copies have `forms` [forms, copies]."""
     if min(draws, warmup) < 4 or chains < 1:
         raise ValueError("NUTS needs at least one chain, with at least 4 draws and 4 steps of warm-up.")
     groups = density.gates + 1
 
-    def potential(latent: dict[str, Tensor]) -> Tensor:
-        target = density.terms.given_gates(forms, latent["x"][groups:])
+    def log_density(x: Tensor) -> Tensor:
+        target = density.terms.given_gates(forms[..., None], x[groups:])
         frame = _frame(target)
-        return (frame.log_scale - target.log_joint(frame.place(latent["x"][:groups]))).sum()
+        return target.log_joint(frame.place(x[:groups])) - frame.log_scale
 
-    starts = starting_points(density, forms, chains, seed)
-    samples, diverging = [], torch.zeros(chains, draws, dtype=torch.bool)
-    for chain in range(chains):
-        with seeded(forms.device, generator_for(seed, chain).initial_seed()), torch.enable_grad():
-            kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)
-            sampler = MCMC(kernel, draws, warmup, initial_params={"x": starts[chain]}, disable_progbar=True)
-            sampler.run()
-        samples.append(sampler.get_samples()["x"])
-        diverging[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
-
-    standard, z = torch.stack(samples).movedim(2, 0).split([groups, density.gates])
+    starts = starting_points(density, forms, chains, seed, max_draws).permute(1, 2, 0)
+    points, diverging = no_u_turn.run_chains(log_density, starts, draws, warmup, generator_for(seed, 1))
+    standard, z = points.permute(1, 3, 0, 2).split([groups, density.gates])
     log_v = _frame(density.terms.given_gates(forms[:, None, None], z)).place(standard)
     r_hat, effective = chain_diagnostics(torch.cat([log_v, z]).movedim(0, 2))
-    return Chains(log_v, z, float(r_hat.max()), float(effective.min()), diverging)
+    return Chains(log_v, z, float(r_hat.max()), float(effective.min()), diverging.permute(2, 0, 1))
 
 
-def starting_points(density: Density, forms: Tensor, chains: int, seed: int) -> Tensor:
+def starting_points(density: Density, forms: Tensor, chains: int, seed: int, max_draws: int = MOST_DRAWS) -> Tensor:
     """[chains, coordinates, copies], from importance sampling.
 
     NUTS rarely crosses from one pattern of gates to another. From the prior, all chains can settle in a pattern
@@ -70,8 +61,8 @@ def starting_points(density: Density, forms: Tensor, chains: int, seed: int) -> 
     """
     points = []
     for own in forms.T:
-        if (pool := importance.resampled(density, own, chains, MOST_DRAWS, generator_for(seed))) is None:
-            raise ConvergenceError("No starting point for NUTS was found. Try another seed.")
+        if (pool := importance.resampled(density, own, chains, max_draws, generator_for(seed))) is None:
+            raise ConvergenceError("No starting point for NUTS was found. Try another seed, or raise max_draws.")
         log_v, z, _ = pool
         points.append(torch.cat([_frame(density.terms.given_gates(own[:, None], z)).standardize(log_v), z]).T)
     return torch.stack(points, -1)
@@ -80,6 +71,7 @@ def starting_points(density: Density, forms: Tensor, chains: int, seed: int) -> 
 def responses(
     model: Any,
     filters: Filters,
+    cells: int,
     patches: Any,
     *,
     draws: int = 300,
@@ -87,20 +79,27 @@ def responses(
     warmup: int = WARMUP,
     noise_pairs: int = 4,
     seed: int = 0,
-) -> Estimate:
+    gates: bool = False,
+) -> Responses:
     """Each stimulus is sampled under `noise_pairs` opposite patterns of observation noise."""
     if noise_pairs < 2:
         raise ValueError("noise_pairs must be at least 2, for the error to be estimated.")
     density, noise = model.density(), filters.draw_noise(noise_pairs, generator_for(seed))
-    noisy = filters(patches).double()[:, None] + torch.cat([noise, -noise])
+    pixels = as_tensor(patches)
+    noisy = filters.coefficients(pixels)[:, None] + torch.cat([noise, -noise])
     runs = [run_chains(density, density.forms(model.split(k)), draws, chains, warmup, seed) for k in noisy]
     diagnostics(runs)
-    gains = noisy.new_tensor([(-run.log_v[0]).exp().mean((0, 1)).tolist() for run in runs]).view(noisy.shape[:2])
-    pairs, spent = (
-        centre_pairs(noisy, gains),
-        torch.full((len(noisy),), 2 * noise_pairs * chains * draws, device=noisy.device),
-    )
-    return Estimate(pairs.mean(1).norm(dim=2), (pairs.var(1).sum(2) / noise_pairs).sqrt(), spent)
+    gains, openness = noisy.new_empty(noisy.shape[:2]), noisy.new_empty(*noisy.shape[:2], density.gates)
+    for number, run in enumerate(runs):
+        w = density.prior.gates(run.z)
+        gains[number], openness[number] = (-run.log_v[0]).exp().mean((0, 1)), (w / (1 + w)).mean((1, 2)).T
+    pairs = centre_pairs(noisy, gains, cells)
+    if gates:
+        pairs = torch.cat([pairs, functional.pad(over_pairs(openness)[..., None], (0, 1))], 2)
+    value = pairs.mean(1).norm(dim=2)
+    error = (pairs.var(1).sum(2) / noise_pairs).sqrt() if runs else value
+    spent = torch.full((len(noisy),), 2 * noise_pairs * chains * draws, device=noisy.device)
+    return Responses.of(in_precision_of(pixels, value), in_precision_of(pixels, error), spent, cells)
 
 
 def _frame(target: GivenGates) -> Peak:

@@ -1,6 +1,7 @@
 """What a fit climbs. Each objective takes a batch, and returns a number whose gradient is the one to follow."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -42,8 +43,8 @@ class Likelihood(nn.Module):
         Each candidate for the gates has two for the mixers, so that those can move while the gates stay.
         """
         gates, rows = z.shape
-        steps = torch.randn(gates, 1, _PROPOSALS, rows, generator=self.generator).to(z)
-        scale = (0.15 + 0.85 * torch.rand(rows, generator=self.generator)).to(z)
+        steps = torch.randn(gates, 1, _PROPOSALS, rows, generator=self.generator, dtype=z.dtype).to(z)
+        scale = (0.15 + 0.85 * torch.rand(rows, generator=self.generator, dtype=z.dtype)).to(z)
         candidates = z[:, None, None] + scale * (steps - steps[:, :, :1])
         standard = mixers.standard_draws(gates + 1, (2, _PROPOSALS, rows), self.generator).to(z)
         _, placed, log_weights = draw_mixers(density, forms, candidates, standard)
@@ -61,8 +62,9 @@ class Elbo(nn.Module):
         super().__init__()
         self.generator, latents = generator, 2 * density.gates + 1
         with seeded(CPU, generator.initial_seed()):
-            hidden = nn.Linear(4 * density.gates + 1, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU()
-            self.encoder = nn.Sequential(*hidden, nn.Linear(128, 2 * latents))
+            linear = partial(nn.Linear, dtype=torch.float32)
+            hidden = linear(4 * density.gates + 1, 128), nn.SiLU(), linear(128, 128), nn.SiLU()
+            self.encoder = nn.Sequential(*hidden, linear(128, 2 * latents))
         for weights in self.encoder[-1].parameters():
             nn.init.zeros_(weights)
         self.to(density.own[0].device)
@@ -72,7 +74,8 @@ class Elbo(nn.Module):
         gates, read = density.gates, features(forms.detach().float(), density.sizes)
         shift, log_scale = self.encoder(read.T).T.chunk(2)
         log_scale = log_scale - 1.5 * (torch.arange(len(shift)) <= gates).to(shift)[:, None]
-        latent = shift + log_scale.exp() * torch.randn(shift.shape, generator=self.generator).to(shift)
+        standard = torch.randn(shift.shape, generator=self.generator, dtype=shift.dtype).to(shift)
+        latent = shift + log_scale.exp() * standard
         entropy = (log_scale + 0.5 * math.log(2 * math.pi * math.e)).sum(0)
         return (
             density.log_joint(forms, 2 * read[: gates + 1] + latent[: gates + 1], latent[gates + 1 :]) + entropy

@@ -13,6 +13,8 @@ class Symmetry:
     """Each of the eight symmetries of a square maps the filters onto each other, up to sign."""
 
     def __init__(self, kernels: Tensor, groups: list[list[int]]) -> None:
+        if kernels.shape[1] != kernels.shape[2]:
+            raise ValueError("Filters that are not square do not share a square's symmetry. Pass symmetric=False.")
         kernels = kernels[[column for group in groups for column in group]].double()
         turned = [x.rot90(turns, (1, 2)) for turns in range(4) for x in (kernels, kernels.flip(2))]
         maps = torch.stack(turned).flatten(2) @ torch.linalg.pinv(kernels.flatten(1))

@@ -1,0 +1,141 @@
+"""The standard filters, and models with filters of the user's own."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from references import reference
+from torch.nn import functional
+
+import divnorm as dn
+from divnorm.spatial.lattice import sites
+from divnorm.spatial.third_order.encoder import Amortized, fit_encoder
+from divnorm.stimuli import Grating, display
+
+
+def gabors(orientations, places=((0, 0), (6, 0), (-6, 0))):
+    """Return kernels in the standard order: the centre's pairs, and then each orientation's surround."""
+    y, x = torch.meshgrid([torch.arange(21.0, dtype=torch.float64) - 10] * 2, indexing="ij")
+
+    def pair(degrees, right, down):
+        angle, across, along = math.radians(degrees), x - right, y - down
+        phase = math.pi / 2 * (across * math.cos(angle) - along * math.sin(angle))
+        return (-(across**2 + along**2) / 8).exp() * torch.stack([phase.cos(), phase.sin()]) / 2.5
+
+    centre = [pair(degrees, *places[0]) for degrees in orientations]
+    return torch.cat(centre + [pair(degrees, *place) for degrees in orientations for place in places[1:]])
+
+
+def fitted(kind, orientations, **options):
+    filters = dn.Filters(kernels=gabors(orientations))
+    patches = 0.5 + torch.rand(600, 1, 1) * (torch.rand(600, 21, 21) - 0.5)
+    return kind(groups=[2 * len(orientations), *[4] * len(orientations)], filters=filters).fit(
+        filters.observe(patches), **options
+    )
+
+
+def test_the_standard_filters_are_those_of_the_shipped_models():
+    filters = dn.Filters()
+    torch.testing.assert_close(filters.kernels, dn.load("gsm-bsds500").filters.kernels, atol=2e-6, rtol=0)
+    assert filters.orientations == (0, 45, 90, 135)
+    spectrum = np.abs(np.fft.rfft(filters.kernels[:2].sum(1).numpy(), 4096)) ** 2
+    assert filters.peak_frequency == spectrum.sum(0).argmax() / 4096
+
+
+def test_the_standard_filters_are_the_finest_band_of_plenoptics_pyramid():
+    process, impulse = reference("plenoptic.process"), functional.pad(torch.ones(1, 1, 1, 1), (32, 31, 32, 31))
+    pyramid = process.SteerablePyramidFreq((64, 64), height=1, order=3, is_complex=True, downsample=False)
+    bands = pyramid(impulse)[0][0, 0, [0, 3, 2, 1], 28:37, 28:37]
+    pairs = torch.stack([bands.imag, bands.real], 1).flatten(0, 1).double()
+    pairs -= pairs.mean((1, 2), keepdim=True)
+    torch.testing.assert_close(dn.Filters().centre(), pairs * 8**0.5 / pairs.norm(), atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("orientations", [(0, 30, 60, 90, 120, 150), (90, 0), (22.5, 112.5, 67.5, 157.5)])
+@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM, dn.ThirdOrder])
+def test_each_of_any_orientations_has_a_column_and_its_true_label(kind, orientations, tmp_path):
+    options = {dn.ThirdOrder: {"steps": 1, "symmetric": False}}.get(kind, {"tolerance": 0.1})
+    with dn.reference_loop():
+        dn.save(fitted(kind, orientations, **options), tmp_path / "model")
+        model = dn.load(tmp_path / "model")
+        found = model.estimate([display(Grating(orientation=x)) for x in orientations], gates=True, tolerance=0.1)
+    assert model.orientations == pytest.approx(orientations, abs=0.1)
+    assert found.value.shape == found.error.shape == (len(orientations),) * 2
+    assert found.value.argmax(1).tolist() == list(range(len(orientations)))
+    if kind is dn.GSM:
+        assert found.gates is None
+    else:
+        assert model.gate_orientations == model.orientations
+        assert found.gates.shape == found.gate_error.shape == found.value.shape
+
+
+def test_groups_by_place_and_filters_of_noise_have_no_orientation():
+    by_place = [range(8), *([column for column in range(8, 72) if (column - 8) % 16 // 4 == side] for side in range(4))]
+    assert np.isnan(dn.MGSM(by_place, filters=dn.Filters()).gate_orientations).tolist() == [True] * 4
+    noise = dn.Filters(kernels=torch.randn(36, 21, 21))
+    assert np.isnan(dn.MGSM([12, 24], filters=noise).orientations).tolist() == [True] * 6
+
+
+def test_a_wider_centre_group_adds_no_columns():
+    assert dn.MGSM([24, 48], filters=dn.Filters()).orientations == (0, 45, 90, 135)
+
+
+def test_kernels_of_any_mean_give_their_plain_products():
+    kernels, image = gabors((0, 45, 90, 135)).numpy()[:, ::-1, ::-1] + 0.01, torch.rand(21, 21, dtype=torch.float64)
+    filters = dn.Filters(kernels=kernels)
+    expected = torch.from_numpy((kernels * image.numpy()).sum((1, 2)))
+    torch.testing.assert_close(filters(image[None])[0], expected)
+    torch.testing.assert_close(
+        sites.coefficients(filters, image[None])[0, ::4, :, 1, 1], reference_site(kernels, image)
+    )
+
+
+def reference_site(kernels, image):
+    """Return [even and odd, orientations] at the filter position (7, 7), in an image mirrored at its edges."""
+    patch = np.pad(image.numpy(), 3, mode="reflect")[:21, :21]
+    return torch.from_numpy((kernels[:8] * patch).sum((1, 2))).view(4, 2).T
+
+
+def test_the_users_kernels_are_not_overwritten_by_a_load():
+    kernels = torch.rand(72, 21, 21, dtype=torch.float64)
+    before = kernels.clone()
+    dn.Filters(kernels=kernels).load_state_dict(dn.Filters().state_dict())
+    assert torch.equal(kernels, before)
+
+
+def test_the_peak_frequency_is_along_the_first_pairs_own_orientation():
+    assert dn.Filters(kernels=gabors((60, 150))).peak_frequency == pytest.approx(0.25, abs=0.003)
+
+
+def test_an_encoder_is_fitted_for_any_number_of_orientations_and_gates():
+    with dn.reference_loop():
+        model = fitted(dn.ThirdOrder, (90, 0), steps=1, symmetric=False)
+        patches = 0.5 + torch.rand(256, 1, 1, dtype=torch.float64) * (torch.rand(256, 21, 21) - 0.5)
+        amortized = Amortized(model, fit_encoder(model, patches, 0, lambda done: None))
+        exact = model.estimate(patches[:20].float(), gates=True, tolerance=0.05)
+    guessed = amortized(model.filters(patches[:20].float()))
+    assert (guessed[:, :2] / exact.value - 1).abs().median() < 0.05
+    assert (guessed[:, 2:] - exact.gates).abs().median() < 0.05
+    with pytest.raises(ValueError, match="not for a model of 2 orientations and 2 gates"):
+        Amortized(model, dn.load("third-order-bsds500-encoder"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: dn.Filters(kernels=torch.ones(21, 21)), r"\[size, height, width\]"),
+        (lambda: dn.Filters(kernels=torch.ones(4, 3, 3, dtype=torch.complex64)), "even part"),
+        (lambda: dn.Filters(kernels=torch.full((4, 3, 3), math.nan)), "NaN"),
+        (lambda: dn.Filters(kernels=torch.ones(4, 3, 3)).observe(torch.ones(1, 3, 3)), "sums of others"),
+        (lambda: dn.MGSM([8, 28], filters=dn.Filters(kernels=gabors(range(0, 180, 30)))), "first 12 are the centre's"),
+        (lambda: dn.MGSM(filters=torch.ones(72, 21, 21)), "must be a dn.Filters"),
+        (
+            lambda: dn.Lattice(filters=dn.Filters(kernels=gabors((0, 90, 45, 135)))).fit(torch.rand(8, 30, 30)),
+            "0, 90, 45",
+        ),
+    ],
+)
+def test_unusable_filters_are_explained(mistake, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        mistake()

@@ -1,0 +1,176 @@
+"""What all spatial models promise: types, settings, state dicts, and no trace in global state."""
+
+import copy
+import math
+import pickle
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import divnorm as dn
+from divnorm.errors import ConvergenceError
+from divnorm.spatial import em, filters
+
+KINDS = {
+    "gsm": lambda: dn.GSM(filters=dn.Filters()),
+    "mgsm": dn.MGSM,
+    "third-order": dn.ThirdOrder,
+    "lattice": dn.Lattice,
+}
+
+
+def graph():
+    return dn.Graph(2, {(0, 1): 0.5}, dn.BaseMeasure(4))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_state_dict_carries_whether_it_is_a_fit(name):
+    shipped, model = dn.load(f"{name}-bsds500"), KINDS[name]()
+    model.load_state_dict({"filters.noise": shipped.filters.noise}, strict=False)
+    assert not model.is_fitted
+    model.load_state_dict(shipped.state_dict())
+    assert model.is_fitted
+    torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(KINDS[name]()).state_dict())
+    with pytest.raises(ValueError, match="not fitted"):
+        model.respond(torch.rand(1, 21, 21))
+
+
+@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM])
+def test_a_fit_that_fails_leaves_the_model_as_it_was(kind, monkeypatch):
+    k = torch.randn(300, 4) * torch.rand(300, 1)
+    fresh, fitted = kind(groups=[2, 2]), kind(groups=[2, 2]).fit(k, tolerance=0.01)
+    before = copy.deepcopy(fitted.state_dict())
+    monkeypatch.setattr(em, "_MOST_STEPS", 3)
+    for model in fresh, fitted:
+        with pytest.raises(ConvergenceError):
+            model.fit(3 * k, tolerance=0)
+    assert not fresh.is_fitted
+    torch.testing.assert_close(fitted.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [(torch.float32,) * 2, (torch.float64,) * 2, (torch.float16, torch.float32)]
+)
+def test_results_have_the_precision_of_the_input(given, expected):
+    patches, model = torch.rand(2, 21, 21).to(given), dn.load("mgsm-bsds500")
+    k, found = model.filters(patches).to(given), model.estimate(patches, gates=True)
+    results = [model.filters(patches), model.filters.observe(patches), model.log_prob(k), model.posterior_mean(k)]
+    results += [found.value, found.error, found.gates, dn.load("lattice-bsds500").respond(patches, sweeps=2)]
+    results += [graph().energy(k[:, :2]), graph().log_density(k[:, :2])]
+    assert [x.dtype for x in results] == [expected] * len(results)
+
+
+def test_gates_are_kept_apart_from_the_responses():
+    model, patches = dn.load("mgsm-bsds500"), torch.rand(3, 21, 21)
+    found = pickle.loads(pickle.dumps(model.estimate(patches, gates=True)))
+    value, error, draws = found
+    assert (value.shape, error.shape, draws.shape) == ((3, 4), (3, 4), (3,))
+    torch.testing.assert_close(found.gates, model.responsibilities(model.filters(patches))[:, 1:], atol=0.02, rtol=0)
+    assert model.estimate(patches).gates is None
+    with pytest.raises(TypeError, match=r"estimate\(patches, gates=True\)"):
+        model.respond(patches, gates=True)
+
+
+def results(patches, k):
+    third = dn.load("third-order-bsds500")
+    with dn.reference_loop():
+        small = [dn.ThirdOrder([2, 2]).fit(k, steps=2, objective=x).coupling for x in ("likelihood", "elbo")]
+    with pytest.warns(UserWarning, match="mixed poorly"):
+        chain = third.posterior(third.sample(1, seed=0), method="nuts", draws=4, warmup=4, chains=2)
+    return [
+        *small,
+        chain.v.values,
+        dn.Filters().observe(patches),
+        third.respond(patches),
+        dn.MGSM([2, 2]).fit(k, tolerance=0.01).posterior(k[:2], draws=5).v.values,
+        dn.load("lattice-bsds500").respond(patches, cue=dn.Cue(10, 10, strength=2), sweeps=4),
+        dn.ReynoldsHeeger()(patches, dn.Cue(orientation=10)),
+        graph().sample().values,
+    ]
+
+
+def test_nothing_needs_other_libraries_reads_the_default_dtype_or_moves_a_global_generator(monkeypatch):
+    patches, k = torch.rand(2, 21, 21), torch.randn(100, 4) * torch.rand(100, 1)
+    for name in [name for name in sys.modules if name.split(".")[0] in ("pyro", "plenoptic", "arviz")]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in "pyro", "plenoptic", "arviz":
+        monkeypatch.setitem(sys.modules, name, None)
+    filters._centre_surround.cache_clear()
+
+    def generators():
+        return pickle.dumps([torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()])
+
+    before, expected = generators(), results(patches, k)
+    assert generators() == before
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(results(patches, k), expected, atol=0, rtol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_arrays_may_run_backwards():
+    patches, model = np.random.default_rng(0).random((2, 21, 21))[:, ::-1], dn.load("gsm-bsds500")
+    assert torch.equal(model.respond(patches), model.respond(patches.copy()))
+    assert graph().sample(given={0: patches[0, :2, 0]}).values[:, 0, 0, 0].tolist() == patches[0, :2, 0].tolist()
+    assert dn.Cue(x=0).field([0], [0], patches[0, :, 0]).shape == (1, 1, 21)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value", "message"),
+    [
+        (dn.MGSM, "groups", [[0], [1]], "Make a new MGSM"),
+        (dn.ThirdOrder, "gates", "learned", "Make a new ThirdOrder"),
+        (dn.ThirdOrder, "preserve_varience", True, "Did you mean 'preserve_variance'"),
+        (dn.Filters, "nosie", 0.1, "Did you mean 'noise'"),
+        (dn.ReynoldsHeeger, "sigam", 0.1, "Did you mean 'sigma'"),
+        (dn.ReynoldsHeeger, "sigma", -1, "must be positive"),
+        (dn.ReynoldsHeeger, "sigma", torch.nn.Parameter(torch.ones(())), "cannot be learned"),
+        (graph, "terms", [(0,)], "Make a new Graph"),
+        (graph, "beta", math.nan, "positive beta"),
+    ],
+)
+def test_an_assignment_that_could_not_work_is_refused(make, name, value, message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
+        setattr(make(), name, value)
+
+
+def test_other_assignments_take_effect():
+    model, stimulus = dn.ReynoldsHeeger(), torch.rand(4, 1, 9)
+    model.sigma, model.label = 0.5, "mine"
+    assert torch.equal(model(stimulus), dn.ReynoldsHeeger(sigma=0.5)(stimulus))
+    assert model.label == "mine"
+
+
+def test_a_graph_follows_a_state_dict_with_other_terms():
+    model = dn.Graph(2, {(0, 0): 1.0, (1, 1): 1.0})
+    model.load_state_dict(dn.Graph(2, {(0, 0, 1): 2.0, 1: 3.0}, dn.BaseMeasure(4)).state_dict())
+    assert model.couplings() == {(0, 0, 1): 2, (1,): 3}
+    with pytest.raises(ValueError, match="could not be normalized"):
+        model.sample()
+
+
+def test_reynolds_and_heegers_model_in_half_precision():
+    stimulus, model = 1e-5 * torch.rand(4, 1, 30), dn.ReynoldsHeeger()
+    torch.testing.assert_close(model(stimulus.half()), model(stimulus.half().float()).half())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: dn.load("third-order-bsds500").posterior(torch.ones(72), chains=2), "Only NUTS has chains"),
+        (lambda: dn.GSM(torch.eye(3), groups=[2, 2]), "groups hold 4"),
+        (lambda: dn.GSM(torch.full((2, 2), math.nan)), "positive definite"),
+        (lambda: dn.GSM(torch.eye(2)).log_prob(torch.ones(2, dtype=torch.complex64)), "must be real"),
+        (lambda: dn.GSM(torch.eye(2)).posterior(torch.ones(2), draws=0), "at least one draw"),
+        (lambda: dn.GSM().fit(torch.randn(20, 2), tolerance=-1), "cannot be negative"),
+        (lambda: dn.ReynoldsHeeger()(torch.full((1, 1, 3), math.inf)), "floats from 0 up"),
+        (lambda: dn.ReynoldsHeeger()(torch.ones(1, 1, 3), torch.tensor(-2.0)), "at least -1"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
