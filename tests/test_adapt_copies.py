@@ -152,6 +152,8 @@ def test_a_module_called_both_ways_has_two_sites_and_can_be_recorded(frames):
     assert_same([net(frames)], [model.expected(frames)], 1e-6)
     assert_same([torch.tensor(dn.record(net, frames, "b")["b"].values)], [model.b(adapting(model.a(frames)))], 1e-6)
     assert "forward" not in vars(net.model.b)
+    with pytest.raises(RuntimeError, match="outside its network"):
+        net.model.first.forward(frames)
 
 
 def test_what_cannot_be_separated_is_refused_by_name(frames):

@@ -216,3 +216,29 @@ def test_a_whole_transformer(batch_first):
         output, still = net(frames), each_frame(model, frames)
         assert_same([output[:, 0], output[1:]], [still[:, 0], net(frames[1:])], 1e-5)
         assert not torch.allclose(output[:, 1], still[:, 1])
+
+
+def test_channels_are_followed_past_a_shared_kernel_into_maps_and_back_to_the_input():
+    frames = torch.rand(2, 2, 4, 4, 4)
+    fused = dn.Sequential(nn.Conv2d(4, 4, 1), dn.Additive(), Apply(lambda x: x.permute(0, 2, 3, 1)))
+    assert dn.record(fused, frames, "2")["2"].dims[-1] == "channel"
+    decoder = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Unflatten(1, (4, 4, 4)), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    for net in dn.Sequential(*decoder), dn.adapt(decoder, dn.Additive, example=frames):
+        assert dn.record(net, frames, "3")["3"].dims[2] == "channel"
+    pixels_first = nn.Sequential(nn.ReLU(), Apply(lambda x: x.permute(0, 3, 1, 2)), nn.Conv2d(4, 4, 1))
+    assert dn.adapt(pixels_first, dn.Additive, example=frames).mechanisms["0"].channel_dim == -1
+
+
+def test_outputs_that_only_training_or_an_option_gives_are_probed_too():
+    class Varying(nn.Module):
+        def forward(self, x, targets=None):
+            if targets is not None:
+                return (x - targets).square().mean(), x.transpose(0, 1)
+            return (x, x.transpose(0, 1)) if self.training else x
+
+    frames, model = torch.rand(2, 2, 4, 4), Varying()
+    model.relu = nn.ReLU()
+    model.register_forward_pre_hook(lambda own, inputs: own.relu(*inputs))
+    net = dn.adapt(model, dn.Additive(beta=0), example=frames)
+    assert_same([*net(frames), net.eval()(frames)], [frames] * 3)
+    assert_same(net(frames, targets=torch.zeros(4, 4, 4)), [frames.square().mean(), frames], 1e-6)

@@ -14,6 +14,7 @@ import torch
 from helpers import assert_same, with_gradients
 from torch import nn
 from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 
 import divnorm as dn
 from divnorm import lab
@@ -239,3 +240,12 @@ def test_choices_that_would_change_nothing_are_refused():
     holder = nn.Sequential(Idle())
     with pytest.raises(ValueError, match="never ran"), lab.ablate(holder, "0.cell"):
         holder(FRAMES)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_refused_where_it_would_lose_the_intervention(reentrant):
+    net = dn.Sequential(nn.Identity())
+    with lab.rescale(net, "0", 2), pytest.raises(RuntimeError, match="checkpointing"):
+        checkpoint(net, FRAMES.clone().requires_grad_(), use_reentrant=reentrant)
+    with lab.rescale(net, "0", 2), torch.no_grad():
+        assert torch.equal(checkpoint(net, FRAMES, use_reentrant=False), 2 * FRAMES)

@@ -6,6 +6,7 @@ frames from the beginning of the sequence, or of the part of a stream that is in
 """
 
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -125,6 +126,7 @@ def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> B
         raise ValueError(f"{'The model' if layer is None else f'The layer {layer}'} has no state to freeze.")
 
     def around(respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
+        _check_not_checkpointed()
         (batch, time), own = drive.shape[:2], Carry(carry.state)
         free = min(max(int(start) - memory.seen, 0), time) if start else 0
         responses = [respond(drive[:, :free], own)] if free or (own.state is None and carry.wanted) else []
@@ -160,6 +162,7 @@ def _changing(
         first, last = (int(min(max(x - memory.seen, 0), frames.time)) for x in span)
         if first == last:
             return frames
+        _check_not_checkpointed()
         sequence = frames.sequence()
         changed = change(sequence[:, first:last], layer, memory)
         if last - first < frames.time:
@@ -207,6 +210,18 @@ def _channel_mask(chosen: Tensor, count: int, layer: str) -> Tensor:
     if ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"The layer {layer} has channels 0 to {count - 1}, not {chosen.tolist()}.")
     return torch.isin(torch.arange(count, device="cpu"), chosen)
+
+
+def _check_not_checkpointed() -> None:
+    """Checkpointing runs a layer again in the backward pass, which may be after the block or in another thread."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            reentrant = frame.f_locals.get("ctx")  # that kind turns gradients off for the forward pass
+            if torch.is_grad_enabled() or any(getattr(reentrant, "needs_input_grad", ())):
+                raise RuntimeError(
+                    "Gradient checkpointing would run this layer again without the intervention, and so give wrong "
+                    "gradients. Turn it off."
+                )
 
 
 def _check_span(start: int, stop: int | None) -> None:

@@ -1,6 +1,6 @@
 """Any torch model with mechanisms after some of its modules. `adapt` makes one."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
@@ -15,6 +15,7 @@ from divnorm.temporal import probing, taps
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.copying import Copier
+from divnorm.temporal.isolation import is_torch_layer
 from divnorm.temporal.layouts import Layout
 from divnorm.temporal.mechanism import Mechanism
 from divnorm.temporal.outputs import has_axes, last_frame, leaves_by_path, map_leaves, map_with_paths
@@ -80,7 +81,7 @@ class Adapted(Temporal):
         self._sites = {site.name: site for site in mechanisms}
         self._findings = findings
         self._rectify = rectify
-        self._surveys = {"[]": findings.survey}
+        self._surveys = {("[]", False): findings.survey}
         self.training = self.adaptation.training = model.training
         self.mechanisms.update({site.name: mechanism for site, mechanism in mechanisms.items()})
         for site in mechanisms:
@@ -154,7 +155,7 @@ class Adapted(Temporal):
         if taps.are_attached():
             tapped = {x: name for name, x in self.model.named_modules() if taps.on(x)}
             known = self._survey(chunk, options, layers=set(tapped.values())).layers
-            layouts = {x: known[name] for x, name in tapped.items()} | layouts
+            layouts = {x: known.get(name, {}) for x, name in tapped.items()} | layouts
             taps.channel_axes()[self] = known[""][1].channel_axis if 1 in known[""] else None
 
         with taps.folded(batch, time, more=more, layouts=layouts, sites=sites):
@@ -190,20 +191,27 @@ class Adapted(Temporal):
         return Frames.of(scan.row_major(mechanism(scan.row_major(frames.sequence()), carry=carry)))
 
     def _survey(
-        self, chunk: Tensor, options: dict[str, Any], layers: set[str] | None = None, outputs: set[str] | None = None
+        self, chunk: Tensor, options: dict[str, Any], layers: Set[str] = frozenset(), outputs: Set[str] = frozenset()
     ) -> probing.Survey:
         """Return the layouts under these options. The model is probed again if it has gained layers or outputs."""
         key = repr([(name, x if isinstance(x, bool | int | str | None) else type(x)) for name, x in options.items()])
-        found = self._surveys.get(key)
-        if found is None or (layers or set()) - found.layers.keys() or (outputs or set()) - found.outputs.keys():
-            try:
-                found = probing.survey(self.model, chunk[0, 0], options=options)
-            except Exception:
-                if not options:
-                    raise
-                # An option has a value for each frame, and fits no other number of them.
-                return self._survey(chunk, {}, layers)
-            self._surveys[key] = found
+        found = self._surveys.get((key, self.model.training)) or self._surveys.get((key, False))
+        if found is not None and found.layers.keys() >= layers and found.outputs.keys() >= outputs:
+            return found
+
+        def repeated(count: int) -> dict[str, Any]:
+            """An option may have a value for each frame, as labels do."""
+            own = {name: x for name, x in options.items() if has_axes(x) and len(x) == chunk.shape[:2].numel()}
+            return options | {name: torch.stack([x[0]] * count) for name, x in own.items()}
+
+        training = [module for module in self.model.modules() if module.training and not is_torch_layer(module)]
+        for attempt in (lambda count: options), repeated:
+            found = probing.survey(self.model, chunk[0, 0], options=attempt, training=training, may_fail=True)
+            if not found.failure:
+                break
+        else:
+            found = self._findings.survey
+        self._surveys[key, self.model.training] = found
         return found
 
 

@@ -4,7 +4,7 @@ from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
@@ -66,7 +66,7 @@ def with_memories(state: Any, memories: Memories) -> Any:
         return state
     if has_memories(state) or not hasattr(state, "_fields"):  # an inner stream's memories stay apart
         state = _Whole(state)
-    return _remembering(type(state))(*state, memories)
+    return _rebuilt(type(state), *state, memories)
 
 
 def split_memories(state: Any) -> tuple[Any, Memories]:
@@ -83,7 +83,7 @@ class _Whole(NamedTuple):
 
 @cache
 def _remembering(kind: Any) -> Any:
-    extended: Any = namedtuple(kind.__name__, [*kind._fields, "tap_memories"])  # type: ignore[misc]
+    extended = cast(Any, namedtuple(kind.__name__, [*kind._fields, "tap_memories"]))
     extended.plain_type = kind
     extended.__reduce__ = lambda state: (_rebuilt, (kind, *state))
     return extended

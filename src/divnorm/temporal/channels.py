@@ -36,6 +36,14 @@ class Mark:
     axis: int | None
     """From -1 for the last, which broadcasting leaves as it is."""
     age: int = 0
+    tell_source: Callable[[int], None] | None = None
+    """Passes the axis back to the tensor that these were made from, once it is known."""
+
+    def learn(self, axis: int | None) -> None:
+        if self.axis is None and axis is not None:
+            self.axis = axis
+            if self.tell_source is not None:
+                self.tell_source(axis)
 
 
 class ChannelTracer(TorchFunctionMode):
@@ -61,8 +69,8 @@ class ChannelTracer(TorchFunctionMode):
 
     def _mark(self, call: "_Call", sources: list[Tensor], output: Tensor) -> Mark:
         name, first = getattr(call.function, "__name__", ""), self._marks[sources[0]]
-        if first.axis is None and sources[0].dim() > 1:
-            first.axis = _expected_axis(name, sources[0], call.arguments)
+        if sources[0].dim() > 1:
+            first.learn(_expected_axis(name, sources[0], call.arguments))
         if name in _WEIGHTED or name in _EMBEDDINGS:
             return Mark(_WEIGHTED.get(name, -1), next(self._ages))
         if name in _PRODUCTS and (made := call.axis_of_weights(output)) is not None:
@@ -73,13 +81,21 @@ class ChannelTracer(TorchFunctionMode):
         mark: Mark = self._marks[source]
         if source.shape == output.shape and name not in _PERMUTATIONS | _PRODUCTS:
             return mark
+        alike = [x for x in sources if x is source or self._marks[x].axis is not None]
+
+        def follow(axis: int) -> int | None:
+            if name in _RESHAPES:
+                return _axis_after_reshape(source.shape, output.shape, axis)
+            found = call.axis_that_follows({id(x): axis if x is source else self._marks[x].axis for x in alike}, output)
+            return axis if found is None and output.dim() >= source.dim() else found
+
+        def tell_source(axis: int) -> None:
+            candidates = [own for own in range(1 - source.dim(), 0) if follow(own) == axis]
+            mark.learn(candidates[0] if len(candidates) == 1 else None)
+
         if mark.axis is None:
-            return Mark(None, mark.age)
-        if name in _RESHAPES:
-            return Mark(_axis_after_reshape(source.shape, output.shape, mark.axis), mark.age)
-        longer = {id(x): self._marks[x].axis for x in sources if self._marks[x].axis is not None}
-        axis = call.axis_that_follows(longer, output)
-        return Mark(mark.axis if axis is None and output.dim() >= source.dim() else axis, mark.age)
+            return Mark(None, mark.age, tell_source)
+        return Mark(follow(mark.axis), mark.age)
 
 
 @dataclass
@@ -131,6 +147,8 @@ def _expected_axis(name: str, given: Tensor, arguments: tuple[Any, ...]) -> int 
 
 def _axis_after_reshape(before: tuple[int, ...], after: tuple[int, ...], axis: int) -> int | None:
     """Return the axis that steps from one channel to the next. Of heads × width, that is the width."""
+    if len(before) == 2 and before[axis] not in after:  # a vector becomes maps, whose next layer will tell
+        return None
     step = math.prod(before[axis:][1:])
     for own in range(-len(after), 0):
         own_step = math.prod(after[own:][1:])

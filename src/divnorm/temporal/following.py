@@ -49,11 +49,14 @@ class Follower:
                 f"{list(rows.shape[1:])}, and it raised {cache[key].failure}. It must take any number of them."
             )
         self.axis = found[""][1].channel_axis if 1 in found[""] else None
+        self.axis = self.axis or _expected_axis(self._layers[position + 1 :])
         return {x: found[name] for x, name in inner.items()}
 
-    def leave(self, position: int, tapped: Iterable[nn.Module]) -> None:
+    def leave(self, position: int, rank: int, tapped: Iterable[nn.Module]) -> None:
         """Note the axis for the taps of the modules that end with a layer. An inner network has noted its own."""
-        if isinstance(layer := self._layers[position], Temporal):
+        if isinstance(layer := self._layers[position], Mechanism):  # it may have shared a kernel, and not been entered
+            self.axis = self.axis_after(layer, rank)
+        elif isinstance(layer, Temporal):
             self.axis = self._axes.get(layer)
         self._axes.update(dict.fromkeys(tapped, self.axis))
 

@@ -1,7 +1,7 @@
 """Learns the axes of a model's activations by running it on two frames, and then on three."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,16 +42,22 @@ def survey(
     model: nn.Module,
     frame: Tensor,
     channel_axis: int | None = None,
-    options: Mapping[str, Any] | None = None,
     *,
+    options: Callable[[int], Mapping[str, Any]] = lambda count: {},
+    training: Sequence[nn.Module] = (),
     may_fail: bool = False,
 ) -> Survey:
-    """Probe a model for [frames, ...] with copies of one frame, whose channels may be known to lie on an axis."""
-    options = options or {}
+    """Probe a model for [frames, ...] with copies of one frame, whose channels may be known to lie on an axis.
+
+    Args:
+        options: Gives the model's other arguments, for a number of frames.
+        training: The modules to leave in training mode.
+        may_fail: Whether to return what was seen up to an error, and not raise it.
+    """
     with torch.inference_mode(False):  # in which no writes are counted
         pair, triple = (torch.stack([frame.detach()] * count) for count in (2, 3))
-        for_two, output = _calls(model, pair, options, ChannelTracer(pair, channel_axis), may_fail)
-        for_three, other_output = _calls(model, triple, options, None, may_fail)
+        for_two, output = _calls(model, pair, options(2), training, ChannelTracer(pair, channel_axis), may_fail)
+        for_three, other_output = _calls(model, triple, options(3), training, None, may_fail)
 
     found = Survey({name: {} for name, _ in model.named_modules()}, list(for_two))
     found.failure = next((repr(x) for x in (output, other_output) if isinstance(x, Exception)), None)
@@ -66,7 +72,9 @@ def survey(
 
 
 @contextmanager
-def rehearsing(model: nn.Module, device: torch.device, probes: list[taps.Tap]) -> Iterator[None]:
+def rehearsing(
+    model: nn.Module, device: torch.device, probes: list[taps.Tap], training: Sequence[nn.Module] = ()
+) -> Iterator[None]:
     """Within the block, the model runs with dropout and adaptation off, no taps but these, and leaves no trace."""
     with (
         taps.suspended(),
@@ -76,6 +84,8 @@ def rehearsing(model: nn.Module, device: torch.device, probes: list[taps.Tap]) -
         taps.attached(probes),
         taps.folded(0, 0, layouts={tap.layer: {} for tap in probes}, is_probe=True),
     ):
+        for module in training:
+            module.training = True
         yield
 
 
@@ -85,7 +95,12 @@ def hookable(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _calls(
-    model: nn.Module, rows: Tensor, options: Mapping[str, Any], tracer: ChannelTracer | None, may_fail: bool
+    model: nn.Module,
+    rows: Tensor,
+    options: Mapping[str, Any],
+    training: Sequence[nn.Module],
+    tracer: ChannelTracer | None,
+    may_fail: bool,
 ) -> tuple[dict[tuple[str, int], _Call], Any]:
     calls: dict[tuple[str, int], _Call] = {}
     counts: Counter[str] = Counter()
@@ -105,7 +120,7 @@ def _calls(
         return leave
 
     probes = [taps.Tap(module, probe=partial(enter, name)) for name, module in hookable(model).items()]
-    with rehearsing(model, rows.device, probes), tracer or nullcontext():
+    with rehearsing(model, rows.device, probes, training), tracer or nullcontext():
         try:
             return calls, model(rows, **options)
         except Exception as error:

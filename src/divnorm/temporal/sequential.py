@@ -87,7 +87,7 @@ class Sequential(nn.Sequential, Temporal):
             frames, count = fused or (_call(layers[done], frames, carries[done], fast, inner), 1)
             done += count
             if follower:
-                follower.leave(done - 1, tapped.get(done, ()))
+                follower.leave(done - 1, frames.rows.dim(), tapped.get(done, ()))
             for layer in tapped.get(done, ()):
                 frames = taps.tap_output(layer, frames)
 

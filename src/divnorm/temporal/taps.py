@@ -290,12 +290,12 @@ class _Relay:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         fold = _fold.get()
-        if fold is None or self.layer in fold.entered:
-            if fold is not None:
-                fold.entered.remove(self.layer)
+        if fold is not None and self.layer in fold.entered:
+            fold.entered.remove(self.layer)
             return self.__wrapped__(*arguments, **options)
         arguments = _enter(self.layer, arguments, fold, skips_hooks=True)
-        return hook(self.layer, arguments, self.__wrapped__(*arguments, **options))
+        output = self.__wrapped__(*arguments, **options)
+        return output if fold is None else hook(self.layer, arguments, output)
 
 
 def _enter(layer: nn.Module, arguments: tuple[Any, ...], fold: Fold | None, *, skips_hooks: bool) -> tuple[Any, ...]:

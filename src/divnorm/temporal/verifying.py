@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from divnorm.temporal import taps
-from divnorm.temporal.isolation import is_torch_layer, keeping_generators, keeping_state
+from divnorm.temporal.isolation import is_torch_layer
 from divnorm.temporal.layouts import Layout
 from divnorm.temporal.outputs import leaves_by_path, tensors_in
 from divnorm.temporal.probing import hookable, rehearsing
@@ -76,19 +76,16 @@ def mixes_frames(model: nn.Module, layouts: dict[str, Layout], rows: Tensor, oth
 
 def mixes_frames_in_training(model: nn.Module, layouts: dict[str, Layout], rows: Tensor, other: Tensor) -> bool:
     """Return whether a module of the user's own does so in training, as a hand-written batch norm would."""
-    if not (own := [module for module in model.modules() if not is_torch_layer(module)]):
-        return False
-    outputs = []
+    own = [module for module in model.modules() if not is_torch_layer(module)]
+
+    def run(batch: Tensor) -> Any:
+        with rehearsing(model, rows.device, [], training=own):
+            return model(batch)
+
     try:
-        with rehearsing(model, rows.device, []):
-            for module in own:
-                module.training = True
-            for batch in rows.clone(), torch.stack([other, rows[1], other]):
-                with keeping_generators(rows.device), keeping_state(model):
-                    outputs.append(model(batch))
+        return bool(own) and _middle_differs(layouts, run(rows.clone()), run(torch.stack([other, rows[1], other])))
     except Exception:  # in training it may need targets, which the example lacks
         return False
-    return _middle_differs(layouts, *outputs)
 
 
 def _middle_differs(layouts: dict[str, Layout], first: Any, second: Any) -> bool:
