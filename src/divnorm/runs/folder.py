@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from divnorm.errors import RunError
-from divnorm.store.files import PARTIAL, write_atomically
+from divnorm.store.files import remove_partials, write_atomically
+from divnorm.store.locks import exclusively
 
 FORMAT = 1
 _MANIFEST, _LOCK = "run.json", ".run.lock"
@@ -30,23 +29,9 @@ def run_folder(folder: Path, configuration: Mapping[str, Any]) -> Iterator[None]
         if changes := differences(_stored_configuration(manifest), configuration):
             raise RunError(f"{folder} holds a different run ({changes}). Give --out another folder.")
         # No deeper, where a sweep's cells may be at work.
-        for leftover in (*folder.glob(f"*{PARTIAL}"), *folder.glob(f"*/*{PARTIAL}")):
-            leftover.unlink()
+        remove_partials(folder)
+        remove_partials(folder, "*/*")
         yield
-
-
-@contextmanager
-def exclusively(lock_file: Path, target: Path, wait: float = 0) -> Iterator[None]:
-    """Hold a lock that the system releases if this process dies."""
-    lock = FileLock(lock_file, timeout=wait)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise RunError(f"Another run is writing to {target}. Wait for it, or write elsewhere.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

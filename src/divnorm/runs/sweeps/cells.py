@@ -14,8 +14,8 @@ import torch
 
 from divnorm.errors import RunError
 from divnorm.runs.causes import described
-from divnorm.runs.folder import exclusively
-from divnorm.store.files import PARTIAL, json_digest, write_atomically
+from divnorm.store.files import json_digest, remove_partials, write_atomically
+from divnorm.store.locks import exclusively
 
 FORMAT = 1
 ATTEMPTS = 3
@@ -39,6 +39,10 @@ class CellFolder:
         self._write("request", content)
         (self.path / "failure.json").unlink(missing_ok=True)
 
+    def requested(self) -> dict[str, Any] | None:
+        """Return the last request, or None if there is none that is whole."""
+        return self._read("request")
+
     def result(self, identity: dict[str, Any]) -> dict[str, Any] | None:
         """None unless it is whole, and is the answer to a request with this identity."""
         found = self._read("result")
@@ -58,11 +62,10 @@ class CellFolder:
             self._capture_output()
             torch.set_num_threads(threads)
             with exclusively(self.path / ".lock", self.path, _LOCK_WAIT):
-                if (request := self._read("request")) is None:
+                if (request := self.requested()) is None:
                     raise RunError(f"{self.path} holds no request. Run the sweep again.")
                 if self.result(request["identity"]) is None:
-                    for leftover in self.path.glob(f"*{PARTIAL}"):
-                        leftover.unlink()
+                    remove_partials(self.path)
                     self._write("result", {"identity": request["identity"], **work(self.path, request)})
         except Exception as error:
             with suppress(OSError):
