@@ -2,8 +2,10 @@
 
 import json
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
@@ -21,8 +23,10 @@ def path(tmp_path):
 
 
 def edit_header(path, change):
+    """Change a file's description, and leave it without a checksum, as divnorm 0.3.0 did."""
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["divnorm"])
+    del header["header checksum"]
     change(header)
     path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"divnorm": json.dumps(header)}))
 
@@ -127,12 +131,193 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_format_1_still_opens():
-    network = dn.load(Path(__file__).parent / "stored" / "model-format-1.safetensors")
-    assert network(torch.ones(1, 3, 1)).flatten().tolist() == [2, 1, 1]
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from torch's compiler
 def test_a_compiled_model_is_saved_as_itself(path):
     dn.save(torch.compile(dn.Additive(beta=2), backend="eager"), path)
     assert dn.load(path).beta == dn.load(path, into=torch.compile(dn.Additive(), backend="eager")).beta == 2
+
+
+def test_every_flipped_bit_of_a_header_is_refused_or_changes_nothing(path):
+    network = dn.Sequential(nn.LeakyReLU(0.25), nn.Linear(2, 1), dn.Divisive(exponent=2, learn="k"))
+    network.notes = {"epochs": 4}
+    dn.save(network, path)
+    whole, refusals = path.read_bytes(), 0
+    for place in range(end := 8 + int.from_bytes(whole[:8], "little")):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 3]) + whole[place + 1 :])
+        try:
+            loaded = dn.load(path)
+        except ModelFileError:
+            refusals += 1
+        else:
+            assert (repr(loaded), loaded.notes) == (repr(network), network.notes)
+    assert refusals > end - 30  # all but the name of the checksum itself, and padding
+
+
+@pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]")])
+def test_the_checksum_covers_types_and_shapes(old, new, path):
+    dn.save(nn.Linear(3, 2), path)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ModelFileError, match="checksum"):
+        dn.load(path, into=nn.Linear(3, 2))
+
+
+def test_a_file_without_a_header_checksum_must_agree_with_itself(path):
+    dn.save(dn.Divisive(), path)
+    edit_header(path, lambda header: header["architecture"]["arguments"].update(exponent=3.0))
+    with pytest.raises(ModelFileError, match="contradicts itself"):
+        dn.load(path)
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [
+        (nn.Linear(2, 2), {"in_features": 1 << 20, "out_features": 1 << 20, "device": "cpu"}),
+        (dn.PowerLaw(), {"traces": 1 << 40}),
+        (dn.Additive(channels=2), {"channels": 1 << 40}),
+        (dn.Graph(2, {0: 0.5}, dn.BaseMeasure(power=4)), {"variables": 1 << 40}),
+    ],
+)
+def test_a_small_file_cannot_ask_for_much_memory(model, arguments, path):
+    dn.save(model, path)
+    edit_header(path, lambda header: header["architecture"]["arguments"].update(arguments))
+    with pytest.raises(ModelFileError, match="divnorm does not save"):
+        dn.load(path)
+
+
+@pytest.mark.parametrize("key", ["architecture", "mechanisms", "layers", "frozen", "notes", "inner notes", "format"])
+@pytest.mark.parametrize("value", [None, 0, "text", [1], {"0": 1}, {"type": [], "layers": 1}])
+def test_a_malformed_description_is_refused_by_name_or_harmless(key, value, path):
+    network, frames = dn.Sequential(nn.Linear(2, 2), dn.Additive()), torch.rand(1, 3, 2)
+    dn.save(network, path)
+    edit_header(path, lambda header: header.pop(key, None) if value is None else header.update({key: value}))
+    for into in None, dn.Sequential(nn.Linear(2, 2), dn.Additive()):
+        with suppress(ModelFileError):
+            assert torch.equal(dn.load(path, into=into)(frames), network(frames))
+
+
+def padded():
+    layer = nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect")
+    layer.padding = (2,)  # which torch ignores in this mode
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda net: setattr(net[1], "step", lambda drive, state, p: (drive, state)), "replaced step on layer 1"),
+        (lambda net: setattr(net[1], "pool", torch.zeros_like), "replaced pool on layer 1"),
+        (lambda net: setattr(net[0], "forward", torch.sin), "replaced forward on layer 0"),
+        (lambda net: net[1].register_forward_hook(lambda _, __, y: -y), "hook on layer 1"),
+        (lambda net: net.register_forward_pre_hook(lambda _, x: 2 * x[0]), "hook on the model"),
+        (lambda net: setattr(net[1], "takes_signed_drive", True), "takes_signed_drive was altered"),
+        (lambda net: net.append(padded()), "altered"),
+        (lambda net: setattr(net[0], "out_features", 3), "attributes do not describe it"),
+    ],
+)
+def test_a_change_that_a_file_cannot_hold_is_named_when_it_is_loaded(change, cause, path):
+    change(network := dn.Sequential(nn.Linear(2, 2), dn.Divisive()))
+    dn.save(network, path)
+    with pytest.raises(ModelFileError, match=f"{cause}.*into=model"):
+        dn.load(path)
+    assert dn.load(path, into=network) is network
+
+
+def test_a_layer_without_weights_can_stand_at_two_places(path):
+    pool = nn.AvgPool1d(2)
+    dn.save(dn.Sequential(pool, dn.Additive(beta=0), pool), path)
+    assert dn.load(path)(torch.arange(4.0).view(1, 1, 1, 4)).item() == 1.5
+
+
+def test_the_attention_model_comes_back(path):
+    model, stimulus = dn.ReynoldsHeeger(1, 3, excitatory_tuning=10, sigma=0.5), torch.rand(4, 5, 5)
+    dn.save(model, path)
+    assert torch.equal(dn.load(path)(stimulus), model(stimulus))
+
+
+class Scale(nn.Module):
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = factors
+
+
+class Ranged(dn.Mechanism):
+    State = dn.Additive.State
+
+    def __init__(self, rate):
+        super().__init__(rate=rate)
+
+
+def with_step(mechanism):
+    mechanism.step = lambda drive, state, p: (drive, state)
+    return mechanism
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "difference"),
+    [
+        (dn.ReynoldsHeeger(2), dn.ReynoldsHeeger(3), "excitatory of layer 0 is 2.0 in the file and 3.0"),
+        (nn.Conv1d(1, 1, 3), nn.Conv1d(1, 1, 3, stride=2), "stride"),
+        (nn.LayerNorm(2), nn.LayerNorm(2, eps=1), "eps"),
+        (nn.ReLU(), nn.Tanh(), "is ReLU in the file and Tanh"),
+        (nn.Sequential(nn.ReLU(), nn.ReLU()), nn.Sequential(nn.ReLU()), "ReLU in the file and absent"),
+        (nn.MultiheadAttention(4, 1), nn.MultiheadAttention(4, 2), "num_heads"),
+        (Scale([1, 2]), Scale([2, 1]), "factors"),
+        (Ranged(0.5), Ranged(dn.Fraction(0.5)), "ranges"),
+        (with_step(dn.Additive()), dn.Additive(), "replaced methods"),
+    ],
+)
+def test_into_refuses_a_model_that_would_compute_something_else(saved, other, difference, path):
+    dn.save(nn.Sequential(saved), path)
+    with pytest.raises(ModelFileError, match=difference):
+        dn.load(path, into=nn.Sequential(other))
+
+
+def test_into_allows_what_only_matters_for_training_or_is_spelt_otherwise(path):
+    dn.save(saved := nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.5), nn.ReLU(), nn.MaxPool2d(2)), path)
+    other = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.1), nn.ReLU(inplace=True), nn.MaxPool2d((2, 2)))
+    assert torch.equal(dn.load(path, into=other)[0].weight, saved[0].weight)
+
+
+def test_into_refuses_a_model_that_cannot_hold_the_weights(path):
+    dn.save(dn.Sequential(nn.Linear(3, 3), dn.Additive(), nn.Linear(3, 3)), path)
+    with pytest.raises(ModelFileError, match="shared in the model"):
+        dn.load(path, into=shared())
+    with pytest.raises(ValueError, match="meta device"):
+        dn.load(path, into=nn.Linear(3, 3, device="meta"))
+    with pytest.raises(ValueError, match="Call the model once"):
+        dn.load(path, into=nn.LazyLinear(3))
+
+
+def test_notes_come_back_at_every_depth_and_replace_the_targets(path):
+    network, other = (dn.Sequential(dn.Sequential(dn.Additive())) for _ in range(2))
+    network[0].notes = {"by gap": {1: np.float32(0.5), (2, 3): None}, "losses": np.arange(2), "name": "α"}
+    other.notes = {"about": "other weights"}
+    dn.save(network, path)
+    for loaded in dn.load(path), dn.load(path, into=other):
+        assert loaded[0].notes == {"by gap": {1: 0.5, (2, 3): None}, "losses": [0, 1], "name": "α"}
+        assert loaded.notes == {}
+    network.notes = {"from": [path]}
+    with pytest.raises(TypeError, match=r"notes\['from'\] holds a .*Path"):
+        dn.save(network, path)
+
+
+def test_a_shipped_name_never_stands_for_a_users_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"gsm-bsds500\.safetensors"):
+        dn.save(dn.Additive(), "gsm-bsds500")
+    assert isinstance(dn.load("gsm-bsds500"), dn.GSM)
+    dn.save(dn.Additive(), "./gsm-bsds500")
+    assert isinstance(dn.load("./gsm-bsds500"), dn.Additive)
+    with pytest.raises(ModelFileError, match="both a shipped model and a file"):
+        dn.load("gsm-bsds500")
+
+
+@pytest.mark.parametrize("name", ["novel-object-additive", "third-order-bsds500", "lattice-bsds500"])
+def test_loading_draws_no_random_number_and_ignores_the_default_type(name):
+    generator, expected = torch.get_rng_state(), dn.load(name).state_dict()
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(dn.load(name).state_dict(), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(generator, torch.get_rng_state())

@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from divnorm.errors import ModelFileError, RunError
-from divnorm.runs.folder import differences, exclusively
+from divnorm.runs.provenance import Provenance
 from divnorm.store import files
+from divnorm.store.locks import exclusively
 
 History = list[dict[str, float]]
-_START_AGAIN = "To train this model from the start, delete that file."
+_ELSEWHERE = "Move it away, or give the checkpoint another path."
 
 
 class Snapshot(NamedTuple):
@@ -53,25 +54,26 @@ class Checkpoint:
     """A file, and hidden beside it the one before, for when something else damages the newest."""
 
     path: Path
-    configuration: dict[str, Any]
+    provenance: Provenance
     saved_at: float = 0.0
 
     @contextmanager
     def held(self) -> Iterator[None]:
         with exclusively(self._beside("lock"), self.path):
-            files.remove_partials(self.path)
+            files.remove_partials(self.path.parent, f"{files.partial_prefix(self.path)}*")
             self.saved_at = time.monotonic()
             yield
 
     def save(self, snapshot: Snapshot) -> None:
-        history = snapshot.history
-        details = {"training": self.configuration, "history": history, "history checksum": files.json_digest(history)}
+        details = {**self.provenance.details(), "history": snapshot.history}
         files.write_tensors(self.path, "checkpoint", snapshot.tensors, details, old=self._beside("previous"))
         self.saved_at = time.monotonic()
 
     def read(self) -> Snapshot | None:
         """None if there is no checkpoint."""
         previous = self._beside("previous")
+        if self.path.is_dir():
+            raise RunError(f"{self.path} is a folder. Give the checkpoint the path of a file.")
         if not self.path.exists():
             previous.unlink(missing_ok=True)
             return None
@@ -81,9 +83,11 @@ class Checkpoint:
             try:
                 snapshot = self._read(previous)
             except (ModelFileError, RunError, OSError):
-                raise DamagedCheckpointError(f"{error} {_START_AGAIN}") from error
+                # With no checkpoint before it, the file may be something else of the user's.
+                advice = "To train this model from the start, delete that file." if previous.exists() else _ELSEWHERE
+                raise DamagedCheckpointError(f"{error} {advice}") from error
         except ModelFileError as error:
-            raise RunError(f"{error} {_START_AGAIN}") from error
+            raise RunError(f"{error} {_ELSEWHERE}") from error
         # Whatever is there may be someone's own file, so it is kept.
         aside = self.path.with_name(f"{self.path.name}.damaged")
         files.write_atomically(self.path, previous.read_bytes(), old=aside)
@@ -92,14 +96,15 @@ class Checkpoint:
 
     def _read(self, file: Path) -> Snapshot:
         tensors, details = files.read_tensors(file, "checkpoint")
-        checksum = files.json_digest(details.get("history"))
-        if not {"history", "training"} <= details.keys() or details.get("history checksum", checksum) != checksum:
+        checksum = files.json_digest(details.get("history"))  # a file from 0.3.0 has this in place of the header's
+        if details.get("history checksum", checksum) != checksum:
             raise files.DamagedFileError(f"{file} is damaged: its history does not match its checksum.")
-        stored = {name: details["training"].get(name) for name in self.configuration}
-        if changes := differences(stored, self.configuration):
+        if not (isinstance(details.get("history"), list) and isinstance(details.get("training"), dict)):
+            raise files.DamagedFileError(f"{file} is damaged: it lacks its history or its arguments.")
+        if changes := self.provenance.changes_since(details):
             raise RunError(
                 f"{file} is from other training ({changes}). Use another path, or to resume, "
-                "make the model from the same seed and pass the same arguments."
+                "make the model from the same seed and code, and pass the same arguments."
             )
         return Snapshot(tensors, details["history"])
 

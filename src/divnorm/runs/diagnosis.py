@@ -18,6 +18,13 @@ def broken_weights(model: nn.Module) -> str | None:
     return f"the weights {', '.join(broken[:3])} are not finite. A gradient overflowed: lower the learning rate"
 
 
+def broken_statistics(model: nn.Module) -> str | None:
+    """Say which running variances overflowed, if any. The loss in training mode does not show that."""
+    # Other buffers, such as masks, may be infinite by design.
+    broken = [name for name, x in model.named_buffers() if name.endswith("running_var") and not x.isfinite().all()]
+    return f"the statistics {', '.join(broken[:3])} are not finite. Scale that layer's input down" if broken else None
+
+
 def cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
     if not batch.frames.isfinite().all():
         return "the task made frames that are not finite. Check the images and the task's settings"

@@ -34,6 +34,19 @@ def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Bat
     return scores[0], scores[1]
 
 
+def gradients_only(model: nn.Module, batch: Batch) -> float:
+    """Return the loss on a batch and leave its gradients on the weights, with no weight or buffer changed."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        model.zero_grad()
+        loss, value, _ = _score(model, batch)
+        loss.backward()
+    finally:
+        for buffer, before in buffers:
+            buffer.copy_(before)
+    return value
+
+
 class Learner:
     """Each rank takes its share of every batch, and the gradient is that of the whole batch."""
 
@@ -55,7 +68,7 @@ class Learner:
     def close(self) -> None:
         """After an error DDP still awaits a backward pass, and would take the model's next one for it."""
         if self.team.size > 1:
-            self._parallel._remove_autograd_hooks()
+            remove_ddp_hooks(self._parallel)
 
     def _shared_step(self, next_batch: Callable[[], Batch]) -> Step:
         error, share, own_loss, own_accuracy = None, 0.0, 0.0, 0.0
@@ -73,6 +86,11 @@ class Learner:
         if math.isfinite(mean_loss):
             _learn(self.optimizer, loss * (share * self.team.size))  # DDP takes the mean over ranks
         return Step(mean_loss, accuracy, None if math.isfinite(own_loss) else own)
+
+
+def remove_ddp_hooks(parallel: DistributedDataParallel) -> None:
+    """Take DDP's hooks off a model's weights. Without torch's private call, they go when DDP is collected."""
+    getattr(parallel, "_remove_autograd_hooks", lambda: None)()
 
 
 class _Scorer(nn.Module):

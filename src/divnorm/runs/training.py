@@ -3,10 +3,11 @@
 import copy
 import math
 import operator
+import random
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -21,12 +22,13 @@ from divnorm.errors import RunError
 from divnorm.runs import diagnosis
 from divnorm.runs.checkpoint import Checkpoint, History, Snapshot
 from divnorm.runs.folder import differences
+from divnorm.runs.modes import held_modules, training_modes
 from divnorm.runs.progress import progress_bar
-from divnorm.runs.steps import Learner, adam
+from divnorm.runs.provenance import FirstStep, Provenance, step_summary, structure
+from divnorm.runs.steps import Learner, adam, gradients_only
 from divnorm.runs.team import Team, current_team
 from divnorm.stimuli import Batch, Task, batch_on
-from divnorm.store.files import digest
-from divnorm.store.models import mechanism_settings
+from divnorm.store.files import real_path
 from divnorm.temporal import Mechanism
 
 STEPS_PER_ROW = 50
@@ -49,12 +51,16 @@ def train(
 ) -> pd.DataFrame:
     """Train a model in place with Adam on the cross-entropy, and leave it in evaluation mode.
 
+    Frozen parts keep their weights and their batch norm's statistics. A part that is in evaluation mode, in a model
+    that is in training mode, stays so.
+
     Batches are made on the model's device. Under torchrun, each process takes a share of every batch, and all end
     with the same model. One that is on a GPU moves to its process's own.
 
     Args:
         epoch_size: Sequences in an epoch. By default, one for each of the task's images.
-        seed: Decides the order of the images, the task's chance and the dropout. Torch's generators are left alone.
+        seed: Decides the order of the images, the task's randomness and the dropout. The global generators of
+            torch, NumPy and Python are left as they were.
         checkpoint: A file to keep up to date. If it exists, training goes on from it. With more epochs than
             before, the weights end as if they had been asked for at the start.
         progress: The label of the progress bar, or None for no bar.
@@ -66,12 +72,16 @@ def train(
     epoch_size = len(task.images) if epoch_size is None else epoch_size
     if min(epochs, epoch_size, batch_size) < 1 or seed < 0:
         raise ValueError("epochs, epoch_size and batch_size must be at least 1, and seed at least 0.")
+    if not 0 <= learning_rate < math.inf:
+        raise ValueError(f"learning_rate must be finite and not negative, not {learning_rate}.")
+    if not any(weights.requires_grad for weights in model.parameters()):
+        raise ValueError("This model has no weights to learn. Unfreeze some, or give a mechanism learn=True.")
     counts = map(operator.index, (epochs, epoch_size, batch_size, seed))
     plan, team = _Plan(float(learning_rate), *counts), current_team() if ddp else Team()
     if team.has_helpers:
         team.order(partial(_help, copy.deepcopy(model).cpu(), device_of(model), task, plan))
-    path = None if checkpoint is None else Path(checkpoint).expanduser()
-    return pd.DataFrame(_train(model, task, plan, team, path, progress))
+    path = None if checkpoint is None else real_path(Path(checkpoint).expanduser())
+    return pd.DataFrame(_train(model, task, plan, team, path, progress or None))
 
 
 @dataclass(frozen=True)
@@ -101,11 +111,29 @@ class _Plan:
                 order = np.concatenate(passes)[: self.epoch_size]
             rng = np.random.default_rng([self.seed, 2, step])
             seed = int(rng.integers(1 << 32))
-            reseed(device, seed)  # a user's task may draw from torch
+            _reseed_all(device, seed)  # a user's task or layer may draw from a global generator
             batch = batch_on(device, task, order[place * size : (place + 1) * size], rng)
             if rank:
-                reseed(device, seed + rank)
+                _reseed_all(device, seed + rank)
             yield batch
+
+
+def _reseed_all(device: torch.device, seed: int) -> None:
+    reseed(device, seed)
+    np.random.seed(seed % (1 << 32))
+    random.seed(seed)
+
+
+@contextmanager
+def _own_generators(device: torch.device) -> Iterator[None]:
+    """Put the global generators of torch, NumPy and Python back as they were, after the block."""
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    try:
+        with seeded(device, 0):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def _help(model: nn.Module, device: torch.device, task: Task, plan: _Plan) -> None:
@@ -121,11 +149,19 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
             _check_same_training(model, task, plan, team)
             model.to(team.own_device(device_of(model)))
         device, optimizer = device_of(model), adam(model, plan.learning_rate)
-        saved = Checkpoint(path, _configuration(model, task, plan)) if path and team.leads else None
+        arguments, saved = _arguments(model, plan), None
+        stack.enter_context(_own_generators(device))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(training_modes(model))
+
+        def replay() -> FirstStep:
+            return step_summary(model, gradients_only(model, next(plan.batches(task, 0, device, 0))))
 
         def resume() -> Snapshot | None:
-            if saved is None:
+            nonlocal saved
+            if path is None:
                 return None
+            saved = Checkpoint(path, Provenance(model, task, arguments, replay))
             stack.enter_context(saved.held())
             found = saved.read()
             if found is None:
@@ -139,7 +175,7 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
             return RunError(f"Training stopped at step {step} of {plan.steps}: {problem}.{kept}")
 
         def keep() -> None:
-            if problem := diagnosis.broken_weights(model):
+            if problem := diagnosis.broken_weights(model) or diagnosis.broken_statistics(model):
                 raise stop(problem)
             if saved and (step == plan.steps or time.monotonic() - saved.saved_at >= SECONDS_PER_CHECKPOINT):
                 saved.save(Snapshot.of(model, optimizer, history))
@@ -149,10 +185,7 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
         done = int(history[-1]["step"]) if history else 0
         bar = stack.enter_context(progress_bar(shown=label is not None and team.leads))
         line = bar.add_task(label or "", total=plan.steps, completed=done, note="")
-        stack.enter_context(seeded(device, 0))
-        stack.enter_context(torch.enable_grad())
 
-        model.train()
         learner = stack.enter_context(closing(Learner(model, optimizer, team)))
         batches, scores = plan.batches(task, done, device, team.rank), []
         for step in range(done + 1, plan.steps + 1):
@@ -160,6 +193,8 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
             if not math.isfinite(loss):
                 causes = team.gather(suspect and diagnosis.cause_of_bad_loss(model, suspect))
                 team.agree(stop(f"the loss is {loss}, because {next(filter(None, causes))}"))
+            if saved and step == 1:
+                saved.provenance.first_step = step_summary(model, loss)
             scores.append((loss, accuracy))
             bar.advance(line)
             if step % STEPS_PER_ROW and step < plan.steps:
@@ -173,7 +208,6 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
             leaders = team.from_leader(lambda: [buffer.cpu() for buffer in model.buffers()])
             for own, buffer in zip(model.buffers(), leaders, strict=True):
                 own.copy_(buffer)
-    model.eval()
     return history
 
 
@@ -182,24 +216,21 @@ def _check_same_training(model: nn.Module, task: Task, plan: _Plan, team: Team) 
     is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
     team.agree(RunError("DDP needs a lazy layer's weights. Call the model once before training.") if is_lazy else None)
     shapes = {f"the shape of {name}": list(x.shape) for name, x in model.named_parameters()}
-    first, *others = team.gather({**asdict(plan), "images": repr(task.images), **shapes})
+    own = {"epochs": plan.epochs, **_arguments(model, plan), "images": repr(task.images), **shapes, **structure(model)}
+    first, *others = team.gather(own)
     for rank, other in enumerate(others, start=1):
         if changes := differences(first, other):
             advice = "Give every rank the same ones, or pass ddp=False to train a model in each."
             team.agree(RunError(f"From rank 0 to rank {rank} the arguments of train differ ({changes}). {advice}"))
 
 
-def _configuration(model: nn.Module, task: Task, plan: _Plan) -> dict[str, object]:
+def _arguments(model: nn.Module, plan: _Plan) -> dict[str, object]:
     return {
         "epoch size": plan.epoch_size,
         "batch size": plan.batch_size,
         "seed": plan.seed,
         "learning rate": plan.learning_rate,
-        "task": repr(task),
-        "initial weights": digest(model.state_dict()),
-        "layers": [f"{type(x).__name__}({x.extra_repr()})" for x in model.modules()],
-        "mechanisms": mechanism_settings(model),
-        "learned": [name for name, weights in model.named_parameters() if weights.requires_grad],
+        "modules in evaluation mode": held_modules(model),
     }
 
 
