@@ -91,6 +91,7 @@ def everything(folder):
     found["after the error"] = watched(model)
     found["other training"] = failure(network(), seed=1, checkpoint=folder / "checkpoint")
     found["other arguments"] = failure(network(), seed=RANK)
+    found["other layers"] = failure(network(nn.LeakyReLU(RANK / 2)))
     found["lazy"] = failure(network(nn.LazyBatchNorm2d()))
     found["small batch"] = failure(network(nn.Flatten(), nn.BatchNorm1d(144)), epoch_size=9)
     found["alone"] = watched(network(), ddp=False) if RANK else None

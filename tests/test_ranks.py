@@ -11,7 +11,9 @@ import torch
 from faults import torchrun
 
 import divnorm as dn
+from divnorm.errors import RunError
 from divnorm.runs import training
+from divnorm.runs.causes import described
 from divnorm.runs.team import Team, _unused_part
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -96,6 +98,7 @@ def test_training_resumes_with_another_number_of_ranks(both, one, folder):
         ("error", "ZeroDivisionError: division by zero"),
         ("other training", "seed was 0 and is now 1"),
         ("other arguments", "pass ddp=False"),
+        ("other layers", "layers was"),
     ],
 )
 def test_a_failure_on_one_rank_is_raised_on_both(case, words, both):
@@ -140,3 +143,15 @@ def test_a_rank_takes_its_own_gpu(local_rank, visible, expected, monkeypatch):
     assert team.own_device(torch.device("cuda", 0)) == torch.device("cuda", expected)
     assert team.own_device(torch.device("cpu")).type == "cpu"
     assert chosen == [expected]
+
+
+@pytest.mark.parametrize("error", [OSError(), RunError(""), MemoryError()])
+def test_an_error_without_a_message_is_not_lost(error, monkeypatch):
+    def fail():
+        raise error
+
+    with pytest.raises(type(error)):
+        Team().from_leader(fail)
+    monkeypatch.setattr(Team, "gather", lambda _, own: [own, described(error)])
+    with pytest.raises(RunError, match=f"On rank 1: {type(error).__name__}$"):
+        Team().agree(None)

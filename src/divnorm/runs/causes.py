@@ -12,6 +12,9 @@ _REMEDIES = {
 
 
 def described(error: BaseException) -> str:
+    """Return the cause in words, which are never empty."""
     if isinstance(error, OSError) and error.errno in _REMEDIES:
         return f"{error}. {_REMEDIES[error.errno]}"
+    if not str(error):
+        return type(error).__name__
     return str(error) if isinstance(error, DivnormError | OSError) else f"{type(error).__name__}: {error}"

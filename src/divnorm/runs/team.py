@@ -51,11 +51,11 @@ class Team:
 
     def agree(self, error: Exception | None) -> None:
         """If any rank has an error, raise on all of them."""
-        causes = self.gather(error and described(error))
+        causes = self.gather(None if error is None else described(error))
         for rank, cause in enumerate(causes):
-            if cause:
+            if cause is not None:
                 self.in_step = True
-                raise error or RunError(f"On rank {rank}: {cause}")
+                raise RunError(f"On rank {rank}: {cause}") if error is None else error
 
     def from_leader(self, work: Callable[[], _Result]) -> _Result:
         """The leader alone does the work, and all get its result or its error."""
@@ -95,7 +95,7 @@ class Team:
         if self.in_step:
             self._broadcast(None)
             self.agree(error)
-        elif error:
+        elif error is not None:
             raise error
         return result
 
