@@ -14,7 +14,8 @@ import divnorm as dn
 from divnorm import lab
 from divnorm.cli import main
 from divnorm.errors import RunError
-from divnorm.stimuli import TASKS, NoiseTask, load_dataset
+from divnorm.runs.folder import run_folder
+from divnorm.stimuli import TASKS, Dataset, LabelledImages, NoiseTask, load_dataset
 from divnorm.store.files import digest
 from divnorm.studies import sweeps
 from divnorm.studies.sweeps import mechanisms, report
@@ -217,6 +218,10 @@ def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
         ("[slurm]\ntime = '4:00'", "HH:MM:SS"),
         ("[slurm]\nmem = 8", "with its unit"),
         ('[slurm]\nqos = "a\\nreboot"', "one line of text"),
+        ("[slurm]\nadditional_parameters = {job = 'mine'}", "the sweep decides job-name"),
+        ("[slurm]\nadditional_parameters = {cpus-per-task = 4}", "would override cpus_per_task"),
+        ("[slurm]\nqos = 'a'\nadditional_parameters = {qos = 'b'}", "would override qos"),
+        ("[slurm]\nadditional_parameters = {mail-type = 'ALL', mail_type = 'END'}", "mail-type twice"),
         ("[mechanisms.a]\ntype = 'additive'\nalpah = 0.1", "Did you mean 'alpha'?"),
         ("[mechanisms.a]\ntype = 'additive'\nalpha = 2", "alpha must be"),
         ("[mechanisms.a]\ntype = 'divisive'\nroot = 'no'", "true or false"),
@@ -237,3 +242,32 @@ def test_a_mistake_is_explained_and_leaves_no_folder(lines, message, tmp_path, c
     assert main(["sweep", str(tmp_path / "grid.toml"), "--out", str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [["--status", "--gather"], ["--gather", "--processes", "2"], ["--detach"]])
+def test_a_flag_that_would_have_no_effect_is_refused(flags, tmp_path, capsys):
+    (tmp_path / "grid.toml").write_text(FILE)
+    assert main(["sweep", str(tmp_path / "grid.toml"), "--out", str(tmp_path / "out"), *flags]) == 1
+    assert "divnorm: " in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_is_inspected_and_gathered_without_its_data_set(tmp_path, monkeypatch, in_process):
+    def elsewhere(name, folder, download):
+        images = LabelledImages(np.zeros((10_000, 1, 1, 1), np.uint8), np.zeros(10_000, int))
+        return Dataset(name, (), images, images)
+
+    monkeypatch.setenv("DIVNORM_DATA", str(tmp_path / "empty"))
+    monkeypatch.setattr("pooch.Pooch.fetch", lambda *_, **__: pytest.fail("a download was started"))
+    grid, out = {"study": "noise-suppression", "mechanism": "none", "seed": [0, 1]}, tmp_path / "out"
+    assert sweeps.sweep_status(grid, out).progress == "0 of 2 cells finished, 2 waiting"
+    assert not list(tmp_path.iterdir())
+
+    with monkeypatch.context() as patch, run_folder(out, {"sweep": 1}):
+        patch.setattr("divnorm.studies.sweeps.grid.load_dataset", elsewhere)
+        job = cells_of(checked(grid, Path()), out)[0].job
+        job.request()
+        result = {"scores": [["task", None, 0.25]], "parameters": [], "history": [[], [], []]}
+        job.folder.perform(lambda *_: result | {"device": "cpu", "version": "0"}, torch.get_num_threads())
+    for found in sweeps.sweep_status(grid, out), sweeps.sweep(grid, out, run=False):
+        assert (found.cells.status.tolist(), found.results.value.tolist()) == (["finished", "waiting"], [25])

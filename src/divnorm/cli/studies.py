@@ -85,6 +85,8 @@ def sweep(
     from divnorm.studies import sweeps
     from divnorm.studies.sweeps.grid import cell_name
 
+    if status and (gather or detach or processes is not None):
+        raise RunError("--status starts and writes nothing. Leave out --gather, --detach and --processes.")
     if status:
         found = sweeps.sweep_status(file, out)
         print(found.cells[["study", "mechanism", "layers", "seed", "status"]].to_string(index=False))

@@ -56,11 +56,14 @@ def run_locally(
 def serve(work: Work) -> None:
     """Be a worker: read a cell from each line of the input, and answer with a line."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the sweep to act on
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    replies = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    # On Windows, a library that looks at standard input as it loads would wait for the thread that reads it.
+    requests = os.fdopen(os.dup(0), encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     lines: SimpleQueue[str] = SimpleQueue()
 
     def listen() -> None:
-        for line in sys.stdin:
+        for line in requests:
             lines.put(line)
         os._exit(0)  # the sweep is gone, however it ended
 
@@ -75,6 +78,7 @@ class _Worker:
         self._command, self._threads = [sys.executable, "-P", "-m", module], threads
         self._environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
         self._environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self._environment |= {"PYTHONIOENCODING": "utf-8:backslashreplace"}
         self._environment |= {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._process: subprocess.Popen[str] | None = None
         self._is_dismissed, self._starting = False, threading.Lock()
@@ -106,7 +110,7 @@ class _Worker:
         process, self._process = self._process, None
         if process is None:
             return 0
-        with suppress(BrokenPipeError), process:  # closing its input ends it
+        with suppress(OSError), process:  # closing its input ends it
             pass
         return process.wait()
 
@@ -119,11 +123,17 @@ class _Worker:
                 with folder.log.open("ab") as log:
                     pipe = subprocess.PIPE
                     self._process = subprocess.Popen(
-                        self._command, stdin=pipe, stdout=pipe, stderr=log, env=self._environment, text=True
+                        self._command,
+                        stdin=pipe,
+                        stdout=pipe,
+                        stderr=log,
+                        env=self._environment,
+                        encoding="utf-8",
+                        errors="replace",
                     )
         assert self._process.stdin
         assert self._process.stdout
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # a dead process's pipe is broken, or on Windows invalid
             print(json.dumps([str(folder.path), self._threads]), file=self._process.stdin, flush=True)
         return next((line.partition(_REPLY)[2].strip() for line in self._process.stdout if _REPLY in line), "")
 

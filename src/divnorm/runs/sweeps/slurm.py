@@ -17,6 +17,7 @@ from time import sleep, time_ns
 from typing import Any, NamedTuple
 
 from divnorm.errors import RunError
+from divnorm.runs.sweeps import sbatch
 from divnorm.runs.sweeps.cells import ATTEMPTS, CellFolder, Job, Outcome, Work
 from divnorm.store.files import write_atomically
 from divnorm.store.launcher import VARIABLES
@@ -64,9 +65,10 @@ def run_on_slurm(
     """Submit the jobs that are not in the queue, and with `wait` yield each as it ends. `work` must be importable."""
     attempts: Counter[CellFolder] = Counter()
     pause, silences = FIRST_POLL, 0
+    unseen: set[CellFolder] = set()
     while jobs:
         try:
-            known, silences = queue(folder), 0
+            known, silences = queue(folder, sbatch.clusters(settings)), 0
         except RunError:
             if not attempts or (silences := silences + 1) > _MOST_SILENCES:
                 raise
@@ -80,34 +82,60 @@ def run_on_slurm(
                 live.append(job)
             elif job.result():
                 yield job, None
+            elif job.folder in unseen and not (entry or job.folder.failure()):
+                raise RunError(
+                    "SLURM accepted the jobs, but squeue does not list them, so they are not submitted again. "
+                    f"See whether the site renames them or sends them to another cluster. SLURM's logs are in {folder}."
+                )
             elif attempts[job.folder] and (cause := _cause(job.folder, entry, attempts[job.folder], folder)):
                 yield job, cause
             else:
                 wanted.append(job)
         for first in range(0, len(wanted), _MOST_IN_ARRAY):
-            _submit(work, wanted[first : first + _MOST_IN_ARRAY], folder, {**DEFAULTS, **settings})
-        attempts.update(job.folder for job in wanted)
+            _submit(work, wanted[first : first + _MOST_IN_ARRAY], folder, settings)
+        unseen = {job.folder for job in wanted}
+        attempts.update(unseen)
         jobs = [*live, *wanted] if wait else []
         if jobs:
             sleep(pause)
             pause = min(1.2 * pause, SLOWEST_POLL)
 
 
-def queue(folder: Path) -> dict[str, Queued]:
-    """By the name of its cell, the newest job that SLURM still remembers of those submitted from this folder."""
-    command = "squeue", "--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%K|%j"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+def queue(folder: Path, clusters: str | None = None) -> dict[str, Queued]:
+    """By the name of its cell, the newest job that SLURM still remembers of those submitted from this folder.
+
+    Each submission is looked for on the clusters that it went to. Those of the next one, `clusters`, must answer too.
+    """
+    listings = {file.parent: _listing(file) for file in sorted(folder.glob("*/cells.json"))}
+    places = dict.fromkeys([clusters, *(listing["clusters"] for listing in listings.values())])
+    rows = {place: _squeue(place) for place in places}
+    found: dict[str, Queued] = {}
+    for submission, listing in listings.items():
+        for id, state, index, name in rows[listing["clusters"]]:
+            # A lone job is not an array, and has no index. A federation revokes the copies that do not run.
+            if name == _job_name(submission) and state != "REVOKED":
+                found[listing["cells"][int(index) if index.isdigit() else 0]] = Queued(id, state)
+    return found
+
+
+def _squeue(clusters: str | None) -> list[list[str]]:
+    """Return the id, state, index and name of each of the user's jobs. None stands for this machine's cluster."""
+    command = ["squeue", "--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%K|%j"]
+    command += [f"--clusters={clusters}"] if clusters else []
+    environment = {name: x for name, x in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
     if answer.returncode:
         raise RunError(f"squeue failed: {answer.stderr.strip()}. Jobs go on, and the same command finds them again.")
-    rows = [row for line in answer.stdout.splitlines() if len(row := line.split("|", 3)) == 4]
-    found: dict[str, Queued] = {}
-    for listing in sorted(folder.glob("*/cells.json")):
-        if own := [row for row in rows if row[3] == _job_name(listing.parent)]:
-            names = json.loads(listing.read_bytes())["cells"]
-            # A lone job is not an array, and has no index.
-            found |= {names[int(index) if index.isdigit() else 0]: Queued(id, state) for id, state, index, _ in own}
-    return found
+    return [row for line in answer.stdout.splitlines() if len(row := line.split("|", 3)) == 4]
+
+
+def _listing(file: Path) -> dict[str, Any]:
+    try:
+        listing = json.loads(file.read_bytes())
+        return {"cells": list(listing["cells"]), "clusters": listing.get("clusters")}
+    except (ValueError, LookupError, TypeError) as error:
+        advice = f"Cancel its jobs with scancel --name {_job_name(file.parent)}, and delete it."
+        raise RunError(f"divnorm's list of jobs {file} is damaged. {advice}") from error
 
 
 def _cause(cell: CellFolder, entry: Queued | None, attempts: int, folder: Path) -> str | None:
@@ -132,22 +160,22 @@ def _submit(work: Work, jobs: Sequence[Job], folder: Path, settings: Mapping[str
     own = folder / f"{time_ns()}-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
     own.mkdir(mode=0o700)
-    listing = {"format": FORMAT, "cells": [job.folder.path.name for job in jobs]}
+    clusters, kept = sbatch.clusters(settings), sbatch.site_variables(settings)
+    settings = {**DEFAULTS, **settings, "additional_parameters": sbatch.flags(settings)}
+    listing = {"format": FORMAT, "cells": [job.folder.path.name for job in jobs], "clusters": clusters}
     write_atomically(own / "cells.json", json.dumps(listing))
 
     executor, threads = submitit.SlurmExecutor(own, max_num_timeout=MOST_TIMEOUTS), settings["cpus_per_task"]
     # Some releases of srun do not inherit the job's number of CPUs.
     executor.update_parameters(job_name=_job_name(own), srun_args=[f"--cpus-per-task={threads}"], **settings)
-    # Submitit drops every SLURM_ and SBATCH_ variable, but these are the site's or the user's own settings.
-    kept = {name: value for name, value in os.environ.items() if name == "SLURM_CONF" or name.startswith("SBATCH_")}
     try:
-        with submitit.helpers.clean_env(VARIABLES):
+        with submitit.helpers.clean_env(VARIABLES):  # which hides every SLURM_ and SBATCH_ variable
             os.environ.update(kept)
             executor.map_array(_Resumable(work, threads), [job.folder for job in jobs])
     except (FailedJobError, FailedSubmissionError) as error:
         raise RunError(f"SLURM refused the jobs: {str(error).strip()}. Check the settings under [slurm].") from error
-    name = _job_name(own)
-    logging.getLogger("divnorm").warning("Submitted %d cells. To cancel them: scancel --name %s", len(jobs), name)
+    cancel = f"scancel {f'--clusters {clusters} ' if clusters else ''}--name {_job_name(own)}"
+    logging.getLogger("divnorm").warning("Submitted %d cells. To cancel them: %s", len(jobs), cancel)
 
 
 def _job_name(submission: Path) -> str:

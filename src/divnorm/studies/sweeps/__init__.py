@@ -50,13 +50,15 @@ def sweep(
         raise RunError("A sweep starts its own processes. Run it without torchrun.")
     if slurm and processes is not None:
         raise RunError("--processes is for this machine. On SLURM, set array_parallelism under [slurm].")
+    if not run and (processes is not None or not wait):
+        raise RunError("--gather starts nothing, so it has no use for --processes or --detach. Leave those out.")
     if not (wait or slurm):
         raise RunError("Only SLURM can go on after this command has ended. Add --slurm, or wait.")
     processes = None if processes is None else fields.whole(1, 1024)(processes, "--processes")
     settings, folder, name = _opened(grid, out)
     if slurm and run:
         cluster.check_cluster(folder)
-    cells, causes = cells_of(settings, folder), {}
+    cells, causes = cells_of(settings, folder, download=run), {}
     with run_folder(folder, {"sweep": FORMAT}):
         jobs = {cell.job.folder: cell.job for cell in cells}.values()  # two names may mean one mechanism
         names = {cell.job.folder: cell_name(cell) for cell in cells}
@@ -79,9 +81,9 @@ def sweep(
 
 
 def sweep_status(grid: Grid, out: str | PathLike[str] | None = None) -> Sweep:
-    """What `sweep` has found so far. It changes nothing in the folder, so it can be asked while a sweep runs."""
+    """What `sweep` has found so far. It changes and downloads nothing, so it can be asked while a sweep runs."""
     settings, folder, _ = _opened(grid, out)
-    return gather(folder, cells_of(settings, folder), {}, _live(folder))
+    return gather(folder, cells_of(settings, folder, download=False), {}, _live(folder))
 
 
 def _opened(grid: Grid, out: str | PathLike[str] | None) -> tuple[dict[str, Any], Path, str]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from divnorm.errors import RunError
+from divnorm.runs.sweeps.sbatch import RESERVED
 
 Check = Callable[[Any, str], Any]
 _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)")
@@ -94,8 +95,13 @@ def flags(value: Any, key: str) -> dict[str, Any]:
     """Any of sbatch's options, each with text, a number or true."""
     if not (isinstance(value, Mapping) and all(re.fullmatch(r"[a-z][a-z_-]*", str(name)) for name in value)):
         raise RunError(f'{key} must be a table of sbatch\'s options without dashes in front, such as {{nice = "10"}}.')
-    for name in sorted({name.replace("_", "-") for name in value} & {"array", "job-name", "nodes", "ntasks", "time"}):
-        raise RunError(f"{key} cannot hold {name}, which the sweep sets.")
+    names = [name.replace("_", "-") for name in value]
+    for name in names:
+        # sbatch takes the start of an option for the option.
+        if clashes := [option for option in RESERVED if option.startswith(name)]:
+            raise RunError(f"{key} cannot hold {name}: the sweep decides {clashes[0]} itself. Leave it out.")
+        if names.count(name) > 1:
+            raise RunError(f"{key} has {name} twice, with dashes and with underscores. Keep one.")
     return {name: x if x is True or _is_number(x) else line(x, f"{key}.{name}") for name, x in value.items()}
 
 

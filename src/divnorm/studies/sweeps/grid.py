@@ -4,7 +4,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from divnorm.errors import RunError
+from divnorm.errors import DataError, RunError
 from divnorm.runs.sweeps.cells import CellFolder, Job
 from divnorm.stimuli import load_dataset
 from divnorm.store.files import json_digest
@@ -15,6 +15,7 @@ from divnorm.studies.sweeps.mechanisms import NONE
 from divnorm.studies.sweeps.settings import ALL, MOST_CELLS
 
 AXES = ["study", "mechanism", "layers", "seed"]
+_PUBLISHED_TESTS = 10_000  # images, in each data set that can be downloaded
 
 
 class Cell(NamedTuple):
@@ -26,6 +27,12 @@ class Cell(NamedTuple):
     job: Job
 
 
+class _Images(NamedTuple):
+    fingerprint: list[str]
+    tests: int
+    """How many test images there are."""
+
+
 def model_name(mechanism: str, layers: str) -> str:
     return "No adaptation" if mechanism == NONE else f"{mechanism} after {layers}"
 
@@ -35,7 +42,7 @@ def cell_name(cell: Any) -> str:
     return f"{cell.study}, {model_name(cell.mechanism, cell.layers)}, seed {cell.seed}"
 
 
-def cells_of(settings: dict[str, Any], folder: Path) -> list[Cell]:
+def cells_of(settings: dict[str, Any], folder: Path, *, download: bool = True) -> list[Cell]:
     """A cell's folder is named for what it trains, so any grid that holds it finds it again."""
     models = [
         (study, name, layers)
@@ -48,17 +55,17 @@ def cells_of(settings: dict[str, Any], folder: Path) -> list[Cell]:
         raise RunError(f"This grid has {count:,} cells, and the limit is {MOST_CELLS:,}. Split it into several.")
     chosen = {study: settings.get("dataset", DESIGNS[study].dataset) for study in settings["study"]}
     # Read here, so that a download happens once, and not on a compute node.
-    data = {name: load_dataset(name, settings.get("data")) for name in dict.fromkeys(chosen.values())}
+    data = {name: _images(name, settings, folder, download) for name in dict.fromkeys(chosen.values())}
     cells = []
     for (study, name, layers), seed in product(models, settings["seed"]):
-        own, label = data[chosen[study]], "+".join(map(str, layers)) or NONE
+        images, label = data[chosen[study]], "+".join(map(str, layers)) or NONE
         training = {
             "study": study,
             "mechanism": settings["mechanisms"][name],
             "layers": list(layers),
             "seed": seed,
-            "dataset": own.name,
-            "images": fingerprint(own),
+            "dataset": chosen[study],
+            "images": images.fingerprint,
             "epochs": settings.get("epochs", DESIGNS[study].epochs),
             "epoch_size": settings.get("epoch_size", EPOCH_SIZE),
             "batch_size": settings.get("batch_size", 64),
@@ -66,9 +73,22 @@ def cells_of(settings: dict[str, Any], folder: Path) -> list[Cell]:
         }
         model = f"{training['mechanism']['type']}-{label}" if layers else NONE
         place = CellFolder(folder / "cells" / f"{study}-{model}-seed-{seed}-{json_digest(training)[:10]}")
-        identity = {"training": training, "test_images": min(settings.get("test_images", len(own.test)), len(own.test))}
+        identity = {"training": training, "test_images": min(settings.get("test_images", images.tests), images.tests)}
         cells.append(Cell(study, name, label, seed, Job(place, identity, {"data": settings.get("data")})))
     return cells
+
+
+def _images(name: str, settings: dict[str, Any], folder: Path, download: bool) -> _Images:
+    """Identify a data set's images. If it was never downloaded here, the cells that were started elsewhere tell."""
+    try:
+        data = load_dataset(name, settings.get("data"), download=download)
+    except DataError:
+        if download or "data" in settings:
+            raise
+        requests = filter(None, (CellFolder(path).requested() for path in sorted(folder.glob("cells/*/"))))
+        trainings = (request["identity"]["training"] for request in requests if request["data"] is None)
+        return _Images(next((own["images"] for own in trainings if own["dataset"] == name), []), _PUBLISHED_TESTS)
+    return _Images(fingerprint(data), len(data.test))
 
 
 def _layer_sets(settings: dict[str, Any], study: str) -> list[tuple[int, ...]]:

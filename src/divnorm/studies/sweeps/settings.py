@@ -82,6 +82,9 @@ def checked(given: Mapping[str, Any], home: Path) -> dict[str, Any]:
     found = fields.table(checks, _PLACES)(given, "")
     if "study" not in found:
         raise RunError(f'Name a study, as in study = "novel-object". Choose from {", ".join(DESIGNS)}.')
+    for flag in found.get("slurm", {}).get("additional_parameters", ()):
+        if (name := flag.replace("-", "_")) in found["slurm"] or name == "cpus_per_task":
+            raise RunError(f"slurm.additional_parameters would override {name}. Set it only under [slurm] itself.")
     if "data" in found:
         found["data"] = str((home / Path(found["data"]).expanduser()).resolve())
     usual = list(dict.fromkeys([NONE, "additive", "divisive", *found.get("mechanisms", ())]))
