@@ -74,7 +74,7 @@ def until(condition, seconds=120):
 
 def contents(folder):
     files = (file for file in folder.rglob("[!.]*") if file.is_file() and file.name != "log.txt")
-    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def check(folder, expected, before):

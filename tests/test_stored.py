@@ -65,6 +65,10 @@ def test_a_checkpoint_resumes_to_the_same_numbers(name, tmp_path):
         assert_answers(model, name, f"{name} after two epochs", 1e-6)
 
 
+def test_the_tasks_are_known_by_the_same_names():
+    assert json.loads((HERE / "tasks.json").read_bytes()).items() <= write.task_names().items()
+
+
 def test_a_run_folder_still_belongs_to_its_study(tmp_path):
     folder = shutil.copytree(HERE / "run", tmp_path / "run")
     with run_folder(folder, {"study": "dynamics", **dynamics.prepare(None).configuration}):

@@ -77,7 +77,7 @@ def test_a_failed_cell_is_listed_with_its_cause_and_stops_no_other(done):
     listed = pd.read_csv(first / "tables" / "cells.csv")
     assert listed.status.tolist() == ["finished", "failed", "finished"]
     assert "the loss is nan, because layer 1" in listed.cause[1]
-    assert "Traceback" in (first / listed.folder[1] / "log.txt").read_text()
+    assert "Traceback" in (first / listed.folder[1] / "log.txt").read_text(encoding="utf-8")
     assert "wild after 0, seed 0: Training stopped" in (first / "report.html").read_text(encoding="utf-8")
     assert pd.read_csv(first / "tables" / "summary.csv").low.isna().all()
 
@@ -224,6 +224,7 @@ def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
         ("[slurm]\nadditional_parameters = {mail-type = 'ALL', mail_type = 'END'}", "mail-type twice"),
         ("[mechanisms.a]\ntype = 'additive'\nalpah = 0.1", "Did you mean 'alpha'?"),
         ("[mechanisms.a]\ntype = 'additive'\nalpha = 2", "alpha must be"),
+        ("[mechanisms.a]\ntype = 'additive'\nper_channel = true\nbeta = [1, 2]", "channels=32"),
         ("[mechanisms.a]\ntype = 'divisive'\nroot = 'no'", "true or false"),
         ("[mechanisms.additive]\nbeta = 2", "built-in name"),
         ("layers = [0, 1]", "Write [[0, 1]] for one network"),

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import divnorm as dn
-from divnorm.stimuli import LabelledImages, NoiseTask
+from divnorm.stimuli import TASKS, LabelledImages, NoiseTask
 
 HERE = Path(__file__).parent / "0.3.0"
 GRID = {
@@ -93,6 +93,12 @@ def task():
     return NoiseTask(LabelledImages((pattern(12, 1, 4, 4) * 256).byte().numpy(), np.arange(12) % 3))
 
 
+def task_names():
+    """By these, checkpoints and run folders know their tasks."""
+    images = LabelledImages((pattern(12, 1, 28, 28) * 256).byte().numpy(), np.arange(12) % 3)
+    return {name: repr(make(images)) for name, make in TASKS.items()}
+
+
 def write_models():
     answers, models = {}, {}
     for name, make in NETWORKS.items():
@@ -134,5 +140,6 @@ def write_folders():
 
 if __name__ == "__main__":
     assert dn.__version__ == "0.3.0"
+    (HERE / "tasks.json").write_text(json.dumps(task_names(), indent=1))
     write_models()
     write_folders()

@@ -23,10 +23,10 @@ def held_modules(model: nn.Module) -> list[str]:
         is_frozen = _is_frozen(module)
         if is_frozen:
             parts = (pair for pair in module.named_modules(prefix=name) if not isinstance(pair[1], Mechanism))
-            held.update(own for own, part in parts if _has_state(part) or not part.training)
+            held.update(own for own, part in parts if _has_buffers(part) or not part.training)
         if next(module.parameters(recurse=False), None) is not None and not isinstance(module, Mechanism):
             follows_frozen = is_frozen
-        elif follows_frozen and _has_state(module):  # batch norm without weights goes with the layer before it
+        elif follows_frozen and hasattr(module, "running_mean"):  # batch norm without weights of its own
             held.add(name)
     return sorted(held)
 
@@ -64,6 +64,5 @@ def _is_frozen(module: nn.Module) -> bool:
     return bool(learns) and not any(learns)
 
 
-def _has_state(module: nn.Module) -> bool:
-    """Whether a module has buffers of its own, which it may update in training mode."""
-    return next(module.buffers(recurse=False), None) is not None and not isinstance(module, Mechanism)
+def _has_buffers(module: nn.Module) -> bool:
+    return next(module.buffers(recurse=False), None) is not None

@@ -43,7 +43,8 @@ def gradients_only(model: nn.Module, batch: Batch) -> float:
         loss.backward()
     finally:
         for buffer, before in buffers:
-            buffer.copy_(before)
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
     return value
 
 

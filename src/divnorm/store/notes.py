@@ -7,6 +7,7 @@ from torch import nn
 
 from divnorm.spatial import Fitted
 from divnorm.store.settings import as_tuples
+from divnorm.temporal import Mechanism
 from divnorm.temporal.base import Temporal
 
 _ITEMS = "divnorm items"
@@ -16,6 +17,8 @@ _ITEMS = "divnorm items"
 def notes_of(model: nn.Module) -> dict[str, Any]:
     """Return the entries of a file's header that hold the notes, if there are any."""
     found = {name: _encoded(module.notes, "notes") for name, module in _holders(model).items() if module.notes}
+    if not all(isinstance(own, dict) for own in found.values()):
+        raise TypeError('A model\'s notes must be a dict, such as {"about": "my first network"}.')
     entries = {"notes": found.pop("", None), "inner notes": found}
     return {key: notes for key, notes in entries.items() if notes}
 
@@ -38,7 +41,7 @@ def _holders(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, Temporal | Fitted) and isinstance(getattr(module, "notes", None), Mapping)
+        if isinstance(module, Temporal | Fitted) and not isinstance(module, Mechanism) and hasattr(module, "notes")
     }
 
 

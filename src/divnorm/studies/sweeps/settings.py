@@ -16,6 +16,7 @@ from divnorm.studies.sweeps.mechanisms import NONE, TYPES
 MOST_CELLS, MOST_CHARACTERS = 10_000, 1_000_000
 ALL = "all"
 _MOST_TRACES = 16
+_CHANNELS = 32  # of every study's first convolution
 
 _LOCAL = {"processes": fields.whole(1, 1024), "threads": fields.whole(1, 1024)}
 _SLURM: dict[str, fields.Check] = {
@@ -107,7 +108,7 @@ def _variants(given: Any) -> dict[str, dict[str, Any]]:
         checks |= {"traces": fields.whole(1, _MOST_TRACES)} if "traces" in checks else {}
         found[name] = fields.table(checks, _PLACES)(arguments, key)
         try:
-            mechanisms.build(found[name], channels=2)
+            mechanisms.build(found[name], channels=_CHANNELS)
         except (ValueError, TypeError) as error:
             raise RunError(f"Under [{key}], {error}") from error
     return found
