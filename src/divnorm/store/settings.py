@@ -3,7 +3,6 @@
 import inspect
 import json
 from contextlib import suppress
-from functools import lru_cache
 from numbers import Number
 from typing import Any
 
@@ -33,7 +32,7 @@ def layer_settings(model: nn.Module) -> dict[str, dict[str, Any]]:
     That is its type, the methods that were replaced on it, and those of its constructor's arguments that it keeps
     as plain attributes. A module that only arranges others is no layer, unless it is one of torch's with arguments.
     """
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if (arguments := _arguments(module)) is None:
             continue
@@ -79,7 +78,6 @@ def replaced_methods(module: nn.Module) -> list[str]:
     return sorted(name for name in vars(module) if callable(getattr(type(module), name, None)))
 
 
-@lru_cache(256)
 def _constructor_arguments(kind: type) -> list[str]:
     """Return the names of the arguments that a class and its bases take, without those that only place it."""
     constructors = [vars(base).get("__init__") for base in kind.__mro__]
