@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import divnorm as dn
+from divnorm import lab
 from divnorm.errors import ModelFileError
 from divnorm.store import architecture, files
 
@@ -321,3 +322,27 @@ def test_loading_draws_no_random_number_and_ignores_the_default_type(name):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(generator, torch.get_rng_state())
+
+
+class Direct(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.relu = nn.Linear(2, 2), nn.ReLU()
+
+    def forward(self, x):
+        return self.relu.forward(self.linear(x))
+
+
+def test_an_adapted_network_keeps_its_notes_and_divnorms_own_hooks_do_not_count(path):
+    frames = torch.rand(2, 3, 2)
+    network, blank = (dn.adapt(Direct(), dn.Additive(), example=frames) for _ in range(2))
+    network.notes["seed"] = 3
+    dn.save(network, path)
+    assert not any(layer["replaced methods"] for layer in files.read_tensors(path, "model")[1]["layers"].values())
+    assert dn.load(path, into=blank).notes == {"seed": 3}
+    assert torch.equal(blank(frames), network(frames))
+
+    plain = dn.Sequential(nn.Linear(2, 2), dn.Additive())
+    with lab.ablate(plain, "0"):
+        dn.save(plain, path)
+    assert torch.equal(dn.load(path)(frames), plain(frames))

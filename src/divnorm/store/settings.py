@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from divnorm.spatial import Fitted, Graph, ReynoldsHeeger
+from divnorm.temporal.hooking import is_ours
 from divnorm.units import RangedParameters
 
 _NOT_SETTINGS = ("self", "device", "dtype", "inplace")
@@ -75,7 +76,9 @@ def layer_differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
 
 def replaced_methods(module: nn.Module) -> list[str]:
     """Return the names of the methods that were assigned on this very module, such as `forward` or `step`."""
-    return sorted(name for name in vars(module) if callable(getattr(type(module), name, None)))
+    methods = {name: method for name, method in vars(module).items() if callable(getattr(type(module), name, None))}
+    # While a module is watched, its forward may be ours, which keeps the one that it replaced.
+    return sorted(name for name, method in methods.items() if not is_ours(method) or getattr(method, "replaced", None))
 
 
 def _constructor_arguments(kind: type) -> list[str]:
