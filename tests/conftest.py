@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from divnorm.simd import checks
+
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
 
@@ -30,12 +32,47 @@ def _kernels_for_any_size(monkeypatch):
     monkeypatch.setattr("divnorm.temporal.mechanism._FEWEST_FUSED", 0)
 
 
+@pytest.fixture(autouse=True)
+def _no_kernel_fails_its_check():
+    """Or a faulty kernel would give way to the loop, and pass every comparison with it."""
+    yield
+    failures = list(checks._failures.values())
+    checks._failures.clear()
+    assert not failures
+
+
 @pytest.fixture
-def launches(monkeypatch):
+def unchecked(monkeypatch):
+    """Kernels are used without a trial."""
+    monkeypatch.setattr(checks, "passes", lambda *arguments: True)
+
+
+@pytest.fixture
+def outside_trials(monkeypatch):
+    """Give a list that is left as it was by the trial of a new kernel."""
+
+    def new_list():
+        entries, disagreement = [], checks._disagreement
+
+        def forgetful(trial):
+            count = len(entries)
+            try:
+                return disagreement(trial)
+            finally:
+                del entries[count:]
+
+        monkeypatch.setattr(checks, "_disagreement", forgetful)
+        return entries
+
+    return new_list
+
+
+@pytest.fixture
+def launches(monkeypatch, outside_trials):
     """The name and the arguments of each kernel that is launched."""
     from divnorm import simd
 
-    calls, launch = [], simd.launch
+    calls, launch = outside_trials(), simd.launch
 
     def spy(kernel, *constants, **arguments):
         calls.append((f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}", arguments))
@@ -47,15 +84,15 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def triton_launches(monkeypatch):
+def triton_launches(monkeypatch, outside_trials):
     """The name of each Triton kernel that is launched."""
     from divnorm.scan.gpu import launch
 
-    names, run = [], launch._run
+    names, run = outside_trials(), launch._run
 
-    def spy(function, *arguments):
+    def spy(function, *arguments, **options):
         names.append(function.__name__)
-        return run(function, *arguments)
+        return run(function, *arguments, **options)
 
     monkeypatch.setattr(launch, "_run", spy)
     return names

@@ -9,6 +9,7 @@ import torch
 
 from divnorm.scan import dispatch
 from divnorm.scan.gpu import launch
+from divnorm.simd import checks
 
 
 def compile_instead_of_launching(replace):
@@ -26,6 +27,7 @@ def compile_instead_of_launching(replace):
     replace(triton.runtime.driver, "_active", driver)
     replace(triton.JITFunction, "run", lambda *a, warmup, **k: kernels.append(run(*a, warmup=True, **k)))
     replace(dispatch, "kernels_on", lambda device: "gpu")
+    replace(checks, "passes", lambda *arguments: True)  # no kernel runs, so none could pass its trial
     launch._written.cache_clear()
     return kernels
 

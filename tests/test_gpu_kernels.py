@@ -221,10 +221,12 @@ def test_more_programs_than_one_launch_takes(gpu, monkeypatch, triton_launches):
 
 
 @pytest.mark.parametrize("shape", [(5, 2, 1 << 28), (1, 2, (1 << 31) + 512)])
-def test_offsets_beyond_two_to_the_31_in_the_interpreter(shape, interpreter, monkeypatch):
+def test_offsets_beyond_two_to_the_31_in_the_interpreter(shape, interpreter, unchecked, monkeypatch):
     """Only the last program runs, so next to none of this memory is ever touched."""
     run = launch._run
-    monkeypatch.setattr(launch, "_run", lambda f, programs, warps, *a: run(f, 1, warps, *a[:-3], programs - 1, *a[-2:]))
+    monkeypatch.setattr(
+        launch, "_run", lambda f, programs, warps, *a, **_: run(f, 1, warps, *a[:-3], programs - 1, *a[-2:])
+    )
     layer, corner = dn.Additive(learn=False), (slice(-1, None), slice(None), slice(-64, None))
     try:
         drive, seed = (torch.empty(shape, dtype=torch.float16) for _ in range(2))

@@ -1,20 +1,42 @@
 """Which device to work on, and how to get numbers there."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from divnorm.arrays import as_tensor
+
 Device = torch.device | str
 CPU = torch.device("cpu")
 
 
 def default_device() -> torch.device:
-    """CUDA's current device if there is one, and otherwise the CPU. An empty `CUDA_VISIBLE_DEVICES` hides them."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+    """CUDA's current device if torch can use it, and otherwise the CPU. An empty `CUDA_VISIBLE_DEVICES` hides it."""
+    if not torch.cuda.is_available():
+        return CPU
+    device = torch.device("cuda", torch.cuda.current_device())
+    return device if _can_compute_on(device) else CPU
+
+
+@cache
+def _can_compute_on(device: torch.device) -> bool:
+    """Torch lists every NVIDIA GPU, including old ones for which its build has no kernels."""
+    try:
+        torch.ones(1, device=device).exp().item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        logging.getLogger("divnorm").warning(
+            "Working on the CPU, because this build of torch has no kernels for %s. Install a build that has.", device
+        )
+        return False
+    return True
 
 
 def device_of(model: object, otherwise: torch.device = CPU) -> torch.device:
@@ -40,7 +62,7 @@ def reseed(device: torch.device, seed: int) -> None:
 
 def upload(values: Any, device: Device) -> Tensor:
     """An array or a tensor on a device. The host does not wait for the work that a GPU has yet to do."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    tensor = as_tensor(values)
     if tensor.is_cpu and torch.device(device).type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -7,12 +7,14 @@ from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import Mixing, Reach, mix, mixed_program, mixed_scan
 from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.pooled_convolution import pooled_convolution
-from divnorm.scan.programs import program_for
-from divnorm.scan.trace import NotFusable, Program
+from divnorm.scan.probe import NotFusable
+from divnorm.scan.programs import KernelFailure, program_for
+from divnorm.scan.trace import Program
 
 __all__ = [
     "NO_POOL",
     "Frames",
+    "KernelFailure",
     "Mixing",
     "NotFusable",
     "Program",

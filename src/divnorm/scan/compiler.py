@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from divnorm import compat
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def needs_one_graph() -> bool:
     """Whether this is `fullgraph=True` or an export, where only the plain loop will do."""
-    return InstructionTranslator.current_tx().one_graph
+    return compat.compiles_one_graph()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,6 +1,6 @@
 """When the kernels can stand in for plain torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from divnorm import compat
 from divnorm.scan.gpu.launch import can_launch
 
 _Result = TypeVar("_Result")
@@ -42,12 +43,16 @@ def scans_apply(first: Tensor, *others: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not _reference.get()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
-        and all(type(x) in _ORDINARY and x.device == first.device and x.numel() for x in (first, *others))
+        and not torch.jit.is_tracing()
+        and not compat.operations_are_watched()
+        and all(_is_ordinary(x) and x.device == first.device for x in (first, *others))
         and kernels_on(first.device) is not None
     )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor's numbers lie in memory as they are. A negated view, for one, holds their opposites."""
+    return type(tensor) in _ORDINARY and tensor.layout == torch.strided and not tensor.is_neg() and tensor.numel() > 0
 
 
 def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
@@ -63,22 +68,3 @@ def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *argume
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     is_on = (like.is_cpu or like.is_cuda) and torch.is_autocast_enabled(like.device.type)
     return torch.autocast(like.device.type, enabled=False) if is_on else nullcontext()
-
-
-def needs_plain_backward(*gradients: Tensor | None) -> bool:
-    """Whether a backward pass must itself be differentiable, or is vectorized over many gradients."""
-    return torch.is_grad_enabled() or any(g is not None and not torch._C._has_storage(g) for g in gradients)
-
-
-def plain_gradients(
-    plain: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """The backward pass of `plain(*inputs)`, by autograd."""
-    with torch.enable_grad():
-        # Aliases keep each gradient partial, even if one input was computed from another.
-        inputs = [x if x is None else x.view_as(x) for x in inputs]
-        live = [(y, g) for y, g in zip(plain(*inputs), gradients, strict=False) if g is not None]
-    wanted = [x for x in inputs if x is not None and x.requires_grad]
-    outputs, seeds = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True))
-    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

@@ -1,4 +1,4 @@
-"""A scan on the kernels, as one operation for autograd."""
+"""An elementwise scan on the kernels, with the convolution before it and the max-pool after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from divnorm.scan import dispatch
-from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
+from divnorm.scan import dispatch, jobs
 from divnorm.scan.frames import Frames, is_channels_last
 from divnorm.scan.gpu.sweep import Sweep as GpuSweep
 from divnorm.scan.loop import Step, loop
@@ -18,6 +17,7 @@ from divnorm.scan.pool import NO_POOL, Totals, Window
 from divnorm.scan.sweep import Sweep
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.trace import Program
+from divnorm.simd.checks import Tensors
 
 
 def working_type(drive: Tensor) -> torch.dtype:
@@ -85,49 +85,47 @@ def fused(
         totals=totals,
         has_gradients=torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs),
     )
-    response, final = Scan.apply(_Job(step, plan, GpuSweep if on_gpu else Sweep), *inputs)
+    response, final, sums = jobs.run(_Job(step, plan, GpuSweep if on_gpu else Sweep), *inputs)
+    if totals is not None:
+        totals.sums.copy_(sums.detach())
     result = Frames(outward(response).to(dtype), frames.batch, frames.time - plan.skipped)
     return result, [outward(final[:, i]) for i in range(len(program.rest))] if keep_state else None
 
 
 @dataclass
 class _Job:
+    """Its outputs are the response, the final state, and the sums for `Totals`."""
+
     step: Step
     plan: Plan
     kind: Any
 
+    @property
+    def family(self) -> Program:
+        return self.plan.program
+
     def sweep(self, *inputs: Tensor | None) -> Any:
         return self.kind(self.plan, *inputs)
 
-    def plain(self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None) -> list[Tensor]:
-        """The same function as `Scan`, in operations that autograd can differentiate any number of times."""
+    def plain(self, source: Tensor, filters: Tensor, parameters: Tensor, initial: Tensor | None) -> Tensors:
         plan = self.plan
         rows = source.to(parameters.dtype) if plan.convolution is None else plan.convolution.plain(source, filters)
         drive = rows.unflatten(0, (plan.batch, plan.time)) if plan.runs is None else rows[plan.runs]
         rest = [torch.full_like(drive[:, 0], value) for value in plan.program.rest]
         response, final = loop(self.step, drive, rest if initial is None else initial.unbind(1), [*parameters])
+        sums = plan.totals and (response.abs() if plan.totals.absolute else response).flatten(0, 1).sum((1, 2))
         response = response[:, plan.skipped :].flatten(0, 1)
         if plan.window != NO_POOL:
             response = functional.max_pool2d(response.movedim(-1, 1), plan.window).movedim(1, -1)
-        return [response.to(source.dtype), torch.stack(list(final), 1)]
+        return response.to(source.dtype), torch.stack(list(final), 1) if plan.keep_state else None, sums
 
+    def shortened(self) -> "_Job":
+        plan = self.plan
+        time = self.kind.trial_frames(plan)
+        runs = None if plan.runs is None else (torch.arange(time, device="cpu")[None] + 1) // 2
+        short = plan._replace(batch=1, time=time, runs=runs, skipped=time - 1 if plan.skipped else 0)
+        return _Job(self.step, short, self.kind)
 
-class Scan(torch.autograd.Function):
-    """A job has a `sweep` for its inputs, and the same function in `plain` torch."""
-
-    @staticmethod
-    def forward(ctx: Any, job: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        ctx.job = job
-        ctx.set_materialize_grads(False)
-        response, final, kept = job.sweep(*inputs).forward()
-        ctx.save_for_backward(*inputs, kept)
-        return response, final
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        *inputs, kept = ctx.saved_tensors
-        if all(gradient is None for gradient in gradients):
-            return (None,) * (1 + len(inputs))
-        if needs_plain_backward(*gradients):
-            return None, *plain_gradients(ctx.job.plain, inputs, gradients)
-        return None, *ctx.job.sweep(*inputs).backward(*gradients, ctx.needs_input_grad[1:], kept)
+    def random_inputs(self, like: Any, generator: torch.Generator) -> Tensors:
+        rows = self.plan.time if self.plan.runs is None else int(self.plan.runs.max()) + 1
+        return jobs.random_scan_inputs(like, (rows, *like[0].shape[1:]), generator)

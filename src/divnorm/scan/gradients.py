@@ -9,9 +9,10 @@ from divnorm import simd
 
 
 def output_gradients(
-    response_grad: Tensor | None, final_grad: Tensor | None, like: Tensor, response_shape: Sequence[int]
+    gradients: Sequence[Tensor | None], like: Tensor, response_shape: Sequence[int]
 ) -> dict[str, Tensor | None]:
     """As a kernel's arguments."""
+    response_grad, final_grad = gradients[:2]
     return {
         "response_grad": like.new_zeros(response_shape) if response_grad is None else simd.dense(response_grad),
         "final_grad": None if final_grad is None else simd.dense(final_grad),

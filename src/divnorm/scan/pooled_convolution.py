@@ -1,16 +1,17 @@
 """Convolution, ReLU and max-pool as one operation for autograd, which never holds the unpooled maps whole."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from divnorm import simd
-from divnorm.scan import winners
-from divnorm.scan.dispatch import needs_plain_backward, plain_gradients
+from divnorm.scan import jobs, winners
 from divnorm.scan.frames import channels_last
 from divnorm.scan.pool import Window
+from divnorm.simd.checks import Tensors, random_like
 
 _CHUNK_BYTES = 8 << 20  # of unpooled maps at a time
 _BAND_BYTES = 128 << 10  # of the input at a time, in the backward pass
@@ -22,7 +23,7 @@ def pooled_convolution(
     """`max_pool2d(relu(conv2d(images, weight, bias, stride)), window)`, in float32 or float64."""
     inputs = channels_last(images), channels_last(weight), bias
     remember = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    return _PooledConvolution.apply(*inputs, stride, window, remember).movedim(-1, 1)
+    return jobs.run(_Job(stride, window, remember), *inputs)[0].movedim(-1, 1)
 
 
 def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window) -> None:
@@ -44,17 +45,46 @@ def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window) -> N
     )
 
 
-class _PooledConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        images: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stride: tuple[int, int],
-        window: Window,
-        remember: bool,
-    ) -> Tensor:
+class _Job(NamedTuple):
+    stride: tuple[int, int]
+    window: Window
+    remember: bool
+    """Whether the winners are kept for a backward pass."""
+
+    @property
+    def family(self) -> str:
+        return "pooled convolution"
+
+    def sweep(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> "_Sweep":
+        return _Sweep(self, images, weight, bias)
+
+    def plain(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensors:
+        maps = functional.conv2d(images, weight, bias, self.stride).relu()
+        return [functional.max_pool2d(maps, self.window).movedim(1, -1)]
+
+    def shortened(self) -> "_Job":
+        return self
+
+    def random_inputs(self, like: Any, generator: torch.Generator) -> Tensors:
+        images, weight, bias = like
+        lines = weight.shape[2] + self.stride[0] * (2 * self.window.height - 1)  # they give two pooled ones
+        images = random_like(images[:1, :, :lines], generator)
+        bias = None if bias is None else random_like(bias, generator)
+        return channels_last(images), channels_last(random_like(weight, generator)), bias
+
+
+class _Sweep(NamedTuple):
+    job: _Job
+    images: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.job, self.weight.shape, self.images.shape[3]
+
+    def forward(self) -> tuple[Tensors, Tensor | None]:
+        (stride, window, remember), images, weight, bias = self
         channels, dtype = len(weight), images.dtype
         height, width = ((images.shape[i] - weight.shape[i]) // stride[i - 2] + 1 for i in (2, 3))
         down, across = height // window.height, width // window.width
@@ -65,22 +95,11 @@ class _PooledConvolution(torch.autograd.Function):
             part = slice(first, first + chunk)
             maps = functional.conv2d(images[part], weight, bias, stride).movedim(1, -1).contiguous()
             _pool(maps, pooled[part], None if won is None else won[part], window)
-        ctx.stride, ctx.window = stride, window
-        ctx.save_for_backward(images, weight, bias, won)
-        return pooled
+        return [pooled], won
 
-    @staticmethod
-    def backward(ctx: Any, pooled_grad: Tensor) -> tuple[Tensor | None, ...]:
-        images, weight, bias, won = ctx.saved_tensors
-        stride, window, dtype = ctx.stride, ctx.window, images.dtype
-        if needs_plain_backward(pooled_grad):
-
-            def plain(x: Tensor, w: Tensor, b: Tensor | None) -> list[Tensor]:
-                maps = functional.conv2d(x, w, b, stride).relu()
-                return [functional.max_pool2d(maps, window).movedim(1, -1)]
-
-            return *plain_gradients(plain, (images, weight, bias), [pooled_grad]), None, None, None
-
+    def backward(self, gradients: Any, needed: Sequence[bool], kept: Any) -> Tensors:
+        (stride, window, _), images, weight, _ = self
+        won, dtype = kept, images.dtype
         images, weight = simd.dense(images.movedim(1, -1)), simd.dense(weight.movedim(1, -1))
         (count, height, width, inputs), (_, down, across, channels) = images.shape, won.shape
         geometry = winners.Geometry(window, (weight.shape[1], weight.shape[2]), stride, inputs, width)
@@ -92,7 +111,7 @@ class _PooledConvolution(torch.autograd.Function):
             for y in range(window.height)
             for x in range(window.width)
         ]
-        images_needed, weight_needed, bias_needed = ctx.needs_input_grad[:3]
+        images_needed, weight_needed, bias_needed = needed
         input_grad = simd.empty(images.shape, dtype) if images_needed else None
         weight_grad = weight.new_zeros(shares, *weight.shape) if weight_needed else None
         bias_grad = weight.new_zeros(shares, channels, dtype=torch.float64)
@@ -104,7 +123,7 @@ class _PooledConvolution(torch.autograd.Function):
             input=images,
             weight=weight,
             winners=won,
-            pooled_grad=simd.dense(pooled_grad),
+            pooled_grad=simd.dense(gradients[0]),
             input_grad=input_grad,
             weight_grad=weight_grad,
             bias_grad=bias_grad,
@@ -123,7 +142,4 @@ class _PooledConvolution(torch.autograd.Function):
             None if input_grad is None else input_grad.movedim(-1, 1),
             None if weight_grad is None else weight_grad.sum(0).movedim(-1, 1),
             bias_grad.sum(0).to(dtype) if bias_needed else None,
-            None,
-            None,
-            None,
         )

@@ -1,103 +1,88 @@
-"""Keeps traced steps, and notices when a step has changed.
-
-A step can depend on anything that Python can reach, so no list of attributes tells whether an old trace still
-holds. Instead the step runs on stand-ins before every use, which takes microseconds, and what it did is the key.
-"""
+"""Finds the trace of a step, if the step does the same thing every time, whoever calls it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from divnorm.devices import CPU
 from divnorm.scan.loop import Step
-from divnorm.scan.trace import NotFusable, Pass, Program, trace
+from divnorm.scan.probe import Behaviour, NotFusable, behaviour_of, without_global_draws
+from divnorm.scan.trace import Pass, Program, SideEffect, trace
+from divnorm.simd import checks
 
 _MOST_PROGRAMS = 256
-_NEEDS_TRACE: Any = []  # a log that holds this cannot be hashed, so it is never a key
+_REPEATS = 400  # probes that must agree before a step is traced, to find one that changes now and then
+
 _programs: dict[Hashable, Program | NotFusable] = {}
 
 
-def program_for(step: Step, rest: Sequence[float], parameters: int, dtype: torch.dtype) -> Program | NotFusable:
-    """The traced step, or the reason that there is none."""
-    key = None
-    with suppress(Exception), torch.enable_grad():  # a step that needs real tensors is traced each time
-        key = _behaviour(step, len(rest), parameters, dtype), tuple(rest), dtype
-    if key in _programs:
-        return _programs[key]
-    found: Program | NotFusable
+class KernelFailure(NotFusable):
+    """The step was traced, but one of its kernels could not be compiled or differed from the loop."""
+
+
+def program_for(
+    step: Step,
+    rest: Sequence[float],
+    parameters: int,
+    dtype: torch.dtype,
+    device: torch.device = CPU,
+    *,
+    may_draw: bool = False,
+) -> Program | NotFusable:
+    """Return the traced step, or the reason that the kernels cannot run it.
+
+    `may_draw` says that the step is a user's, which might draw from a global generator of random numbers.
+    """
+    probe = partial(behaviour_of, step, len(rest), parameters, dtype)
     try:
-        found = _interned(*trace(step, len(rest), parameters, dtype), tuple(rest))
+        behaviour = without_global_draws(partial(probe, device)) if may_draw else probe(device)
+        key = behaviour, torch.is_grad_enabled(), tuple(rest), dtype
+        found = _programs.get(key)
+        if found is None:
+            _in_new_thread(_check_constancy, partial(probe, CPU), behaviour)
+        if found is None or behaviour.hides_gradient:
+            found = _traced(step, tuple(rest), parameters, dtype)
+            if len(_programs) >= _MOST_PROGRAMS:
+                _programs.clear()
+            _programs[key] = found
     except NotFusable as reason:
-        found = reason.with_traceback(None)
-    if key is not None:
-        if len(_programs) >= _MOST_PROGRAMS:
-            _programs.clear()
-        _programs[key] = found
-    return found
+        return reason.with_traceback(None)
+    except SideEffect:
+        raise
+    except Exception as error:  # if the fault is the step's own, the loop will raise it with real data
+        return NotFusable(f"it cannot run on single units ({error})")
+    failure = checks.failure_of(found)
+    return found if failure is None else KernelFailure(failure)
+
+
+def _check_constancy(probe: Callable[[], Behaviour], expected: Behaviour) -> None:
+    """A trace is made on the CPU, with gradients, in a thread of its own, and it stands for every frame."""
+    for repeat in range(_REPEATS):
+        with torch.set_grad_enabled(repeat % 2 == 0):
+            if probe().log != expected.log:
+                raise NotFusable("it changes from call to call, or with the grad mode, the device or the thread")
+
+
+def _traced(step: Step, rest: tuple[float, ...], parameters: int, dtype: torch.dtype) -> Program | NotFusable:
+    try:
+        first, second = _in_new_thread(lambda: [trace(step, len(rest), parameters, dtype) for _ in range(2)])
+    except NotFusable as reason:
+        return reason.with_traceback(None)
+    if repr(first) != repr(second):
+        return NotFusable("its gradient changes from call to call")
+    return _interned(*first, rest)
+
+
+def _in_new_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A new thread is free of the caller's no_grad, autocast, checkpointing and default device."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy_context().run, function, *arguments).result()
 
 
 @lru_cache(maxsize=_MOST_PROGRAMS)
 def _interned(forward: Pass, backward: Pass, rest: tuple[float, ...]) -> Program:
     return Program(forward, backward, rest)
-
-
-def _behaviour(step: Step, states: int, parameters: int, dtype: torch.dtype) -> Hashable:
-    log: list[Hashable] = []
-    first = _StandIn(log, dtype, "drive")
-    others: Any = [first.after("input") for _ in range(states + parameters)]
-    response, state = step(first, others[:states], others[states:])  # type: ignore[arg-type]
-    first.after("output", response, *state)
-    hash(behaviour := tuple(log))
-    return behaviour
-
-
-class _StandIn:
-    """Takes a tensor's place, and logs what is done to it. No attribute may hide one of a tensor's methods."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, log: list[Hashable], dtype: torch.dtype, origin: Hashable) -> None:
-        self.entries, self.dtype, self.number = log, dtype, len(log)
-        log.append(origin)
-
-    def after(self, operation: Any, /, *operands: Any, **options: Any) -> "_StandIn":
-        if not torch.is_grad_enabled():
-            self.entries.append(_NEEDS_TRACE)  # this may be an autograd.Function, with a backward pass of its own
-        names = map(_name, (self, *operands, *options.values()))
-        return _StandIn(self.entries, self.dtype, (operation, *options, *names))
-
-    def __getattr__(self, method: str) -> Callable[..., "_StandIn"]:
-        if not callable(getattr(Tensor, method)):
-            raise AttributeError(method)
-        return partial(self.after, method)
-
-    def __bool__(self) -> bool:
-        self.entries.append(_NEEDS_TRACE)
-        raise TypeError("A stand-in has no value.")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_StandIn":
-        first = next(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, _StandIn))
-        return first.after(function, *args, **(kwargs or {}))
-
-
-def _name(operand: Any) -> Hashable:
-    if isinstance(operand, _StandIn):
-        return (operand.number,)
-    if isinstance(operand, Tensor):
-        return _NEEDS_TRACE  # it may be a constant, or somebody's parameter
-    return repr(operand)
-
-
-def _operator(name: str) -> Callable[..., _StandIn]:
-    return lambda self, *operands: self.after(name, *operands)
-
-
-for _stem in ("add", "sub", "mul", "truediv", "pow", "and", "or"):
-    for _form in (_stem, f"r{_stem}", f"i{_stem}"):
-        setattr(_StandIn, f"__{_form}__", _operator(_form))
-for _form in ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(_StandIn, f"__{_form}__", _operator(_form))

@@ -12,10 +12,12 @@ from torch import Tensor
 from divnorm import simd
 from divnorm.scan import kernels
 from divnorm.scan.gradients import ParameterSums, output_gradients
+from divnorm.scan.jobs import TRIAL_FRAMES
 from divnorm.scan.plan import Plan
 from divnorm.scan.pool import NO_POOL, Window
 from divnorm.scan.thin_convolution import ThinConvolution
 from divnorm.scan.tiles import Variant
+from divnorm.simd.checks import Tensors
 
 _TILE_VECTORS = 128  # of one frame: its state fits the first-level cache
 _FEWEST_VECTORS = 16  # shorter runs of memory defeat the prefetcher
@@ -38,6 +40,7 @@ class Sweep:
         uniform = math.prod(parameters.shape[1:]) == 1
         absolute = plan.totals is not None and plan.totals.absolute
         self.variant = Variant(plan.program, plan.convolution, window, uniform, channels % self.lanes > 0, absolute)
+        self.identity = self.variant, plan.keep_state, plan.totals is None
         self.slots = _slots(height, width, channels, window, self.lanes)
         self.shares = simd.shares_for(batch * len(self.slots), batch * time * units)
         self.arguments: dict[str, Any] = {
@@ -56,19 +59,20 @@ class Sweep:
             "channels": channels,
         }
 
-    def forward(self) -> tuple[Tensor, Tensor | None, None]:
-        """The response and the final state. It keeps nothing for `backward`."""
-        response = self.arguments["source"] if self.plan.in_place else simd.empty(self.response_shape, self.dtype)
-        final = simd.empty(self.state_shape, self.dtype) if self.plan.keep_state else None
-        totals = self.plan.totals and self.source.new_zeros(self.shares, *self.plan.totals.sums.shape)
-        self._launch(kernels.forward, pages=1, response=response, final=final, totals=totals)
-        if self.plan.totals and totals is not None:
-            torch.sum(totals, 0, out=self.plan.totals.sums)
-        return response, final, None
+    @staticmethod
+    def trial_frames(plan: Plan) -> int:
+        """The same kernels serve every length."""
+        return TRIAL_FRAMES
 
-    def backward(
-        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], kept: None
-    ) -> list[Tensor | None]:
+    def forward(self) -> tuple[Tensors, None]:
+        plan = self.plan
+        response = self.arguments["source"] if plan.in_place else simd.empty(self.response_shape, self.dtype)
+        final = simd.empty(self.state_shape, self.dtype) if plan.keep_state else None
+        totals = plan.totals and self.source.new_zeros(self.shares, plan.batch * plan.time, plan.frame[-1])
+        self._launch(kernels.forward, pages=1, response=response, final=final, totals=totals)
+        return (response, final, None if totals is None else totals.sum(0)), None
+
+    def backward(self, gradients: Tensors, needed: Sequence[bool], kept: None) -> Tensors:
         """The gradients of source, filters, parameters and initial state. Sums over units are in float64."""
         source_grad = simd.empty(self.source.shape, self.dtype) if needed[0] else None
         if source_grad is not None and not self.plan.window.covers(*self.image[:2]):
@@ -81,7 +85,7 @@ class Sweep:
         self._launch(
             kernels.backward,
             pages=self.plan.time + 1,
-            **output_gradients(response_grad, final_grad, self.source, self.response_shape),
+            **output_gradients(gradients, self.source, self.response_shape),
             source_grad=source_grad,
             filters_grad=filter_sums,
             parameter_grad=sums.cells,

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
 from divnorm.simd.machine import lanes_of
 from divnorm.simd.value import Value, call, type_name
@@ -49,9 +48,19 @@ class Builder:
 
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """A loop that runs in the kernel. Python sees one turn, which must not be left by `break`."""
-        bounds = (self.index(bound).ir for bound in (start, stop, step))
-        with cgutils.for_range_slice(self.code, *bounds) as (counter, _):
-            yield Value(self.code, counter)
+        first, limit, stride = (self.index(bound).ir for bound in (start, stop, step))
+        code, before = self.code, self.code.block
+        test, body, after = (code.append_basic_block(name) for name in ("for.test", "for.body", "for.after"))
+        code.branch(test)
+        code.position_at_end(test)
+        counter = code.phi(_I64)
+        counter.add_incoming(first, before)
+        code.cbranch(code.icmp_signed("<", counter, limit), body, after)
+        code.position_at_end(body)
+        yield Value(code, counter)
+        counter.add_incoming(code.add(counter, stride, flags=["nsw"]), code.block)
+        code.branch(test)
+        code.position_at_end(after)
 
     def my_part(self, items: Value) -> Iterator[Value]:
         """A loop over this thread's share of `items`."""
@@ -62,7 +71,10 @@ class Builder:
 
     def variable(self, initial: Value) -> Variable:
         """A register that keeps its value from one turn of a loop to the next."""
-        return Variable(self.code, cgutils.alloca_once_value(self.code, initial.ir))
+        with self.code.goto_entry_block():
+            variable = Variable(self.code, self.code.alloca(initial.ir.type))
+        variable.value = initial
+        return variable
 
     @contextmanager
     def denormals_flushed(self) -> Iterator[None]:
@@ -70,7 +82,7 @@ class Builder:
         if platform.machine().lower() not in ("x86_64", "amd64"):
             yield
             return
-        saved, changed = (cgutils.alloca_once(self.code, _I32) for _ in range(2))
+        saved, changed = (self.variable(Value(self.code, _I32(0))).address for _ in range(2))
         call(self.code, "llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
         flush_to_zero, denormals_are_zero = 1 << 15, 1 << 6
         self.code.store(self.code.or_(self.code.load(saved), _I32(flush_to_zero | denormals_are_zero)), changed)
@@ -134,7 +146,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Start to bring this place into the cache. Any address is safe."""
-        address = self.k.code.bitcast(self.address, cgutils.voidptr_t)
+        address = self.k.code.bitcast(self.address, ir.IntType(8).as_pointer())
         call(self.k.code, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
 
     def _vector(self) -> tuple[Any, Any]:

@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+import os
 import pickle
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
@@ -11,8 +13,7 @@ from typing import Any
 
 import numba
 import torch
-from numba.core import cgutils
-from numba.core.registry import cpu_target
+from llvmlite import binding, ir
 from numba.extending import intrinsic
 
 from divnorm.simd.builder import Builder
@@ -35,7 +36,7 @@ def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature:
 
     def write(context: Any, code: Any, _: Any, inputs: Any) -> Any:
         k = Builder(code, dtype)
-        block = k.pointer(code.ptrtoint(inputs[0], cgutils.intp_t), torch.int64)
+        block = k.pointer(code.ptrtoint(inputs[0], ir.IntType(64)), torch.int64)
         arguments = SimpleNamespace()
         for position, (name, kind) in enumerate(signature, start=2):
             word = block[position]
@@ -55,8 +56,16 @@ def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature:
 
     # Numba files its cache under the function's name, so each variant gets a name of its own. So does each kind
     # of processor: two that share a cache and compile at once would both write the first file under that name.
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    identity = sources(kernel), kernel.__name__, constants, dtype, signature, VECTOR_BYTES, processor
+    identity = (
+        sources(kernel),
+        kernel.__module__,
+        kernel.__name__,
+        constants,
+        dtype,
+        signature,
+        VECTOR_BYTES,
+        _processor(),
+    )
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "_body": body})
     entry.__qualname__ = f"{kernel.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}"
     try:
@@ -73,8 +82,22 @@ def _entry(block: int) -> None:
 
 
 @cache
+def _processor() -> tuple[str, ...]:
+    """Identify the processor for which Numba compiles: this one, unless the environment names another."""
+    chosen = (os.environ.get(name, "") for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"))
+    return binding.get_process_triple(), binding.get_host_cpu_name(), str(_features()), *chosen
+
+
+def _features() -> str | None:
+    with suppress(RuntimeError):  # LLVM cannot list them on every system
+        return binding.get_host_cpu_features().flatten()
+    return None
+
+
+@cache
 def sources(kernel: Callable[..., Any]) -> str:
-    """A digest of all the code that can shape a kernel, so that an upgrade never meets a stale one."""
-    folders = Path(__file__).parent, Path(inspect.getfile(kernel)).parent
-    files = [file for folder in folders for file in sorted(folder.glob("*.py"))]
+    """Return a digest of this package and of the whole one that holds the kernel, so that none is ever stale."""
+    here, home = Path(__file__).parent, Path(inspect.getfile(kernel)).parent
+    root = next((folder for folder in home.parents if folder.parent == here.parent), home)
+    files = [file for folder in (here, root) for file in sorted(folder.rglob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

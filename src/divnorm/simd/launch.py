@@ -3,11 +3,12 @@
 import ctypes
 import os
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor
 
+from divnorm import compat
 from divnorm.simd.compile import Kernel, compiled
 
 _WORTH_A_THREAD = 1 << 14  # numbers to process
@@ -15,7 +16,8 @@ _PROCESS = os.getpid()
 
 # After each of its own operations, torch's OpenMP threads spin for a while. Threads of ours would
 # fight them for the cores, so we hand our work to those same threads wherever their runtime is in reach.
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp = compat.openmp_parallel()
+_threads = ThreadPoolExecutor(os.cpu_count(), "divnorm")  # elsewhere: they start on first use, and are kept
 
 
 def shares_for(items: int, work: int) -> int:
@@ -36,7 +38,7 @@ def launch(
     signature: list[tuple[str, torch.dtype | type | None]] = []
     for name, argument in arguments.items():
         if isinstance(argument, Tensor):
-            if not (argument.is_cpu and argument.is_contiguous()):
+            if not (argument.is_cpu and argument.is_contiguous()) or argument.is_neg():
                 raise ValueError(f"Kernel argument {name!r} must be a contiguous tensor on the CPU.")
             words.append(argument.data_ptr())
             signature.append((name, argument.dtype))
@@ -51,5 +53,8 @@ def launch(
     elif _openmp is not None:
         _openmp(ctypes.c_void_p(function.address), block, torch.get_num_threads(), 0)
     else:
-        with ThreadPoolExecutor(shares) as pool:
-            pool.map(function.ctypes, [block] * shares)
+        helpers = [_threads.submit(function.ctypes, block) for _ in range(shares - 1)]
+        try:
+            function.ctypes(block)
+        finally:
+            wait(helpers)

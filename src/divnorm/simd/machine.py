@@ -30,4 +30,5 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def dense(tensor: Tensor) -> Tensor:
     """Like `Tensor.contiguous`, on huge pages."""
-    return tensor if tensor.is_contiguous() else empty(tensor.shape, tensor.dtype).copy_(tensor)
+    is_dense = tensor.is_contiguous() and not tensor.is_neg()
+    return tensor if is_dense else empty(tensor.shape, tensor.dtype).copy_(tensor)

@@ -6,8 +6,6 @@ Truth values are the numbers 0 and 1. Each entry treats NaN and ties as torch do
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from divnorm.simd import elementary
 from divnorm.simd.value import Value
 
@@ -104,11 +102,3 @@ def apply(zero: Value, name: str, operands: Sequence[Any], options: Mapping[str,
         return elementary.constant_power(lifted(operands[0]), operands[1])
     value = OPERATIONS[name](*map(lifted, operands), **{key: lifted(x) for key, x in options.items()})
     return zero.replace(value.differs(0), 1) if is_boolean else value
-
-
-class Interceptor(TorchDispatchMode):
-    """While active, its `__torch_dispatch__` sees each of torch's operations."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds

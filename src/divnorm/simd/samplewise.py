@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from divnorm.simd import checks
 from divnorm.simd.builder import Builder, Pointer
 from divnorm.simd.compile import sources
 from divnorm.simd.launch import launch, shares_for
@@ -26,25 +27,53 @@ class _Variant(NamedTuple):
     ragged: bool
 
     def __repr__(self) -> str:
-        return repr((self.function.__qualname__, sources(self.function), *self[1:]))
+        return repr((self.function.__module__, self.function.__qualname__, sources(self.function), *self[1:]))
 
 
-def samplewise(function: Function, settings: Hashable, shared: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    """`function(settings, *shared, *inputs)` in float32 and without gradients, for inputs [features, a, b, c].
+def samplewise(
+    function: Function, settings: Hashable, shared: Sequence[Tensor], inputs: Sequence[Tensor], *, compiled: bool
+) -> Tensor:
+    """Compute `function(settings, *shared, *inputs)` in float32, for inputs [features, a, b, c].
 
-    The function must depend on nothing but its arguments. Its code grows with the arithmetic for one sample.
+    If it is `compiled`, it runs as a kernel and has no gradients. The function must then depend on nothing but its
+    arguments, and its code grows with the arithmetic for one sample.
     """
-    samples = [max(x.shape[axis] for x in inputs) for axis in (1, 2, 3)]
-    inputs = [x.detach().float().contiguous() for x in inputs]
-    variant = _Variant(
-        function,
-        settings,
-        tuple(tuple(x.shape) for x in shared),
-        tuple((len(x), x.shape[3] > 1) for x in inputs),
-        samples[2] % lanes_of(torch.float32) > 0,
+    shared = [x.float() for x in shared]
+    inputs = [x.float() for x in inputs]
+    if compiled:
+        variant = _Variant(
+            function,
+            settings,
+            tuple(tuple(x.shape) for x in shared),
+            tuple((len(x), x.shape[3] > 1) for x in inputs),
+            max(x.shape[3] for x in inputs) % lanes_of(torch.float32) > 0,
+        )
+        if checks.passes(function, variant, partial(_trial, variant, shared, inputs)):
+            return _launch(variant, shared, inputs)
+    return _plain(function, settings, shared, inputs)
+
+
+def _plain(function: Function, settings: Hashable, shared: Sequence[Tensor], inputs: Any) -> Tensor:
+    samples = torch.broadcast_shapes(*(x.shape[1:] for x in inputs))
+    return function(settings, *shared, *(x.expand(-1, *samples) for x in inputs))
+
+
+def _trial(variant: _Variant, shared: Sequence[Tensor], inputs: Sequence[Tensor]) -> checks.Trial:
+    """Only the caller knows what inputs are valid, so the trial takes the first of the real ones."""
+    lanes = lanes_of(torch.float32)
+    few = [x.detach()[:, :2, :2, : 16 * lanes + x.shape[3] % lanes] for x in inputs]
+    return checks.Trial(
+        lambda generator: few,
+        lambda given: [_launch(variant, shared, given)],
+        lambda given: [_plain(variant.function, variant.settings, shared, given)],
     )
+
+
+def _launch(variant: _Variant, shared: Sequence[Tensor], inputs: Any) -> Tensor:
+    samples = [max(x.shape[axis] for x in inputs) for axis in (1, 2, 3)]
+    inputs = [x.detach().contiguous() for x in inputs]
     result = empty((_features(variant), *samples), torch.float32)
-    arguments: dict[str, Tensor | int] = {f"shared{i}": x.detach().float().contiguous() for i, x in enumerate(shared)}
+    arguments: dict[str, Tensor | int] = {f"shared{i}": x.detach().contiguous() for i, x in enumerate(shared)}
     for i, x in enumerate(inputs):
         strides = x.expand(-1, *samples).stride()
         arguments |= {f"input{i}": x, **{f"stride{i}_{axis}": strides[axis] for axis in range(3)}}

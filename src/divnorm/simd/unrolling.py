@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from divnorm.compat import Interceptor
 from divnorm.simd.builder import Builder
-from divnorm.simd.operations import OPERATIONS, Interceptor, apply
+from divnorm.simd.operations import OPERATIONS, apply
 from divnorm.simd.value import Value
 
 Symbols = NDArray[np.object_]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from divnorm import scan
 from divnorm.scan import Reach
-from divnorm.units import Numbers, Positive, RangedParameters, checked_reach, power
+from divnorm.units import Numbers, Positive, RangedParameters, checked_flag, checked_reach, power
 
 _FEWEST_FUSED = 4096  # units
 
@@ -41,8 +41,15 @@ class Normalization(RangedParameters):
         learn: bool | Collection[str] = True,
     ) -> None:
         super().__init__({"exponent": Positive(exponent), "sigma": Positive(sigma)}, channels, learn)
-        self.space, self.features = checked_reach("space", space), checked_reach("features", features)
-        self.include_self, self.channel_dim = bool(include_self), channel_dim
+        self.space = space
+        self.features = features
+        self.include_self = include_self
+        self.channel_dim = channel_dim
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        if name in ("space", "features"):
+            return checked_reach(name, value)
+        return checked_flag(name, value) if name == "include_self" else super()._checked_setting(name, value)
 
     def forward(self, drive: Tensor) -> Tensor:
         axis = self.channel_dim % max(drive.dim(), 1)
@@ -51,13 +58,18 @@ class Normalization(RangedParameters):
                 f"This layer expects {self.channels} channels on axis {self.channel_dim}, but its input has shape "
                 f"{list(drive.shape)}. Change channels or channel_dim, or put the layer in a dn.Sequential."
             )
+        if len(drive) == 1 and torch.is_grad_enabled():
+            drive = scan.row_major(drive)  # a batch norm may lie before or after this layer
         dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
-        exponent, sigma = (x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in (self.exponent, self.sigma))
+        exponent, sigma = (
+            x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in self.natural_values().values()
+        )
         mixing, units = scan.Mixing(axis, self.space, self.features, hollow=not self.include_self), drive.to(dtype)
         parameters = exponent, sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5)
         step = partial(_step, mixing)
-        if drive.numel() >= _FEWEST_FUSED and mixing.has_kernels() and scan.kernels_apply(units, *parameters):
-            response = scan.mixed_scan(step, _program(dtype), mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
+        is_worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels()
+        if is_worth_a_kernel and scan.kernels_apply(units, *parameters) and (program := _program(dtype)):
+            response = scan.mixed_scan(step, program, mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
         else:
             response, _ = step(units, (), parameters)
         return response.to(drive.dtype) if drive.is_floating_point() else response
@@ -75,6 +87,7 @@ def _step(
 
 
 @cache
-def _program(dtype: torch.dtype) -> Any:
+def _program(dtype: torch.dtype) -> scan.Program | None:
     """It is the same for every pool."""
-    return scan.mixed_program(partial(_step, scan.Mixing(1)), (), 1, 2, dtype)
+    program = scan.mixed_program(partial(_step, scan.Mixing(1)), (), 1, 2, dtype)
+    return program if isinstance(program, scan.Program) else None

@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple, Unpack
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from divnorm.temporal.mechanism import Mechanism, Options, known
-from divnorm.units import Fraction, Numbers, Positive, power
+from divnorm.units import Fraction, Numbers, Positive, checked_flag, power
 
 
 class Divisive(Mechanism):
@@ -14,6 +14,9 @@ class Divisive(Mechanism):
 
         G(t) = (1-α) G(t-1) + α R(t-1)
         R(t) = (L(t) sqrt(max(K - G(t-1), 0)) / σ) ^ exponent
+
+    With the default options, the response to a constant drive settles only if L < 2σ sqrt(K / (α (2+α))), which is
+    0.72 for the default parameters. Above that it oscillates for ever.
 
     Args:
         k: The level of G at which a unit falls silent. Positive.
@@ -41,14 +44,20 @@ class Divisive(Mechanism):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(k=Positive(k), sigma=Positive(sigma), alpha=Fraction(alpha), **known(options))
-        self.exponent, self.delay, self.root = float(exponent), delay, bool(root)
+        self.exponent = exponent
+        self.delay = delay
+        self.root = root
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "exponent" and not 0 < value < math.inf:
-            raise ValueError(f"exponent must be positive and finite, not {value}.")
-        if name == "delay" and value not in (1, 2):
-            raise ValueError(f"delay must be 1 or 2 frames, not {value}.")
-        super().__setattr__(name, value)
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        if name == "exponent":
+            if isinstance(value, nn.Parameter) or not 0 < value < math.inf:
+                raise ValueError(f"exponent must be positive and finite, and is not learned. It cannot be {value}.")
+            return float(value)
+        if name == "delay":
+            if value not in (1, 2):
+                raise ValueError(f"delay must be 1 or 2 frames, not {value}.")
+            return int(value)
+        return checked_flag(name, value) if name == "root" else super()._checked_setting(name, value)
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         headroom = (p.k - state.feedback).relu()

@@ -45,9 +45,11 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
 
 
 def _in_full_precision(convolution: Any, images: Tensor) -> bool:
+    weights = [x for x in (convolution.weight, convolution.bias) if x is not None]
     return (
-        scan.kernels_apply(images, convolution.weight)
-        and all(x is None or x.dtype == images.dtype for x in (convolution.weight, convolution.bias))
+        scan.kernels_apply(images, *weights)
+        and all(x.dtype == images.dtype for x in weights)
+        and (convolution.bias is None or convolution.bias.shape == convolution.weight.shape[:1])
         and images.dtype in (torch.float32, torch.float64)
         and not torch.is_autocast_enabled("cpu")
     )
@@ -55,9 +57,10 @@ def _in_full_precision(convolution: Any, images: Tensor) -> bool:
 
 def _program(layer: nn.Module, drive: Tensor) -> scan.Program | None:
     """That of a mechanism which can run without being called."""
-    if isinstance(layer, Mechanism) and type(layer).forward is Mechanism.forward and not kinds.is_watched(layer):
-        return None if taps.stands_in_for(layer) else layer.program(drive)
-    return None
+    if not isinstance(layer, Mechanism) or kinds.is_watched(layer) or taps.stands_in_for(layer):
+        return None
+    is_overridden = type(layer).forward is not Mechanism.forward or type(layer).__call__ is not Mechanism.__call__
+    return None if is_overridden else layer.program(drive)
 
 
 def _adapt(

@@ -1,5 +1,6 @@
 """Lateral recurrence, the usual control for adaptation."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from divnorm.scan import Mixing, mix
 from divnorm.temporal.mechanism import Mechanism
+from divnorm.units import learned_names
 
 
 class Lateral(Mechanism):
@@ -28,16 +30,35 @@ class Lateral(Mechanism):
     takes_signed_drive = True
 
     def __init__(
-        self, channels: int, *, channel_dim: int | None = None, learn: bool = True, rectify: bool = True
+        self,
+        channels: int,
+        *,
+        channel_dim: int | None = None,
+        learn: bool | Collection[str] = True,
+        rectify: bool = True,
     ) -> None:
         if channels is None:
             raise ValueError("Lateral needs the number of channels.")
         super().__init__(channels=channels, channel_dim=channel_dim, rectify=rectify)
-        self.weight = nn.Parameter(torch.zeros(channels, channels), requires_grad=bool(learn))
+        weight = torch.zeros(channels, channels, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32))
+        self.weight = nn.Parameter(weight, requires_grad=bool(learned_names(learn, ["weight"])))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        response = (drive + mix(state.response, self._mixing())).relu()
+        response = (drive + mix(state.response, Mixing(self.frame_axis, weight=self.weight))).relu()
         return response, self.State(response)
 
-    def _mixing(self) -> Mixing:
+    def _mixing(self) -> Mixing | None:
+        """A parametrization makes the weight a property of the class. It may differ each time that a frame reads it."""
+        if hasattr(type(self), "weight"):
+            return None
+        if self.weight.shape != (self.channels, self.channels):
+            raise ValueError(
+                f"The weight has shape {list(self.weight.shape)}, but this layer has {self.channels} channels. "
+                "It must have a row and a column for each."
+            )
         return Mixing(self.frame_axis, weight=self.weight)
+
+    def _reason_not_to_probe(self) -> str | None:
+        if self._mixing() is None:
+            return "its weight is computed anew for each frame"
+        return super()._reason_not_to_probe()

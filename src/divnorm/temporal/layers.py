@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from divnorm import scan
+from divnorm import compat, scan
 from divnorm.scan import Window
 from divnorm.temporal import hooking
 
@@ -21,25 +20,18 @@ DETERMINISTIC = (
 )
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_KNOWN = frozenset((*DETERMINISTIC, *DROPOUTS, *BATCH_NORMS))
 
 
 def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` expects this very layer to be called."""
-    return bool(
-        "forward" in layer.__dict__
-        or not all(map(hooking.is_ours, hooking.forward_hooks(layer)))
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return "forward" in layer.__dict__ or compat.has_hooks(layer, ignoring=hooking.is_ours)
 
 
 def parts(layer: nn.Module) -> Iterable[nn.Module]:
     """`layer.modules()`, without its cost for the many layers that hold no others."""
-    return layer.modules() if layer._modules else (layer,)
+    return layer.modules() if compat.may_have_children(layer) else (layer,)
 
 
 def is_watched(layer: nn.Module) -> bool:
@@ -50,16 +42,16 @@ def is_watched(layer: nn.Module) -> bool:
 def uses_batch_statistics(layer: nn.Module) -> bool:
     """Whether the layer pools over the batch, so that folding time into it would show it the future."""
     return any(
-        (part.training or part.running_mean is None)
-        if isinstance(part, _BatchNorm)
-        else isinstance(part, _NormBase) and part.training and part.track_running_stats
+        (part.training and part.track_running_stats)
+        if isinstance(part, _INSTANCE_NORMS)
+        else "track_running_stats" in vars(part) and (part.training or part.running_mean is None)
         for part in parts(layer)
     )
 
 
 def is_known(layer: nn.Module) -> bool:
     """Whether the layer is one of torch's own that take any memory layout, and nobody is watching it."""
-    return type(layer) in DETERMINISTIC + DROPOUTS + BATCH_NORMS and not has_hooks(layer)
+    return type(layer) in _KNOWN and not has_hooks(layer) and not compat.is_patched(layer)
 
 
 def in_suitable_layout(layer: nn.Module, batch: int, fast: bool) -> Callable[[Tensor], Any]:
@@ -68,6 +60,9 @@ def in_suitable_layout(layer: nn.Module, batch: int, fast: bool) -> Callable[[Te
         return lambda rows: layer(scan.channels_last(rows))
     if batch == 1 and (isinstance(layer, BATCH_NORMS) or not is_known(layer)):
         return partial(_call_in_row_major, layer)
+    if isinstance(layer, nn.GroupNorm) and torch.is_grad_enabled():
+        # With the channels last, torch's backward pass crashes if only the weights need a gradient.
+        return lambda rows: layer(rows if rows.requires_grad and is_known(layer) else scan.row_major(rows))
     if fast and not is_known(layer):
         return lambda rows: layer(rows.contiguous())  # other people's code may call view()
     return layer
@@ -85,7 +80,7 @@ def is_repeatable(layer: nn.Module) -> bool:
 
 
 def is_plain(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
-    return layer is not None and type(layer) is kind and not has_hooks(layer)
+    return layer is not None and type(layer) is kind and not has_hooks(layer) and not compat.is_patched(layer)
 
 
 def pool_window(layer: Any) -> Window | None:

@@ -1,22 +1,26 @@
 """The base of every adaptation mechanism: it turns one step into a layer."""
 
-import dis
+import random
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache, partial
-from itertools import pairwise
-from types import CodeType
+from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from divnorm import scan
+from divnorm import compat, scan
+from divnorm.devices import device_of
 from divnorm.scan import Frames
 from divnorm.temporal import taps
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry
-from divnorm.units import Numbers, RangedParameters, Real
+from divnorm.temporal.time_axis import check_time_axis
+from divnorm.units import Numbers, RangedParameters, Real, checked_flag
+from divnorm.units.guards import names_in_code_of, suggestion
 
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _FEWEST_FUSED = 1 << 14  # units in a lone frame: up to this, torch's own operations beat a launch on the CPU
 
 
@@ -32,10 +36,27 @@ class Options(TypedDict, total=False):
 def known(options: Options) -> dict[str, Any]:
     """The options, once it is clear that no misspelt one would be taken for a parameter."""
     for name in options.keys() - Options.__optional_keys__:
-        raise TypeError(
-            f"This mechanism has no argument {name!r}. Its options are {', '.join(Options.__annotations__)}."
-        )
+        raise _unknown_argument(name)
     return dict(options)
+
+
+def _unknown_argument(name: str, parameters: Collection[str] = ()) -> TypeError:
+    options = list(Options.__annotations__)
+    hint = suggestion(name, [*options, *parameters])
+    return TypeError(f"This mechanism has no argument {name!r}.{hint} Its options are {', '.join(options)}.")
+
+
+def _check_parameter_names(kind: type, parameters: dict[str, Any]) -> None:
+    """Refuse a plain value that the class never mentions: it is a misspelt option, which `**options` passed on.
+
+    A class that names none of its parameters, or that computes their names, leaves only near misses to refuse.
+    """
+    named = names_in_code_of(kind)
+    declared = [name for name, value in parameters.items() if name in named or isinstance(value, Real)]
+    is_open = named.isdisjoint(declared) or not named.isdisjoint(("getattr", "vars"))
+    for name in parameters:
+        if name not in declared and (not is_open or suggestion(name, Options.__annotations__)):
+            raise _unknown_argument(name, declared)
 
 
 class Signed(NamedTuple):
@@ -79,10 +100,20 @@ class Mechanism(RangedParameters, Temporal):
     ) -> None:
         if not getattr(getattr(self, "State", None), "_fields", None):
             raise TypeError(f"{type(self).__name__} needs a NamedTuple called State, with at least one field.")
+        _check_parameter_names(type(self), parameters)
         super().__init__(parameters, channels, learn)
         self.channel_dim = channel_dim
-        if not rectify:
+        if not checked_flag("rectify", rectify):
             self.rectify = False
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        if name == "channel_dim" and value is not None:
+            if not isinstance(value, Integral) or value in (0, 1):
+                raise ValueError(
+                    f"channel_dim must be an axis after the batch and time, such as 2 or -1, not {value!r}."
+                )
+            return int(value)
+        return checked_flag(name, value) if name == "rectify" else super()._checked_setting(name, value)
 
     @property
     def frame_axis(self) -> int:
@@ -108,8 +139,14 @@ class Mechanism(RangedParameters, Temporal):
         """Why the step runs on the reference loop on every device, or None if it has kernels."""
         if (mixing := self._mixing()) and not mixing.has_kernels():
             return "its pool is too wide, or it has too many channels"
-        program = self._program(torch.float32)
-        return str(program) if isinstance(program, scan.NotFusable) else None
+        dtypes = [torch.float32, torch.float64]
+        if any(x.dtype == torch.float64 for x in self.natural_values().values()):
+            dtypes.reverse()
+        # The input decides the precision, so a kernel may have failed in the one that the parameters lack.
+        own, other = (self._program(dtype, device_of(self)) for dtype in dtypes)
+        if isinstance(own, scan.NotFusable):
+            return str(own)
+        return str(other) if isinstance(other, scan.KernelFailure) else None
 
     def forward(self, drive: Tensor, *, carry: Carry | None = None) -> Tensor:
         if taps.is_bypassed(self):
@@ -123,6 +160,10 @@ class Mechanism(RangedParameters, Temporal):
         return super().stream(chunk, state)
 
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
+        if drive.shape[:2] == (1, 1) and torch.is_grad_enabled():
+            drive = scan.row_major(drive)  # a batch norm may lie before or after this layer
+        if drive.is_complex():
+            raise TypeError("A mechanism takes real numbers. Pass the magnitude, or the two parts as channels.")
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
         worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED or not scan.kernels_apply(drive)
@@ -140,12 +181,12 @@ class Mechanism(RangedParameters, Temporal):
             carry.state = kept and self._packed(kept)
             return response.to(drive.dtype)
 
-        if not worth_a_kernel:
-            self._check_parameter_use()
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         with scan.without_autocast(drive):
-            response, final = scan.loop(self._step, drive.to(dtype), state, self._aligned(shape[1:], dtype))
+            parameters = self._aligned(shape[1:], dtype)
+            with self._running_step(is_probe=False):
+                response, final = scan.loop(self._step, drive.to(dtype), state, parameters)
         carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)
 
@@ -155,7 +196,7 @@ class Mechanism(RangedParameters, Temporal):
             return None
         if not scan.scans_apply(drive, *self.parameters(), *self.buffers()):
             return None
-        program = self._program(scan.working_type(drive))
+        program = self._program(scan.working_type(drive), drive.device)
         return program if isinstance(program, scan.Program) else None
 
     def run_fused(
@@ -165,7 +206,7 @@ class Mechanism(RangedParameters, Temporal):
         dtype = scan.working_type(frames.rows)
         state = self._given_state(carry.state, (frames.batch, *frame), frames.rows)
         parameters = self._aligned(frame, dtype)
-        with torch._C._DisableAutocast():
+        with scan.without_autocast(frames.rows):
             response, final = scan.fused(
                 self._step, program, frames, state, parameters, keep_state=carry.wanted, **options
             )
@@ -181,7 +222,7 @@ class Mechanism(RangedParameters, Temporal):
             drive.dim() > 2 and mixing.has_kernels() and scan.kernels_apply(drive, *self.parameters(), *self.buffers())
         ):
             return None
-        program = self._program(scan.working_type(drive))
+        program = self._program(scan.working_type(drive), drive.device)
         return program if isinstance(program, scan.Program) else None
 
     def _step(
@@ -209,22 +250,26 @@ class Mechanism(RangedParameters, Temporal):
         half = len(state) // 2
         return self.State(*state) if self.rectify else Signed(self.State(*state[:half]), self.State(*state[half:]))
 
-    def _program(self, dtype: torch.dtype) -> scan.Program | scan.NotFusable:
-        program: scan.Program | scan.NotFusable = scan.NotFusable("it mixes units")
+    def _program(self, dtype: torch.dtype, device: torch.device) -> scan.Program | scan.NotFusable:
+        if reason := self._reason_not_to_probe():
+            return scan.NotFusable(reason)
         parameters = len(self.ranges) + len(self.derived)
-        if self._mixing():
-            program = scan.mixed_program(self._step, self._rest(), 2 - self.rectify, parameters, dtype)
-        elif self.is_elementwise:
-            program = scan.program_for(self._step, self._rest(), parameters, dtype)
-        if isinstance(program, scan.NotFusable):
-            self._check_parameter_use()
-        return program
+        may_draw = not self._is_built_in or "step" in vars(self)
+        mixings = 2 - self.rectify if self._mixing() else 0
+        with self._running_step(is_probe=True):
+            if mixings:
+                return scan.mixed_program(self._step, self._rest(), mixings, parameters, dtype, may_draw=may_draw)
+            return scan.program_for(self._step, self._rest(), parameters, dtype, device, may_draw=may_draw)
 
-    def _check_parameter_use(self) -> None:
-        """`self.beta` in a step is not aligned with the channels, and would broadcast along the wrong axis."""
-        code = getattr(self.step, "__code__", None)
-        for name in _attributes_of_self(code) & set(self.ranges) if code else ():
-            raise TypeError(f"{type(self).__name__}.step reads self.{name}. Use p.{name}.")
+    def _reason_not_to_probe(self) -> str | None:
+        """A probe is a call of the step, so it would use up a generator's numbers and set off hooks."""
+        if not self.is_elementwise:
+            return "its class says that it is not elementwise"
+        if not self._is_built_in and any(isinstance(value, _GENERATORS) for value in vars(self).values()):
+            return "it holds a generator of random numbers"
+        if compat.may_have_children(self) and any(compat.has_hooks(x) for x in self.modules() if x is not self):
+            return "it holds a module that has hooks"
+        return None
 
     def _aligned(self, frame: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
         """The parameters, shaped to broadcast against a frame."""
@@ -266,12 +311,8 @@ class Mechanism(RangedParameters, Temporal):
 
     def _check_bare(self, drive: Tensor) -> None:
         check_sequence(drive)
-        if drive.dim() == 4 and self.channel_dim is None:
-            raise ValueError(
-                f"Input of shape {list(drive.shape)} looks like a batch of images, but {type(self).__name__} "
-                "takes [batch, time, ...]. Build the network with dn.Sequential, not nn.Sequential. "
-                "If this is a sequence after all, give the layer a channel_dim."
-            )
+        if self.channel_dim is None:
+            check_time_axis(self, drive)
 
 
 class _Named:
@@ -280,9 +321,3 @@ class _Named:
     def __init__(self, names: Iterable[str], values: Iterable[Tensor]) -> None:
         for name, value in zip(names, values, strict=True):
             setattr(self, name, value)
-
-
-@cache
-def _attributes_of_self(code: CodeType) -> set[str]:
-    pairs = pairwise(dis.get_instructions(code))
-    return {b.argval for a, b in pairs if b.opname == "LOAD_ATTR" and a.argval == code.co_varnames[0]}

@@ -31,7 +31,11 @@ class PooledDivisive(Divisive):
         **options: Any,
     ) -> None:
         super().__init__(k, sigma, alpha, **options)
-        self.space, self.features = checked_reach("space", space), checked_reach("features", features)
+        self.space = space
+        self.features = features
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        return checked_reach(name, value) if name in ("space", "features") else super()._checked_setting(name, value)
 
     def pool(self, response: Tensor) -> Tensor:
         return mix(response, self._mixing())

@@ -9,6 +9,8 @@ from divnorm.scan.trace import Program
 _WARP, _WARPS = 32, 4
 # What a thread may hold of a segment. With more, too few threads fit a multiprocessor to hide each other's waits.
 _FORWARD_BYTES, _TAPE_BYTES = 4 * 90, 4 * 160
+_FIVE_PROGRAMS = 96  # registers for each thread, with which that many fit a multiprocessor
+_SMALL_TAPE_BYTES = 4 * 80
 _LONGEST_SEGMENT = 10
 _MOST_STEPS = 28  # written out in a segment: compiling takes time in proportion to their square
 _WIDEST_LOAD = 16  # bytes
@@ -20,6 +22,8 @@ class Budget(NamedTuple):
     forward: int
     backward: int
     """How many neighbouring outputs a thread takes in each pass."""
+    registers: int | None
+    """A limit that the backward pass can keep to without spilling, if its tape is small."""
 
 
 @lru_cache(maxsize=1024)
@@ -28,9 +32,10 @@ def budget_for(program: Program, window: int, itemsize: int, time: int) -> Budge
     frames = _TAPE_BYTES // (itemsize * (window * _held(program) + 1))
     segment = math.ceil(time / math.ceil(time / max(min(frames, _LONGEST_SEGMENT, _MOST_STEPS // window), 1)))
     forward = _FORWARD_BYTES // (itemsize * window * (segment + 2 * len(program.rest)))
-    return Budget(
-        segment, _power_below(min(forward, _WIDEST_LOAD // itemsize)), 2 if frames >= 2 * max(segment, 3) else 1
-    )
+    backward = 2 if frames >= 2 * max(segment, 3) else 1
+    tape_bytes = backward * segment * itemsize * (window * _held(program) + 1)
+    registers = _FIVE_PROGRAMS if backward == 2 and tape_bytes <= _SMALL_TAPE_BYTES else None
+    return Budget(segment, _power_below(min(forward, _WIDEST_LOAD // itemsize)), backward, registers)
 
 
 @lru_cache(maxsize=1024)

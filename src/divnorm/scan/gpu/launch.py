@@ -34,7 +34,15 @@ def launch(
     function = _written(kernel, variant, tuple(given))
     with torch.cuda.device_of(given["source"]):
         for first in range(0, programs, _MOST_PROGRAMS):
-            _run(function, min(programs - first, _MOST_PROGRAMS), variant.warps, *given.values(), first, *sizes)
+            _run(
+                function,
+                min(programs - first, _MOST_PROGRAMS),
+                variant.warps,
+                *given.values(),
+                first,
+                *sizes,
+                maxnreg=variant.registers,
+            )
 
 
 @cache
@@ -55,8 +63,8 @@ def can_launch(device: torch.device) -> bool:
     return True
 
 
-def _run(function: Any, programs: int, warps: int, *arguments: Tensor | int) -> Any:
-    return function[(programs,)](*arguments, num_warps=warps, **_OPTIONS)
+def _run(function: Any, programs: int, warps: int, *arguments: Tensor | int, **options: Any) -> Any:
+    return function[(programs,)](*arguments, num_warps=warps, **_OPTIONS, **options)
 
 
 @lru_cache(maxsize=1024)

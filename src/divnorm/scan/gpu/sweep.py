@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from divnorm.scan.gpu import kernels
-from divnorm.scan.gpu.budget import budget_for, tile_for
+from divnorm.scan.gpu.budget import Budget, budget_for, tile_for
 from divnorm.scan.gpu.launch import launch
 from divnorm.scan.gpu.tiles import Tile, Variant
+from divnorm.scan.jobs import TRIAL_FRAMES
 from divnorm.scan.plan import Plan
 from divnorm.scan.pool import NO_POOL
+from divnorm.simd.checks import Tensors
 
 
 class Sweep:
@@ -34,9 +36,27 @@ class Sweep:
         )
         self.budget = budget_for(plan.program, math.prod(plan.window), self.dtype.itemsize, plan.time)
         self.segments = math.ceil(plan.time / self.budget.segment)
+        self.identity = (
+            self._variant(self.budget.forward),
+            self.segments > 1,
+            plan.keep_state,
+            plan.totals is None,
+            plan.has_gradients,
+        )
 
-    def forward(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The response, the final state, and the checkpoints that `backward` needs."""
+    @staticmethod
+    def trial_frames(plan: Plan) -> int:
+        """Return the shortest length that gives the same kernels, in either precision."""
+
+        def segments(time: int) -> list[tuple[Budget, bool, bool]]:
+            budgets = (budget_for(plan.program, math.prod(plan.window), itemsize, time) for itemsize in (4, 8))
+            return [(x, time % x.segment > 0, time > x.segment) for x in budgets]
+
+        lengths = range(min(TRIAL_FRAMES, plan.time), plan.time + 1)
+        return next(time for time in lengths if segments(time) == segments(plan.time))
+
+    def forward(self) -> tuple[Tensors, Tensor | None]:
+        """The tensor that is kept for `backward` holds the checkpoints."""
         plan, kept = self.plan, self.segments - (self.initial is None)
         response = self.source if plan.in_place else self.source.new_empty(plan.response_shape)
         final = self.parameters.new_empty(plan.state_shape) if plan.keep_state else None
@@ -44,21 +64,20 @@ class Sweep:
         variant = self._variant(self.budget.forward)
         totals = plan.totals and self.parameters.new_empty(plan.batch * plan.time, variant.tiles[0], self.columns)
         self._launch(kernels.forward, variant, response=response, final=final, checkpoints=checkpoints, totals=totals)
-        if plan.totals and totals is not None:
-            torch.sum(totals, 1, out=plan.totals.sums)
-        return response, final, checkpoints
+        return (response, final, None if totals is None else totals.sum(1)), checkpoints
 
-    def backward(
-        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], kept: Tensor | None
-    ) -> list[Tensor | None]:
+    def backward(self, gradients: Tensors, needed: Sequence[bool], kept: Tensor | None) -> Tensors:
         """The gradients of source, filters, parameters and initial state."""
         plan, count = self.plan, len(self.parameters)
+        response_grad, final_grad = (None if x is None else x.resolve_neg().contiguous() for x in gradients[:2])
         source_grad = torch.empty_like(self.source) if needed[0] else None
         if source_grad is not None and plan.window != NO_POOL and not plan.window.covers(*plan.frame[:2]):
             source_grad[:, plan.output[0] * plan.window.height :].zero_()
             source_grad[:, :, plan.output[1] * plan.window.width :].zero_()
         initial_grad = self.parameters.new_empty(plan.state_shape) if needed[3] else None
         variant = self._variant(self.budget.backward)
+        if self.source.itemsize < self.dtype.itemsize:  # the compiler spends more than it needs on widening
+            variant = variant._replace(registers=self.budget.registers)
         down, across = variant.tiles
         shares = plan.batch * {None: down * across, "line": across, "column": down}[self.varies]
         sums = self.source.new_empty(shares, count, *self.spread, dtype=torch.float64) if needed[2] else None
@@ -66,10 +85,8 @@ class Sweep:
             kernels.backward,
             variant,
             checkpoints=kept,
-            response_grad=self.source.new_zeros(plan.response_shape)
-            if response_grad is None
-            else response_grad.contiguous(),
-            final_grad=None if final_grad is None else final_grad.contiguous(),
+            response_grad=self.source.new_zeros(plan.response_shape) if response_grad is None else response_grad,
+            final_grad=final_grad,
             source_grad=source_grad,
             parameter_grad=sums,
             initial_grad=initial_grad,

@@ -40,6 +40,7 @@ class Variant(NamedTuple):
     ragged: bool  # the last segment is shorter
     last: bool  # some frames are skipped
     absolute: bool  # the totals are of magnitudes
+    registers: int | None = None  # the most that a thread may use
 
     @property
     def tiles(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from divnorm.scan.mixed.mixing import Mixing, Reach
-from divnorm.simd import REGISTERS, Builder, Pointer, Value
+from divnorm.simd import REGISTERS, Builder, Pointer, Value, dense
 
 
 class Sums(NamedTuple):
@@ -98,10 +98,12 @@ class Products(NamedTuple):
     @staticmethod
     def plan(frame: tuple[int, ...], axis: int, weight: Tensor, lanes: int) -> tuple["Products", dict[str, Any]]:
         outer, channels, inner = math.prod(frame[:axis]), frame[axis], math.prod(frame[axis + 1 :])
+        if weight.shape != (channels, channels):  # the kernel would read past its end
+            raise ValueError(f"A weight of shape {list(weight.shape)} cannot mix {channels} channels.")
         rows, columns = (outer, channels) if inner == 1 else (channels, inner)
         rows = 4 if rows > 2 else 1
         vectors = min(1 << (math.ceil(columns / lanes) - 1).bit_length(), REGISTERS // 2 // max(rows, 2))
-        matrices = {"weight": weight.contiguous(), "transpose": weight.T.contiguous()}
+        matrices = {"weight": dense(weight), "transpose": dense(weight.T)}
         return Products(inner == 1, rows, vectors), {**matrices, "outer": outer, "channels": channels, "inner": inner}
 
     def apply(self, k: Builder, a: Any, source: Pointer, target: Pointer, spare: Pointer, transposed: bool) -> None:

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 
 from divnorm import simd
+from divnorm.scan import jobs
 from divnorm.scan.frames import is_channels_last
-from divnorm.scan.fused import Scan, stacked_parameters
+from divnorm.scan.fused import stacked_parameters
 from divnorm.scan.gradients import ParameterSums, output_gradients
 from divnorm.scan.loop import Step, loop
 from divnorm.scan.mixed import kernels
 from divnorm.scan.mixed.mixers import Products, Sums
 from divnorm.scan.mixed.mixing import Mixing, mixed_by
+from divnorm.scan.probe import NotFusable
 from divnorm.scan.programs import program_for
-from divnorm.scan.trace import NotFusable, Program
+from divnorm.scan.trace import Program
+from divnorm.simd.checks import Tensors
 
 
 def mixed_program(
-    step: Step, rest: Sequence[float], mixings: int, parameters: int, dtype: torch.dtype
+    step: Step, rest: Sequence[float], mixings: int, parameters: int, dtype: torch.dtype, *, may_draw: bool = False
 ) -> Program | NotFusable:
     """For a step that calls `mix` so many times, never on what came of another call."""
 
@@ -29,6 +32,8 @@ def mixed_program(
         heard, sent = list(state[len(rest) :]), []
 
         def exchange(units: Tensor) -> Tensor:
+            if not heard:
+                raise NotFusable("it does not mix as its class does")
             sent.append(units)
             return heard.pop(0)
 
@@ -38,7 +43,7 @@ def mixed_program(
             raise NotFusable("it does not mix as its class does")
         return response, [*following, *sent]
 
-    return program_for(opened, [*rest, *[0.0] * mixings], parameters, dtype)
+    return program_for(opened, [*rest, *[0.0] * mixings], parameters, dtype, may_draw=may_draw)
 
 
 def mixed_scan(
@@ -66,7 +71,7 @@ def mixed_scan(
     weight = None if mixing.weight is None else mixing.weight.to(drive.dtype)
     initial = inward(torch.stack(list(state), 1), 2) if state else None
     inputs = inward(drive, 2), weight, inward(stacked_parameters(parameters, drive[:, 0]), 1), initial
-    response, final = Scan.apply(_Job(step, program, mixing, mixings, keep_state), *inputs)
+    response, final = jobs.run(_Job(step, program, mixing, mixings, keep_state), *inputs)
     return outward(response), outward(final).unbind(1) if keep_state else None
 
 
@@ -78,14 +83,26 @@ class _Job:
     mixings: int
     keep_state: bool
 
+    @property
+    def family(self) -> Program:
+        return self.program
+
     def sweep(self, *inputs: Any) -> "_Sweep":
         return _Sweep(self, *inputs)
 
-    def plain(self, drive: Tensor, weight: Tensor | None, parameters: Tensor, initial: Tensor | None) -> list[Tensor]:
+    def plain(self, drive: Tensor, weight: Tensor | None, parameters: Tensor, initial: Tensor | None) -> Tensors:
         rest = [torch.full_like(drive[:, 0], value) for value in self.program.rest[: -self.mixings]]
         with mixed_by(self.mixing._replace(weight=weight).plain):
             response, final = loop(self.step, drive, rest if initial is None else initial.unbind(1), [*parameters])
-        return [response, *([torch.stack(list(final), 1)] if final else [])]
+        return response, torch.stack(list(final), 1) if self.keep_state else None
+
+    def shortened(self) -> "_Job":
+        return self
+
+    def random_inputs(self, like: Any, generator: torch.Generator) -> Tensors:
+        has_state = len(self.program.rest) > self.mixings
+        shape = 1, jobs.TRIAL_FRAMES if has_state else 1, *like[0].shape[2:]
+        return jobs.random_scan_inputs(like, shape, generator)
 
 
 class _Sweep:
@@ -103,6 +120,7 @@ class _Sweep:
             mixer, tables = Products.plan(frame, job.mixing.axis % (len(frame) + 1) - 1, weight, self.lanes)
         uniform = math.prod(parameters.shape[1:]) == 1
         self.variant = kernels.Variant(job.program, job.mixings, mixer, uniform)
+        self.identity = self.variant, job.keep_state
         self.shares = simd.shares_for(batch, drive.numel())
         self.arguments = {
             **tables,
@@ -114,14 +132,12 @@ class _Sweep:
             "units": self.units,
         }
 
-    def forward(self) -> tuple[Tensor, Tensor | None, None]:
+    def forward(self) -> tuple[Tensors, None]:
         response, final = self._empty(self.drive.shape), self._empty(self.state_shape, self.job.keep_state)
         self._launch(kernels.forward, 1, response=response, final=final)
-        return response, final, None
+        return (response, final), None
 
-    def backward(
-        self, response_grad: Tensor | None, final_grad: Tensor | None, needed: Sequence[bool], _: None
-    ) -> list[Tensor | None]:
+    def backward(self, gradients: Tensors, needed: Sequence[bool], kept: None) -> Tensors:
         """Those of the drive, the weight, the parameters and the initial state."""
         drive = self.drive
         sums = ParameterSums(self.parameters, self.shares, drive.shape[2:], self.variant.uniform)
@@ -130,7 +146,7 @@ class _Sweep:
         self._launch(
             kernels.backward,
             drive.shape[1] + 1,
-            **output_gradients(response_grad, final_grad, drive, drive.shape),
+            **output_gradients(gradients, drive, drive.shape),
             source_grad=source_grad,
             parameter_grad=sums.cells,
             initial_grad=initial_grad,

@@ -50,10 +50,7 @@ def run(
     compiled: bool = True,
 ) -> Tensor:
     """`simd.samplewise` where it applies, and otherwise plain torch."""
-    if compiled and kernels_apply(*inputs):
-        return simd.samplewise(function, settings, shared, inputs)
-    samples = torch.broadcast_shapes(*(x.shape[1:] for x in inputs))
-    return function(settings, *(x.float() for x in shared), *(x.float().expand(-1, *samples) for x in inputs))
+    return simd.samplewise(function, settings, shared, inputs, compiled=compiled and kernels_apply(*inputs))
 
 
 def _terms(settings: tuple[tuple[int, ...], bool, bool], coupling: Tensor, gate: Tensor, *tables: Tensor) -> Terms:
