@@ -13,7 +13,7 @@ from divnorm import scan
 from divnorm.bench.networks import setting, step_of
 from divnorm.bench.timing import OURS, Result, both_ways, race
 from divnorm.spatial.third_order import weighing
-from divnorm.temporal import fusion
+from divnorm.temporal import fusion, taps
 
 Work = Callable[[], object]
 
@@ -53,7 +53,7 @@ def families(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
         ("Max-pool inside a scan", _without_pool_in_scan, {**steps, "every layer": every_layer}),
         ("Thin convolution inside a scan", partial(patch.object, fusion, "_THIN_FILTER", 0), steps),
         ("Convolution, ReLU and max-pool", _disabling(fusion, "_convolve_and_pool"), steps),
-        ("Channel means inside a scan", _disabling(fusion.taps, "content_with"), {"dn.record": recording}),
+        ("Channel means inside a scan", _disabling(taps, "content_with"), {"dn.record": recording}),
         (
             "Unrolled samplers",
             _disabling(weighing, "kernels_apply"),

@@ -43,7 +43,7 @@ def scans_apply(first: Tensor, *others: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not _reference.get()
-        and not torch.jit.is_tracing()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
         and not compat.operations_are_watched()
         and all(_is_ordinary(x) and x.device == first.device for x in (first, *others))
         and kernels_on(first.device) is not None

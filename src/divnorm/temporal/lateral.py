@@ -51,7 +51,7 @@ class Lateral(Mechanism):
         """A parametrization makes the weight a property of the class. It may differ each time that a frame reads it."""
         if hasattr(type(self), "weight"):
             return None
-        if self.weight.shape != (self.channels, self.channels):
+        if list(self.weight.shape) != [self.channels] * 2:
             raise ValueError(
                 f"The weight has shape {list(self.weight.shape)}, but this layer has {self.channels} channels. "
                 "It must have a row and a column for each."

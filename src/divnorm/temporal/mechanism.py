@@ -80,6 +80,7 @@ class Mechanism(RangedParameters, Temporal):
         parameters: Initial values, each plain or wrapped in `Fraction` or `Positive`.
     """
 
+    _is_common_base = True
     State: Any
     rectify = True
     derived: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Additive adaptation on several time scales, whose sum approximates a power law."""
 
 from collections import namedtuple
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Unpack
 
@@ -41,7 +41,7 @@ class PowerLaw(Mechanism):
     ) -> None:
         spread = 1 - np.geomspace(1 - _SLOWEST, 1 - _FASTEST, 2 if traces is None else traces)
         kept: Any = spread if alphas is None else alphas
-        if not isinstance(kept, Sized) or not len(kept) or traces not in (None, len(kept)):
+        if not hasattr(kept, "__len__") or not len(kept) or traces not in (None, len(kept)):
             raise ValueError("Give alphas as a list with an entry for each trace, or else a number of traces from 1.")
         self.traces = len(kept)
         named: dict[str, Any] = {f"alpha{k}": Fraction(x) for k, x in enumerate(kept, start=1)}

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-_COMMON_MODULES = (nn.Module.__module__, "divnorm.units.parameters", "divnorm.temporal.mechanism")
-
 
 def suggestion(name: str, known: Collection[str]) -> str:
     """Return a question about the nearest known name, or nothing if none is near."""
@@ -20,9 +18,10 @@ def suggestion(name: str, known: Collection[str]) -> str:
 
 
 @cache
-def names_in_code_of(kind: type) -> set[str]:
+def names_in_code_of(kind: Any) -> set[str]:
     """Return the attributes and the keywords that a layer's class uses, leaving out the bases of all layers."""
-    bases = [x for x in kind.__mro__ if x.__module__ not in _COMMON_MODULES]
+    common = next(base for base in kind.__mro__ if "_is_common_base" in vars(base))
+    bases = [base for base in kind.__mro__ if not issubclass(common, base)]
     names: set[str] = set()
     for member in (member for base in bases for member in vars(base).values()):
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
@@ -54,21 +53,27 @@ def checked_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+_READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
 class Computed(Tensor):
     """A parameter's value, which is computed at each reading. It refuses a change in place, which would be lost."""
 
     # These give a new tensor, which Python then assigns to the parameter.
-    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self + other
 
-    def __isub__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __isub__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self - other
 
-    def __imul__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self * other
 
-    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[override]
+    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self / other
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.as_subclass(Tensor))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -87,4 +92,4 @@ class Computed(Tensor):
             )
         plain_types = tuple(Tensor if issubclass(kind, cls) else kind for kind in types)
         result = Tensor.__torch_function__(func, plain_types, args, kwargs)
-        return result.as_subclass(cls) if func == Tensor.data.__get__ else result
+        return result.as_subclass(cls) if func == _READ_DATA else result

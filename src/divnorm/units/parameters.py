@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ _stepping: ContextVar[_Stepping | None] = ContextVar("stepping", default=None)
 class RangedParameters(KeepsPrecision):
     """Parameter `alpha` is stored as `raw_alpha`: a torch parameter if learned, and a buffer if fixed."""
 
+    _is_common_base = True
     _fixed_settings: tuple[str, ...] = ("channels",)
 
     def __init__(
@@ -122,7 +123,7 @@ class RangedParameters(KeepsPrecision):
 
     def _check_new_attribute(self, name: str, value: object) -> None:
         """Refuse a number that nothing will read, and whatever has nearly the name of a setting."""
-        named = names_in_code_of(type(self))
+        named = names_in_code_of(cast(Any, type(self)))
         if name in named or name == "channel_dim":
             return
         known = [*self.ranges, *(x for x in vars(self) if not x.startswith("_") and x not in ("ranges", "training"))]
