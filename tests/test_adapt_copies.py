@@ -129,6 +129,13 @@ def test_functions_in_the_copy_lead_to_the_copy(reroute, frames):
     assert not any(part._forward_hooks for part in model.modules())
 
 
+def test_compiled_parts_are_copied_and_adapted(frames):
+    model = Two()
+    net = adapted(nn.Sequential(torch.compile(model, backend="eager")), frames)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same([net(frames)], [model.expected(frames)], 1e-6)
+
+
 def test_a_hook_still_reports_to_its_list_and_a_hidden_layer_is_copied(frames):
     model, hidden, seen = Two(), nn.Linear(3, 3), []
     model.route = lambda x: model.first(model.a(hidden(x)))

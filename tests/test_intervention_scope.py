@@ -249,3 +249,14 @@ def test_checkpointing_is_refused_where_it_would_lose_the_intervention(reentrant
         checkpoint(net, FRAMES.clone().requires_grad_(), use_reentrant=reentrant)
     with lab.rescale(net, "0", 2), torch.no_grad():
         assert torch.equal(checkpoint(net, FRAMES, use_reentrant=False), 2 * FRAMES)
+
+
+def test_an_intervention_reaches_into_a_part_that_was_compiled_before():
+    block = nn.Sequential(positive_linear())
+    compiled = torch.compile(lambda x: block(x), backend="eager")
+    holder = nn.Sequential(block)
+    holder.forward = compiled
+    net = dn.Sequential(holder)
+    usual = net(FRAMES)
+    with lab.rescale(net, "0.0.0", 2):
+        assert_same([net(FRAMES)], [2 * usual], 1e-6)

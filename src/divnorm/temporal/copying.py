@@ -27,15 +27,16 @@ class Copier:
         self.computed: list[Tensor] = []
         """The copies of tensors that were computed from weights, which lose that link. `weight_norm` keeps one."""
         self._rebound: dict[int, tuple[Any, Any]] = {}
-        self._copies: set[int] = set()
+        self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
-        for part in _reachable(value):
+        for part in _reachable(value, self._copies):
             if isinstance(part, Tensor) and not part.is_leaf and id(part) not in self.memo:
                 self.memo[id(part)] = part.detach().clone()
                 self.computed.append(self.memo[id(part)])
         copied = copy.deepcopy(value, self.memo)
-        self._copies = {id(x) for x in self.memo.values()}
+        self._copies = {id(x): x for x in self.memo.values()}
+        self.memo.update(self._copies)  # a `__setstate__` may have made functions that lead to the copy already
         return self._rebind(copied)
 
     def _rebind(self, value: Any) -> Any:
@@ -114,16 +115,16 @@ class Copier:
 
     def _belongs_to_model(self, value: Any) -> bool:
         """Layers and weights count even if the model holds them only through a function."""
-        if any(isinstance(x, nn.Module | nn.Parameter) for x in _reachable(value, through_objects=False)):
+        if any(isinstance(x, nn.Module | nn.Parameter) for x in _reachable(value, self._copies, through_objects=False)):
             return True
-        return any(id(x) in self.memo and not isinstance(x, tuple) for x in _reachable(value))
+        return any(id(x) in self.memo and not isinstance(x, tuple) for x in _reachable(value, self._copies))
 
 
-def _reachable(start: Any, *, through_objects: bool = True) -> Iterator[Any]:
+def _reachable(start: Any, skipped: dict[int, Any], *, through_objects: bool = True) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     pending = [start]
     while pending:
-        if id(value := pending.pop()) not in seen:
+        if id(value := pending.pop()) not in seen and id(value) not in skipped:
             seen[id(value)] = value
             yield value
             if not isinstance(value, _ATOMS) and (through_objects or callable(value) or isinstance(value, tuple)):

@@ -3,20 +3,22 @@
 The hooks hold nothing. What they do depends on the context of the thread or task that calls the module.
 """
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
-Install = Callable[[nn.Module], Callable[[], None]]
+Install = Callable[[Any], Callable[[], None]]
 """Changes a module, and returns the function that undoes the change."""
 
 _lock = threading.RLock()
-_users: Counter[tuple[nn.Module, Install]] = Counter()
-_undo: dict[tuple[nn.Module, Install], Callable[[], None]] = {}
+_users: Counter[tuple[object, Install]] = Counter()
+_undo: dict[tuple[object, Install], Callable[[], None]] = {}
 
 
 def is_ours(hook: object) -> bool:
@@ -25,7 +27,7 @@ def is_ours(hook: object) -> bool:
 
 
 @contextmanager
-def installed(module: nn.Module, install: Install) -> Iterator[None]:
+def installed(module: object, install: Install) -> Iterator[None]:
     """Within the block, the module has this change. It is made once, however many blocks overlap."""
     key = module, install
     with _lock:
@@ -45,3 +47,15 @@ def installed(module: nn.Module, install: Install) -> Iterator[None]:
 def forward_hooks(module: nn.Module) -> list[Any]:
     """Return the hooks that run before and after the module's `forward`."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def without_compiler() -> AbstractContextManager[None]:
+    """Within the block, compiled parts of a model run as plain Python. Code compiled earlier would skip new hooks."""
+    is_loaded = "torch._dynamo" in sys.modules  # otherwise nothing is compiled, and importing it would take seconds
+    return installed(torch.compiler, _force_eager) if is_loaded and not torch.compiler.is_compiling() else nullcontext()
+
+
+def _force_eager(compiler: Any) -> Callable[[], None]:
+    stack = ExitStack()
+    stack.enter_context(compiler.set_stance("force_eager"))
+    return stack.close

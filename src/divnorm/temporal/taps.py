@@ -338,6 +338,8 @@ def _tapped_rows(layer: nn.Module, fold: Fold, site: Tap | None, has_taps: bool,
 def _folding(fold: Fold, more: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_setting(_fold, fold))
+        if fold.is_probe or (fold.layouts and are_attached()):
+            stack.enter_context(hooking.without_compiler())
         if more and (now := _pass.get()) is not None:
             stack.enter_context(_setting(_pass, replace(now, calls=now.calls.copy())))
         for layer, layouts in fold.layouts.items():
