@@ -6,6 +6,7 @@ import random
 import threading
 import warnings
 import weakref
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import MethodType
 
@@ -377,3 +378,14 @@ def test_a_lone_image_with_its_channels_last_gets_the_right_gradients():
         torch.autograd.grad(expected, [*model.parameters()], weights),
         1e-6,
     )
+
+
+@pytest.mark.parametrize("loop", [nullcontext, dn.reference_loop])
+def test_a_model_that_writes_to_a_response_does_not_change_the_state(loop, frames):
+    net = adapted(nn.Sequential(nn.ReLU(), Halving()), frames)
+    state, outputs = None, []
+    with torch.no_grad(), loop():
+        for frame in frames.split(1, 1):
+            output, state = net.stream(frame, state)
+            outputs.append(output)
+    assert_same([torch.cat(outputs, 1)], [adapting(frames) / 2], 1e-6)

@@ -203,7 +203,7 @@ def _as_rows(layer: nn.Module, rows: Tensor, output: Any, fast: bool) -> Tensor:
         fits = output.shape[:1] == rows.shape[:1]
         # A lone frame may lose its axis to squeeze(), and another axis may be as long as the batch by chance.
         is_in_doubt = not fits if len(rows) == 1 else fits and len(rows) in output.shape[1:]
-        layout = _layout(layer, rows) if is_in_doubt and fast and not kinds.is_known(layer) else None
+        layout = _layout(layer, rows) if is_in_doubt and (fast or not fits) and not kinds.is_known(layer) else None
         if layout is not None and layout.batch_axis == 0:
             return layout.rows(output, len(rows), type(layer).__name__)
         if layout is None and fits:
