@@ -1,6 +1,7 @@
 """Progress bars show in a notebook, and leave a program's own output alone."""
 
 import pytest
+from helpers import python
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -32,3 +33,15 @@ def test_what_is_printed_under_a_bar_still_goes_to_a_redirected_output(capsys, m
     with share_done("Working"):
         print("a result")
     assert capsys.readouterr().out == "a result\n"
+
+
+def test_the_first_bar_leaves_pythons_generator_alone():
+    code = """
+import random
+before = random.getstate()
+from divnorm.runs.progress import share_done
+with share_done("Working") as done:
+    done(1)
+print(random.getstate() == before)
+"""
+    assert python(code).strip() == "True"

@@ -1,13 +1,18 @@
 """Progress bars, on standard error or in a notebook."""
 
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+_generator = random.getstate()
+try:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+finally:
+    random.setstate(_generator)  # importing rich draws from it, and that happens in the middle of a user's program
 
 _Item = TypeVar("_Item")
 _REFRESHES_PER_SECOND = 2
