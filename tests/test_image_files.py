@@ -148,6 +148,7 @@ FORMS = {
     "second-palette.tif": lambda path: pages(
         path, (THUMBNAIL, {"subfiletype": 1}), (255 - GREY, {"colormap": PALETTE})
     ),
+    "old-palette.tif": lambda path: tifffile.imwrite(path, 255 - GREY, colormap=PALETTE >> 8),
     "pyramid.tif": lambda path: pages(path, (GREY, {"subifds": 1}), (THUMBNAIL, {"subfiletype": 1})),
     "movie.tif": lambda path: tifffile.imwrite(path, np.stack([GREY, ~GREY]), imagej=True, metadata={"axes": "TYX"}),
     "big-tiled.tif": lambda path: tifffile.imwrite(path, GREY, bigtiff=True, tile=(16, 16), compression="zlib"),
@@ -200,6 +201,7 @@ REFUSED = {
         lambda path: tifffile.imwrite(path, np.moveaxis(RGB, 2, 0), imagej=True, metadata={"axes": "CYX"}),
         "3 channels as pages",
     ),
+    "axes.tif": (lambda path: tifffile.imwrite(path, np.stack([GREY] * 2), metadata={"axes": "CYX"}), "2 channels"),
     "other.png": (lambda path: Image.fromarray(RGB).save(path, "sgi"), "format SGI"),
     "phone.HEIC": (lambda path: path.write_bytes(b"ftyp"), "Export it"),
     "empty.png": (lambda path: path.touch(), "not an image"),

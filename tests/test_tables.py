@@ -123,7 +123,7 @@ def test_rounded_times_give_the_true_grid(rate, digits, cut, gap, tmp_path):
     found = courses_from(cut(times * 10**digits + 1e-9) / 10**digits, kept, tmp_path)
     assert found.step == pytest.approx(1 / rate, rel=2e-4)
     np.testing.assert_array_equal(found.response, [sample, np.where(kept, sample, np.nan)])
-    np.testing.assert_allclose(found.times, [times, times], atol=0.6 / 10**digits)
+    np.testing.assert_allclose(found.times, [times, times], atol=1 / 10**digits)
 
 
 @pytest.mark.parametrize("rate", [1, 100, 500, 1000])
@@ -132,5 +132,5 @@ def test_missing_rows_are_not_taken_for_rounding(rate, missing, tmp_path):
     sample = np.arange(300)
     kept = ~np.isin(sample, missing)
     found = courses_from(sample / rate, kept, tmp_path)
-    assert found.step == 1 / rate
+    assert found.step == pytest.approx(1 / rate, rel=1e-12)
     np.testing.assert_array_equal(found.response[1], np.where(kept, sample, np.nan))

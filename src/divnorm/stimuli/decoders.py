@@ -103,7 +103,8 @@ def _tiff(path: Path, stream: Any, most_pixels: int) -> Samples:
         ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
         if max(ends) > file.filehandle.size:
             raise ValueError("it is truncated. Copy or export it again")
-        if (file.is_imagej or file.is_ome) and (channels := file.series[0].sizes.get("channel", 1)) > 1:
+        names_its_axes = file.is_imagej or file.is_ome or '"axes"' in page.description
+        if names_its_axes and (channels := file.series[0].sizes.get("channel", 1)) > page.samplesperpixel:
             raise ValueError(f"it holds {channels} channels as pages. Export one of them, or merge them into RGB")
         photometric, bits = page.photometric.name, int(np.max(page.bitspersample))
         if photometric in ("MINISBLACK", "MINISWHITE", "RGB") and bits >= 8:
@@ -112,6 +113,8 @@ def _tiff(path: Path, stream: Any, most_pixels: int) -> Samples:
             raise ValueError(f"it is {photometric} with {bits} bits, which is not read. Export it as grey or RGB")
         image = Image.open(stream)
         image.seek(page.index)
+        if photometric == "PALETTE" and page.colormap.max() < 256:  # from older programs, which libtiff allows for too
+            image.putpalette(page.colormap.T.astype(np.uint8).tobytes())
         return from_pillow(image)
 
 
@@ -133,7 +136,9 @@ def _tiff_samples(page: Any) -> Samples:
     if colours == 1 and page.samplesperpixel > 1 + len(alpha):
         raise ValueError(f"it has {page.samplesperpixel} channels, and is not marked as RGB. Export it as grey or RGB")
     planes = page.asarray(squeeze=False)[:, 0]  # [planes, height, width, samples], of which one axis holds the channels
-    values = np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1)[..., [*range(colours), *alpha]]
+    values = np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1)
+    if values.shape[2] > colours + len(alpha):
+        values = values[..., [*range(colours), *alpha]]
     return Samples(
         _upright(values, page.tags.valueof(_ORIENTATION, 1)),
         _tiff_white(page, values),

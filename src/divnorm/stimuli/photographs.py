@@ -157,4 +157,4 @@ def _scaled(values: NDArray[Any], white: int) -> NDArray[np.float32]:
         raise ValueError("some of its values are NaN. Fill those pixels in a copy, as with 0.5")
     if low < -_ROUNDING or high > white + _ROUNDING:
         raise ValueError(f"its {values.dtype.name} values run from {low:g} to {high:g}, not from 0 to {white}")
-    return values.astype(np.float32) / white
+    return np.divide(values, white, dtype=np.float32)

@@ -12,6 +12,7 @@ from divnorm.stimuli.tables import one_spelling, read_table
 
 MOST_CONDITIONS, MOST_SAMPLES = 200, 2_000_000  # in one area
 UNNAMED = "all"
+_EVEN = 0.03  # steps, by which times that count as exact may stray
 
 _Reals = NDArray[np.float64]
 
@@ -120,18 +121,21 @@ def _counted(courses: list[_Reals], shortest: float, longest: float) -> tuple[li
     step = _slope([np.arange(len(run), dtype=float) for run in unbroken], unbroken)
     counts = [np.where(np.diff(x) < longest, 1, np.maximum(np.round(np.diff(x) / step), 1)) for x in courses]
     places = [np.append(0.0, own.cumsum()) for own in counts]
-    return places, _slope(places, courses)
+    # The ends alone give the step, unless rounding has moved them.
+    step = sum(np.ptp(times) for times in courses) / sum(own[-1] for own in places)
+    is_even = all(np.ptp(times - step * own) < _EVEN * step for times, own in zip(courses, places, strict=True))
+    return places, step if is_even else _slope(places, courses)
 
 
 def _slope(places: list[_Reals], courses: list[_Reals]) -> float:
     """Return the least-squares step of several courses, of which each has its own start."""
     x, t = (np.concatenate([own - own.mean() for own in arrays]) for arrays in (places, courses))
-    return float(f"{np.sum(x * t) / np.sum(x * x):.12g}")  # so that 200 Hz gives just 0.005
+    return float(np.sum(x * t) / np.sum(x * x))
 
 
 def _on_grid(rows: pd.DataFrame, places: Any, step: float, length: int, place: str) -> tuple[Any, Any, Any]:
     offsets = rows.time_s.to_numpy() - step * places
-    start = offsets[0] if np.ptp(offsets) < 1e-6 * step else np.median(offsets)
+    start = offsets[0] if np.ptp(offsets) < _EVEN * step else np.median(offsets)
     times = start + step * np.arange(length)
     if (astray := np.abs(rows.time_s - times[places]) > 0.6 * step).any():
         raise DataError(
