@@ -97,17 +97,22 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     monkeypatch.setattr(
         "divnorm.runs.image_maps.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
     )
-    own, again = (respond(image, other, preview=True) for _ in range(2))
-    shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"))
+    own, again = (respond(image, other, preview=True, stride=12) for _ in range(2))
+    shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"), stride=12)
     assert len(fitted) == 1
     assert own.equals(again)
     assert own.median_error < 0.04 < shipped.median_error
+    assert shipped.method == "exact"
 
 
 @pytest.mark.parametrize(
     ("image", "options", "message"),
     [
         (torch.rand(3, 40, 40), {}, r"\[height, width\]"),
+        (torch.rand(40, 40, 3), {}, r"\[height, width\], not \[40, 40, 3\]. The luminance of colour"),
+        (torch.rand(40, 40), {"bits": 12}, "bits is for files"),
+        (torch.rand(40, 40), {"size": 0.5}, "whole number of pixels"),
+        (torch.rand(40, 40), {"stride": 2.5}, "must be whole"),
         (torch.zeros(1, 1).expand(9000, 9000), {}, "at most 64,000,000"),
         (torch.rand(20, 400), {}, "400x20"),
         (torch.rand(100, 400), {"size": 40}, "40x10"),

@@ -4,23 +4,26 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from divnorm.arrays import as_tensor
 from divnorm.errors import DataError, RunError
 from divnorm.runs.progress import share_done
 from divnorm.spatial import Lattice, SpatialModel, ThirdOrder, maps
 from divnorm.spatial.attention import Cue, listed
 from divnorm.spatial.estimation import ordinary_torch
-from divnorm.spatial.filters import SIZE, luminance
+from divnorm.spatial.filters import luminance
 from divnorm.spatial.third_order import encoder
-from divnorm.stimuli.photographs import random_patches, read_image, sample_photographs
+from divnorm.stimuli.decoders import from_pillow
+from divnorm.stimuli.image_folders import Images
+from divnorm.stimuli.photographs import as_image, random_patches, read_image, sample_photographs
 from divnorm.store.files import digest
 from divnorm.store.models import load
 
@@ -28,6 +31,8 @@ DEFAULT_MODEL = "third-order-bsds500"
 MOST_PIXELS = 64_000_000
 USUAL_LOCATIONS = 40_000
 """Exact inference takes a few minutes for this many."""
+MOST_NUTS_LOCATIONS = 1000
+"""NUTS takes many seconds for each."""
 
 _encoders: dict[str, nn.Module] = {}
 
@@ -40,39 +45,52 @@ def respond(
     preview: Any = False,
     stride: int | None = None,
     size: int | None = None,
+    bits: int | None = None,
     progress: str | None = "Responding",
     **options: Any,
 ) -> xr.Dataset:
     """Maps of the `response` and the `gate` by (orientation, y, x), and of `salience`, the largest response.
 
     Args:
-        image: A file, or [height, width] as floats from 0 to 1 or as uint8.
+        image: A file, a Pillow image, or [height, width] as floats from 0 to 1 or as uint8.
         model: A spatial model or a lattice, or what `dn.load` takes.
         preview: Use a network in place of a third-order model's sampler: True, or one from `fit_encoder`. The
-            result's attributes then give its error on this image. Otherwise there is a map of the Monte Carlo `error`.
+            result's attributes then give its error on this image. If that is over 10% at the 95th percentile, the
+            result is exact inference after all, as its `method` says. That has a map of the Monte Carlo `error`.
         stride: Pixels between locations. By default 1 for a preview, and otherwise the least that gives at most
             40,000 locations. A lattice's is always 3.
         size: Shrink the image first, until its longer side has at most this many pixels. Cues, y and x stay
             in the pixels of the image as given.
+        bits: How many bits of each sample are in use, for a file that does not say so. See `read_image`.
         progress: The label of the progress bar, or None for no bar.
         options: Those of the model's `estimate`, or of the lattice's `infer`, such as `seed` and `cue`.
     """
     preview = load(preview) if isinstance(preview, str | PathLike) else preview
     cues = {name: listed(options.pop(name, None)) for name in ("cue", "relevance")}
     model = checked_model(model, preview=bool(preview), stride=stride, attends=any(cues.values()))
-    given = checked_image(image)
-    pixels = _shrunk(given, size)
+    given = checked_image(image, bits)
+    pixels = _shrunk(given, size, model.filters.kernels.shape[1:])
+    exact_stride = stride or _usual_stride(pixels)
+    if options.get("method") == "nuts" and (preview or _locations(pixels, exact_stride) > MOST_NUTS_LOCATIONS):
+        raise RunError(
+            f"NUTS is slow, so it maps at most {MOST_NUTS_LOCATIONS:,} locations and checks no preview. "
+            "Use the default method, or a larger stride without a preview."
+        )
     compute: Callable[..., xr.Dataset]
     if isinstance(model, Lattice):
         placed: dict[str, Any] = {name: [_placed(cue, given, pixels) for cue in own] for name, own in cues.items()}
         method, compute = "joint", partial(maps.lattice_maps, model, pixels, **placed)
     elif not preview:
-        method, compute = "exact", partial(maps.exact_maps, model, pixels, stride or _usual_stride(pixels))
+        method, compute = "exact", partial(maps.exact_maps, model, pixels, exact_stride)
     else:
         network = preview if isinstance(preview, nn.Module) else _encoder_for(model, progress)
         method, compute = "preview", partial(maps.preview_maps, encoder.Amortized(model, network), pixels, stride or 1)
     with share_done(progress) as report:
         found = compute(report, **options).assign_attrs(method=method)
+    if method == "preview" and not maps.is_close(found.attrs):
+        with share_done(progress and f"{progress}, exactly") as report:
+            exact = maps.exact_maps(model, pixels, exact_stride, report, **options)
+        found = exact.assign_attrs(found.attrs, method="exact")
     if pixels is given:
         return found
     sides = zip("yx", given.shape, pixels.shape, strict=True)
@@ -81,17 +99,20 @@ def respond(
 
 def fit_encoder(
     model: ThirdOrder,
-    images: str | PathLike[str] | Sequence[Path] | None = None,
+    images: Images | None = None,
     *,
     patches: int = 20_000,
     seed: int = 0,
+    bits: int | None = None,
     progress: str | None = "Fitting a preview",
 ) -> nn.Module:
     """The network that previews this model, fitted on a folder or some files. By default, the sample photographs."""
     if patches < 1000:
         raise RunError(f"An encoder needs at least 1,000 patches, not {patches}.")
     model = checked_model(model, preview=True)
-    pixels = random_patches(sample_photographs() if images is None else images, patches, seed=seed)
+    height, width = model._front_end().kernels.shape[1:]
+    files = sample_photographs() if images is None else images
+    pixels = random_patches(files, patches, max(height, width), seed, bits=bits)[:, :height, :width]
     with share_done(progress) as report:
         return encoder.fit_encoder(model, pixels, seed, report)
 
@@ -104,27 +125,37 @@ def checked_model(model: Any, *, preview: bool, stride: int | None = None, atten
         raise RunError(f"Only a third-order model has a preview. A {type(model).__name__} is quick without one.")
     if attends and not isinstance(model, Lattice):
         raise RunError("Only a lattice has attention. Use the model lattice-bsds500.")
-    if stride is not None and (stride < 1 or isinstance(model, Lattice)):
-        raise RunError("The stride must be at least 1, and a lattice takes none: its filters are 3 pixels apart.")
+    if stride is not None and (not _is_count(stride) or isinstance(model, Lattice)):
+        raise RunError("The stride must be whole and at least 1, and a lattice takes none: its filters are 3 px apart.")
     return model
 
 
-def checked_image(image: Any) -> Tensor:
-    """Luminance on the CPU, from a file or an array."""
-    is_file = isinstance(image, str | PathLike)
-    if not is_file and (len(shape := np.shape(image)) != 2 or math.prod(shape) > MOST_PIXELS):
+def checked_image(image: Any, bits: int | None = None) -> Tensor:
+    """Luminance on the CPU, from a file, a Pillow image or an array."""
+    if isinstance(image, str | PathLike):
+        return read_image(image, bits=bits, most_pixels=MOST_PIXELS)
+    is_pillow = isinstance(image, Image.Image)  # its array may hold a palette's indices
+    if bits is not None and not is_pillow:
+        raise DataError("bits is for files. Scale an array to floats from 0 to 1, and leave out bits.")
+    pixels = as_image(from_pillow(image), bits=bits) if is_pillow else as_tensor(image)
+    if pixels.dim() != 2:
         raise DataError(
-            f"Give a file, or luminance as [height, width] with at most {MOST_PIXELS:,} pixels, not {list(shape)}."
+            f"Give a file, or one image's luminance as [height, width], not {list(pixels.shape)}. "
+            "The luminance of colour is 0.299 R + 0.587 G + 0.114 B."
         )
-    return read_image(Path(image).expanduser(), most_pixels=MOST_PIXELS) if is_file else luminance(image).cpu()
+    if pixels.numel() > MOST_PIXELS:
+        raise DataError(f"An image may have at most {MOST_PIXELS:,} pixels, not {pixels.numel():,}. Shrink it first.")
+    return luminance(pixels).cpu()
 
 
-def _shrunk(pixels: Tensor, size: int | None) -> Tensor:
+def _shrunk(pixels: Tensor, size: int | None, patch: Sequence[int]) -> Tensor:
+    if size is not None and not _is_count(size):
+        raise RunError(f"size must be a whole number of pixels along the longer side, not {size!r}.")
     shape = pixels.shape
     if size is not None and size < max(shape):
         shape = torch.Size(round(side * size / max(shape)) for side in shape)
-    if min(shape) < SIZE:
-        raise DataError(f"The image comes to {shape[1]}x{shape[0]} pixels, and the filters need {SIZE} each way.")
+    if shape[0] < patch[0] or shape[1] < patch[1]:
+        raise DataError(f"The image comes to {shape[1]}x{shape[0]} pixels, and the filters need {patch[1]}x{patch[0]}.")
     if shape == pixels.shape:
         return pixels
     return functional.interpolate(pixels[None, None], shape, mode="bicubic", antialias=True)[0, 0].clamp(0, 1)
@@ -139,7 +170,15 @@ def _placed(cue: Cue, given: Tensor, shrunk: Tensor) -> Cue:
 
 def _usual_stride(pixels: Tensor) -> int:
     strides = range(1, max(pixels.shape))
-    return next(x for x in strides if math.prod(math.ceil(side / x) for side in pixels.shape) <= USUAL_LOCATIONS)
+    return next(x for x in strides if _locations(pixels, x) <= USUAL_LOCATIONS)
+
+
+def _locations(pixels: Tensor, stride: int) -> int:
+    return math.prod(math.ceil(side / stride) for side in pixels.shape)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and bool(value >= 1)
 
 
 def _encoder_for(model: ThirdOrder, progress: str | None) -> nn.Module:

@@ -1,6 +1,6 @@
 """A model's answers all over an image, computed a tile at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.nn import functional
 from divnorm.errors import ConvergenceError
 from divnorm.spatial.attention import Cues, listed
 from divnorm.spatial.estimation import Responses
-from divnorm.spatial.filters import ORIENTATIONS, SIZE
+from divnorm.spatial.filters import SIZE
 from divnorm.spatial.lattice import Lattice, sites
 from divnorm.spatial.model import SpatialModel
 from divnorm.spatial.sampling import choose, generator_for
@@ -21,16 +21,17 @@ from divnorm.spatial.third_order.encoder import Amortized
 
 Progress = Callable[[float], None]
 _Tile = Callable[[Tensor, Tensor], dict[str, Tensor]]
-"""The y and the x of a tile's locations -> maps [4, y, x] by name."""
+"""The y and the x of a tile's locations -> maps [layers, y, x] by name."""
 
 _HALO = 8  # sites. What lies further off moves a response by less than its Monte Carlo error.
 _CHECKED = 100
+_MOST_ERROR, _MOST_GATE_ERROR = 0.1, 0.05  # of a preview that passes its check
 
 
-def patches_at(image: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """[n, 21, 21] about those pixels. The image is mirrored at its edges."""
-    offsets = torch.arange(SIZE, device=y.device) - SIZE // 2
-    return _mirrored(image, (y[:, None] + offsets)[:, :, None], (x[:, None] + offsets)[:, None])
+def patches_at(image: Tensor, y: Tensor, x: Tensor, shape: Sequence[int] = (SIZE, SIZE)) -> Tensor:
+    """[n, *shape] about those pixels. The image is mirrored at its edges."""
+    down, across = (torch.arange(side, device=y.device) - side // 2 for side in shape)
+    return _mirrored(image, (y[:, None] + down)[:, :, None], (x[:, None] + across)[:, None])
 
 
 def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progress, **options: Any) -> xr.Dataset:
@@ -39,51 +40,53 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
         places = torch.cartesian_prod(y, x)
         try:
-            found = model.estimate(patches_at(image, *places.T), gates=True, **options)
+            found = _estimate(model, image, places[:, 0], places[:, 1], options)
         except ConvergenceError as error:
             row, column = places[error.stimuli[0]].tolist()
             raise ConvergenceError(
                 f"The patch at x = {column}, y = {row} did not converge. Try another seed or stride."
             ) from error
-        value, errors = (part.T.unflatten(1, (len(y), len(x))) for part in (_with_gates(found), found.error))
-        return {**_named(value), "error": errors}
+        return _layers({"response": found.value, "gate": found.gates, "error": found.error}, y, x)
 
     y, x = _every(stride, image)
-    return _tiled(tile, y, x, 24, progress)
+    return _tiled(model, tile, y, x, 24, progress)
 
 
 def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Progress, **options: Any) -> xr.Dataset:
     """Its attributes give its error against exact inference, at locations drawn in proportion to their salience."""
-    kernels, half = amortized.model._front_end().kernels.float(), SIZE // 2
+    model, filters = amortized.model, amortized.model._front_end()
+    kernels, count = filters.kernels.float(), len(model.orientations)
 
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
-        rows, columns = (torch.arange(int(axis[0]) - half, int(axis[-1]) + half + 1) for axis in (y, x))
-        # The filters ignore a constant. Removing one first makes that exact for a blank.
+        sides = zip((y, x), kernels.shape[1:], strict=True)
+        rows, columns = (torch.arange(int(axis[0]), int(axis[-1]) + side) - side // 2 for axis, side in sides)
+        # Treating a constant apart makes a blank's coefficients exact.
         pixels = (_mirrored(image, rows[:, None], columns) - image[0, 0]).to(kernels.device)
         k = functional.conv2d(pixels[None, None], kernels[:, None], stride=stride)[0].flatten(1).T
-        return _named(amortized(k).T.unflatten(1, (len(y), len(x))))
+        values = amortized(k + float(image[0, 0]) * filters.constant_gain.float())
+        return _layers({"response": values[:, :count], "gate": values[:, count:]}, y, x)
 
     y, x = _every(stride, image)
-    maps = _tiled(tile, y, x, 80, progress)
+    maps = _tiled(model, tile, y, x, 80, progress)
     salience, generator = torch.from_numpy(maps.salience.values), generator_for(0)
     down = choose(salience.sum(1) + 1e-30, _CHECKED, generator)
     across = choose(salience[down] + 1e-30, 1, generator)[:, 0]
-    exact = _with_gates(amortized.model.estimate(patches_at(image, y[down], x[across]), gates=True, **options))
-    guessed = np.concatenate(
-        [maps[name].values[:, down.numpy(), across.numpy()] for name in ("response", "gate") if name in maps]
-    )
-    return maps.assign_attrs(errors(torch.from_numpy(guessed.T), exact.cpu(), amortized.model.response_scale))
-
-
-def errors(guessed: Tensor, exact: Tensor, scale: float) -> dict[str, float]:
-    """For [n, 4 + gates]. A response's error is relative to it, or to a tenth of a typical one if that is more."""
-    difference = (guessed - exact).abs()
-    relative = difference[:, :4] / exact[:, :4].clamp_min(0.1 * scale)
-    return {
+    exact = _estimate(model, image, y[down], x[across], options)
+    assert exact.gates is not None
+    response, gate = (torch.from_numpy(maps[name].values)[:, down, across].T for name in ("response", "gate"))
+    # A response's error is relative to it, or to a tenth of a typical one if that is more.
+    relative = (response - exact.value.cpu()).abs() / exact.value.cpu().clamp_min(0.1 * model.response_scale)
+    errors = {
         "median_error": float(relative.median()),
         "95th_percentile_error": float(relative.quantile(0.95)),
-        "mean_gate_error": float(difference[:, 4:].mean()),
+        "mean_gate_error": float((gate - exact.gates.cpu()).abs().mean()),
     }
+    return maps.assign_attrs(errors)
+
+
+def is_close(errors: Mapping[Any, Any]) -> bool:
+    """Return whether a preview with these attributes passes its check."""
+    return bool(errors["95th_percentile_error"] <= _MOST_ERROR and errors["mean_gate_error"] <= _MOST_GATE_ERROR)
 
 
 def lattice_maps(
@@ -104,16 +107,17 @@ def lattice_maps(
         return {name: torch.from_numpy(found[name].values) for name in names}
 
     y, x = (torch.from_numpy(sites.positions(side)) for side in image.shape)
-    return _tiled(tile, y, x, 200, progress)
+    return _tiled(lattice, tile, y, x, 200, progress)
 
 
-def _with_gates(found: Responses) -> Tensor:
-    return found.value if found.gates is None else torch.cat([found.value, found.gates], 1)
+def _estimate(model: SpatialModel, image: Tensor, y: Tensor, x: Tensor, options: dict[str, Any]) -> Responses:
+    """Infer the patches about some pixels, with their gates."""
+    return model.estimate(patches_at(image, y, x, model._front_end().kernels.shape[1:]), gates=True, **options)
 
 
-def _named(values: Tensor) -> dict[str, Tensor]:
-    """Gates have a map only if there is one for each orientation."""
-    return {"response": values[:4], **({"gate": values[4:]} if len(values) == 8 else {})}
+def _layers(columns: dict[str, Tensor | None], y: Tensor, x: Tensor) -> dict[str, Tensor]:
+    """Turn each [locations, layers] into [layers, y, x], and leave out those that the model lacks."""
+    return {name: own.T.unflatten(1, (len(y), len(x))) for name, own in columns.items() if own is not None}
 
 
 def _every(stride: int, image: Tensor) -> list[Tensor]:
@@ -125,16 +129,26 @@ def _mirrored(image: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return image[bottom - (bottom - y.abs()).abs(), right - (right - x.abs()).abs()]
 
 
-def _tiled(tile: _Tile, y: Tensor, x: Tensor, side: int, progress: Progress) -> xr.Dataset:
+def _tiled(
+    model: SpatialModel | Lattice, tile: _Tile, y: Tensor, x: Tensor, side: int, progress: Progress
+) -> xr.Dataset:
     maps: dict[str, Tensor] = {}
     corners = list(product(range(0, len(y), side), range(0, len(x), side)))
     for number, (top, left) in enumerate(corners, start=1):
         rows, columns = slice(top, top + side), slice(left, left + side)
         for name, values in tile(y[rows], x[columns]).items():
             if name not in maps:
-                maps[name] = torch.empty(4, len(y), len(x), dtype=torch.float32)
+                maps[name] = torch.empty(len(values), len(y), len(x), dtype=torch.float32)
             maps[name][:, rows, columns] = values
         progress(number / len(corners))
-    variables = {name: (("orientation", "y", "x"), values.numpy()) for name, values in maps.items()}
-    dataset = xr.Dataset(variables, {"orientation": list(ORIENTATIONS), "y": y.numpy(), "x": x.numpy()})
-    return dataset.assign(salience=(("y", "x"), maps["response"].amax(0).numpy()))
+    return _labelled(model, maps, y, x)
+
+
+def _labelled(model: SpatialModel | Lattice, maps: dict[str, Tensor], y: Tensor, x: Tensor) -> xr.Dataset:
+    """Gates are labelled by orientation only if each surround group has that of one response."""
+    coordinates = {"orientation": np.array(model.orientations), "y": y.numpy(), "x": x.numpy()}
+    axes = dict.fromkeys(maps, "orientation")
+    if "gate" in maps and isinstance(model, SpatialModel) and model.gate_orientations != model.orientations:
+        axes["gate"], coordinates["group"] = "group", np.arange(1, len(model.groups))
+    variables = {name: ((axes[name], "y", "x"), values.numpy()) for name, values in maps.items()}
+    return xr.Dataset(variables, coordinates).assign(salience=(("y", "x"), maps["response"].amax(0).numpy()))
