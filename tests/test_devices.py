@@ -262,7 +262,7 @@ def test_fit_images_takes_the_device_and_answers_on_the_cpu(recipe, device, monk
     kind, places = image_fits.RECIPES[recipe].kind, []
     fit = kind.fit
     monkeypatch.setattr(kind, "fit", lambda self, k, **options: places.append(k.device) or fit(self, k, **options))
-    model = dn.fit_images(sample_photographs()[:2], recipe, patches=1000, steps=1)
+    model = dn.fit_images(sample_photographs()[:2], recipe, patches=1000, steps=None if recipe == "gsm" else 1)
     assert places == [device]
     assert model.sample(2).isfinite().numpy().all()
 

@@ -1,5 +1,6 @@
 """The `divnorm` command. Torch is imported only once there is work for it."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +15,9 @@ from divnorm.store.launcher import is_one_of_several
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit code: 0 for success, 1 for a failure with its cause printed, 2 for misuse, 130 if interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A redirected stream may have a code page that lacks a letter in a file's name. Standard error copes already.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not is_one_of_several():
         return _command(arguments)
     from divnorm.runs.team import current_team

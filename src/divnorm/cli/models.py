@@ -22,6 +22,7 @@ def images(
     patches: int = 100_000,
     seed: int = 0,
     steps: int | None = None,
+    bits: int | None = None,
 ) -> None:
     """Fit a spatial model to pictures, and save it for dn.load.
 
@@ -33,12 +34,13 @@ def images(
         patches: How many to draw from the pictures.
         seed: Decides the patches, their noise and the fit.
         steps: Of gradient ascent, by default 2,500 for a third-order model, 10,000 for paper and 1,500 for a lattice.
+        bits: How many bits of each sample are in use, for files that do not say so. With 12, white is 4095.
     """
-    out = out or Path(f"{model}.safetensors")
+    out = (out or Path(f"{model}.safetensors")).expanduser()
     if out.exists():
         raise RunError(f"{out} already exists. Give --out a new file.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    fitted = divnorm.fit_images(folder, model, patches=patches, seed=seed, steps=steps)
+    fitted = divnorm.fit_images(folder, model, patches=patches, seed=seed, steps=steps, bits=bits)
     divnorm.save(fitted, out)
     print(f"Fitted to {patches:,} patches of {fitted.notes['images']} images: {out}")
 
@@ -117,6 +119,7 @@ def respond(
     cue: str | None = None,
     relevance: str | None = None,
     seed: int = 0,
+    bits: int | None = None,
 ) -> None:
     """Map the responses, gates and salience of photographs, as pictures and as arrays.
 
@@ -124,24 +127,29 @@ def respond(
         images: Files, or folders of them.
         out: Each image gets a folder in this one.
         model: A spatial model that dn.save wrote, or a shipped one. lattice-bsds500 infers the whole image jointly.
-        preview: Approximate the third-order model with a network, in seconds. Its error is measured and printed.
+        preview: Approximate the third-order model with a network, in seconds. Its error is measured, and an image on
+            which that is large gets exact inference.
         stride: Pixels between locations. By default 1 for a preview, and otherwise the least that gives at most
             40,000 locations.
         size: Shrink each image first, until its longer side has at most this many pixels.
         cue: For a lattice, where to attend, as in x=120,y=80,width=20 or orientation=45.
         relevance: For a lattice, what matters to the task, written like a cue. Attention is then inferred.
         seed: Decides the sampler's random numbers.
+        bits: How many bits of each sample are in use, for files that do not say so. With 12, white is 4095.
     """
     from divnorm.runs.map_files import write_maps
 
     cues = {name: _cue(text) for name, text in {"cue": cue, "relevance": relevance}.items() if text is not None}
-    write_maps(images, out, model, print, size=size, preview=preview, stride=stride, seed=seed, **cues)
+    write_maps(images, out, model, print, bits, size=size, preview=preview, stride=stride, seed=seed, **cues)
 
 
 def _cue(text: str) -> "divnorm.Cue":
     try:
-        pairs = (part.split("=") for part in text.lower().split(","))
-        return divnorm.Cue(**{name.strip(): float(value) for name, value in pairs})
+        pairs = [part.split("=") for part in text.lower().split(",")]
+        settings = {name.strip(): float(value) for name, value in pairs}
+        if len(settings) < len(pairs):
+            raise RunError(f"The cue {text!r} gives one of its settings twice. Give each once.")
+        return divnorm.Cue(**settings)
     except (TypeError, ValueError) as error:
         raise RunError(
             f"{text!r} is not a cue. Write NAME=NUMBER with commas between, for any of x, y, orientation, and a "

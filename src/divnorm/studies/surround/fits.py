@@ -68,9 +68,8 @@ class Fitting:
         for seed in self.seeds:
             for name in self.recipes if seed == self.seeds[0] else MAIN:
                 if not (path := folder / "models" / f"{name}-seed-{seed}.safetensors").exists():
-                    save(
-                        fit_images(self.splits["train"], name, patches=self.patches, seed=seed, steps=self.steps), path
-                    )
+                    steps = self.steps if RECIPES[name].objective else None
+                    save(fit_images(self.splits["train"], name, patches=self.patches, seed=seed, steps=steps), path)
                 models[name, seed] = load(path)
         return models
 
