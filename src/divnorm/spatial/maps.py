@@ -28,7 +28,7 @@ _CHECKED = 100
 _MOST_ERROR, _MOST_GATE_ERROR = 0.1, 0.05  # of a preview that passes its check
 
 
-def patches_at(image: Tensor, y: Tensor, x: Tensor, shape: Sequence[int] = (SIZE, SIZE)) -> Tensor:
+def patches_at(image: Tensor, y: Tensor, x: Tensor, *, shape: Sequence[int] = (SIZE, SIZE)) -> Tensor:
     """[n, *shape] about those pixels. The image is mirrored at its edges."""
     down, across = (torch.arange(side, device=y.device) - side // 2 for side in shape)
     return _mirrored(image, (y[:, None] + down)[:, :, None], (x[:, None] + across)[:, None])
@@ -112,7 +112,7 @@ def lattice_maps(
 
 def _estimate(model: SpatialModel, image: Tensor, y: Tensor, x: Tensor, options: dict[str, Any]) -> Responses:
     """Infer the patches about some pixels, with their gates."""
-    return model.estimate(patches_at(image, y, x, model._front_end().kernels.shape[1:]), gates=True, **options)
+    return model.estimate(patches_at(image, y, x, shape=model._front_end().kernels.shape[1:]), gates=True, **options)
 
 
 def _layers(columns: dict[str, Tensor | None], y: Tensor, x: Tensor) -> dict[str, Tensor]:

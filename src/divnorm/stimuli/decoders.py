@@ -55,10 +55,10 @@ def from_pillow(image: Image.Image) -> Samples:
     """Return the samples of an image that Pillow has opened."""
     upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith(("I", "F")):
-        return Samples(np.atleast_3d(upright))
+        return Samples(np.atleast_3d(np.asarray(upright)))
     if upright.has_transparency_data:
         return Samples(np.asarray(upright.convert("RGBA")))
-    return Samples(np.atleast_3d(upright if upright.mode == "L" else upright.convert("RGB")))
+    return Samples(np.atleast_3d(np.asarray(upright if upright.mode == "L" else upright.convert("RGB"))))
 
 
 def _png(content: bytes, orientation: int) -> Samples:

@@ -92,7 +92,7 @@ def guided_search(observers: Observers, table: pd.DataFrame) -> Plate:
     [display] = bottom_up.mixed_displays(observers.seed, 4)[0]
     maps = _maps(observers, display, relevance=Cue(orientation=0))
     _search(axes[0], display)
-    draw(axes[1], maps, "attention", orientation=0)
+    draw(axes[1], maps, "attention", layer=0)
     draw(axes[2], maps, "salience")
     for model, own in table[table.readout == POINT].groupby("model", sort=False):
         errors = (own.percent_found - own.low).clip(0), (own.high - own.percent_found).clip(0)
