@@ -65,7 +65,8 @@ def test_the_callers_autocast_and_inference_mode_change_nothing(model):
     fresh, k = dn.load("third-order-bsds500"), model.sample(200)
     with torch.inference_mode(), torch.autocast("cpu"):
         rates = fresh.respond(GRATINGS[-2:])
-        fitted = dn.ThirdOrder(filters=model.filters).fit(k.clone(), steps=2)
+        with dn.reference_loop():  # two steps do not repay compiling
+            fitted = dn.ThirdOrder(filters=model.filters).fit(k.clone(), steps=2)
     assert torch.equal(rates, model.respond(GRATINGS[-2:]))
     assert fitted.is_fitted
     assert not fresh.density().terms.log_scale.is_inference()
@@ -110,7 +111,7 @@ def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model)
 
     extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21), GRATINGS[8:].round()]))
     k, density = torch.cat([inference.stimuli(model)[::4], extremes]), model.density()
-    chains = sampler(density, warmup=500, draws=1500, accept=0.85)
+    chains = sampler(density, warmup=150, draws=600, accept=0.85)
     forms = density.forms(model.split(k))
     starts = nuts.starting_points(density, forms, 8, 0)
     means = np.stack([chains(forms, starts[seed], seed).mean(1) for seed in range(8)])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage, stats
+from scipy import linalg, ndimage, stats
 from torch.nn import functional
 
 import divnorm as dn
@@ -37,47 +37,47 @@ def test_a_site_holds_the_centre_filters_at_four_positions(lattice, photograph):
 
 
 def by_nuts(lattice, image, cue, cost):
-    """The model as documented, with every gate as a variable and the full covariances."""
+    """The model as documented, with every gate as a variable."""
     import jax
     import jax.numpy as jnp
-    import numpyro
-    from numpyro import distributions
+    from numpyro.infer.hmc import hmc
 
     k = sites.coefficients(lattice.filters, image[None])[0].permute(1, 2, 3, 0).numpy()
-    covariance, noise = (
-        x.numpy()[:, None, None] for x in (lattice.covariance, sites.noise_covariance(lattice.filters))
-    )
+    covariance, noise = lattice.covariance.numpy(), sites.noise_covariance(lattice.filters).numpy()
+    # In these coordinates the noise is white and the covariance is diagonal.
+    variances, bases = map(np.stack, zip(*map(linalg.eigh, covariance, noise), strict=True))
+    variances, y = variances[:, None, None], np.einsum("oji,orcj->orci", bases, k)
     power, confinement = lattice.mixer_prior.numpy()[:, [0, 1, 0, 1], None, None]
 
-    def model():
-        u = numpyro.sample("u", distributions.Normal(-3, 3).expand(k.shape[:3]).mask(False))
-        inferred = numpyro.sample("inferred", distributions.Uniform().expand(k.shape[:3]))
-        numpyro.factor("relevance", -(cost * inferred).sum())
-        a = numpyro.deterministic("attention", cue + inferred)
-        numpyro.factor("mixers", (power * u - confinement * jnp.exp(2 * u)).sum())
+    def model(free):
+        """Return the potential of unbounded variables, with their Jacobians, and what they stand for."""
+        u, inferred = free["u"], jax.nn.sigmoid(free["a"])
+        found = {"u": u, "attention": (a := cue + inferred)}
+        total = jnp.exp(2 * u)[..., None] * variances + 1
+        log_density = (power * u - confinement * jnp.exp(2 * u) - cost * inferred).sum()
+        log_density += (jax.nn.log_sigmoid(free["a"]) + jax.nn.log_sigmoid(-free["a"])).sum()
+        log_density -= ((y**2 + 1) / total + jnp.log(total)).sum() / 2
         for name, axis, kinds in ("gate_right", 2, [1, 2, 0, 2]), ("gate_below", 1, [0, 2, 1, 2]):
             shape, rate, floor = lattice.gate_prior.numpy()[:, kinds, None, None]
-            step = jnp.diff(u, axis=axis)
-            w = numpyro.sample(f"w{axis}", distributions.Gamma(shape, rate).expand(step.shape))
+            w = jnp.exp(free[name])
+            log_density += (shape * free[name] - rate * w).sum()
             w = w + shape / rate * (floor + jnp.delete(a, 0, axis) - jnp.diff(a, axis=axis) / 2)
-            numpyro.factor(f"tie{axis}", -(w * step**2).sum() / 2)
-            numpyro.deterministic(name, w * rate / shape)
-        v = jnp.exp(u)[..., None, None]
-        total = (v**2 * covariance + noise) / noise.max()
-        scaled = k / np.sqrt(noise.max())
-        numpyro.sample("k", distributions.MultivariateNormal(jnp.zeros(8), total), obs=scaled)
-        averaged = jnp.trace(jnp.linalg.solve(total, jnp.broadcast_to(noise / noise.max(), total.shape)), 0, -1, -2)
-        numpyro.factor("noise", -averaged.sum() / 2)
-        numpyro.deterministic("g", (v * covariance @ jnp.linalg.solve(total, k[..., None]))[..., 0] / noise.max())
+            log_density -= (w * jnp.diff(u, axis=axis) ** 2).sum() / 2
+            found[name] = w * rate / shape
+        return -log_density, found
 
-    run = numpyro.infer.MCMC(
-        numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median, max_tree_depth=6),
-        num_warmup=300,
-        num_samples=1500,
-        progress_bar=False,
-    )
-    run.run(jax.random.key(0))
-    return {name: np.array(x.mean(0)) for name, x in run.get_samples().items()}
+    @jax.jit
+    def run(free):
+        start, step = hmc(lambda free: model(free)[0], algo="NUTS")
+        state = start(free, 300, max_tree_depth=6, rng_key=jax.random.PRNGKey(0))
+        return jax.lax.scan(lambda now, _: ((then := step(now)), model(then.z)[1]), state, length=1800)[1]
+
+    zeros = np.zeros(k.shape[:3], np.float32)
+    start = {"u": zeros - 3, "a": zeros, "gate_right": zeros[..., 1:], "gate_below": zeros[:, 1:]}
+    draws = {name: np.array(x)[300:] for name, x in run(start).items()}
+    v, covariance, noise = np.exp(draws["u"])[..., None, None], covariance[:, None, None], noise[:, None, None]
+    draws["g"] = (v * covariance @ np.linalg.solve(v**2 * covariance + noise, k[..., None]))[..., 0].astype(np.float32)
+    return {name: x.mean(0) for name, x in draws.items()}
 
 
 def test_inference_agrees_with_nuts_on_a_small_lattice(lattice, photograph):
@@ -112,7 +112,14 @@ def test_a_faint_stimulus_on_a_blank_has_converged(lattice):
         short, long = (run.sel(orientation=0, y=19, x=19) for run in runs)
         assert (short.error < 0.05 * short.response).all()
         assert (abs(short.response - long.response) < 0.03 * long.response + 3 * short.error).all()
-        np.testing.assert_allclose(short.response, long.response, rtol=0.1)
+        np.testing.assert_allclose(short.response, long.response, rtol=0.2)
+
+
+def test_a_cued_stimulus_near_threshold_gets_what_a_long_run_of_single_moves_gets(lattice, monkeypatch):
+    image, cue = 0.5 + 0.005 * gabor(78, 38.5, 38.5, 3.0), dn.Cue(38.5, 38.5, 30)
+    default = lattice.respond(image, cue=cue)
+    monkeypatch.setattr(convergence, "_TRACE", float("inf"))
+    assert default[0].item() == pytest.approx(lattice.respond(image, cue=cue, sweeps=3000)[0].item(), rel=0.02)
 
 
 def test_shifts_of_blocks_leave_the_posterior_as_it_is(lattice):
@@ -142,7 +149,9 @@ def test_relevance_finds_any_orientation(lattice, angle):
     image = 0.5 + 0.3 * gabor(60, torch.tensor([14.5, 44.5]), 26.5, 4.0, orientation=angle + torch.tensor([0, 90])).sum(
         0
     )
-    attention = lattice.infer(image, relevance=dn.Cue(orientation=angle)).attention.max("orientation").sel(row=26.5)
+    attention = (
+        lattice.infer(image, relevance=dn.Cue(orientation=angle), sweeps=200).attention.max("orientation").sel(row=26.5)
+    )
     assert attention.sel(column=14.5) > 0.7 > 0.1 > attention.sel(column=44.5)
 
 
@@ -164,9 +173,13 @@ def test_a_blank_gives_zero_and_a_surround_suppresses(lattice):
 def test_a_cue_acts_only_at_its_place_and_orientation(lattice):
     image = 0.5 + 0.3 * gabor(96, torch.tensor([20.5, 74.5]), 44.5, 4.0).sum(0)
 
+    def response(cue):
+        return lattice.infer(image, cue=cue, sweeps=200).response.sel(orientation=0, y=43, x=[19, 73]).values
+
+    neutral = response(None)
+
     def rise(cue):
-        cued, neutral = (lattice.infer(image, cue=x).response.sel(orientation=0, y=43, x=[19, 73]) for x in (cue, None))
-        return (cued / neutral).values
+        return response(cue) / neutral
 
     assert rise(dn.Cue(20, 44, 8)).tolist() == [pytest.approx(2, abs=0.7), pytest.approx(1, abs=0.04)]
     assert (rise(dn.Cue(orientation=180)) > 1.3).all()

@@ -67,6 +67,10 @@ def test_the_shipped_fits_meet_their_claims_and_names_stay_text(tmp_path):
         == 0
     )
     assert [claim["holds"] for claim in json.loads((run / "claims.json").read_bytes())] == [True] * 5
+    ratios = pd.read_csv(run / "tables" / "centre-sizes.csv").set_index(["cell", "diameter"]).parallel_over_orthogonal
+    assert ratios[0].lt(0.8).loc[lambda tuned: tuned].index.tolist() == [10, 11, 12]
+    assert ratios[0].loc[6:9].min() > 1.5
+    assert ratios[45].min() > 0.95
     assert "<b>" not in (run / "report.html").read_text(encoding="utf-8")
     assert pd.read_csv(run / "tables" / "recorded-cells.csv").dataset[0] == "'=cell $\\bad$ <b>"
 

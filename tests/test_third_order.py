@@ -1,7 +1,6 @@
 """The third-order density against its definition, and its fits against their own samples."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -73,9 +72,15 @@ def test_the_variance_terms_keep_a_strongly_coupled_mixers_mean_square():
 
 @pytest.mark.parametrize("options", [{}, {"gates": "log-normal", "preserve_variance": True}])
 def test_the_density_integrates_to_one(options):
-    assert integral_over_plane(partial(third_order([1, 1], **options).log_prob, tolerance=0.02), 36) == pytest.approx(
-        1, abs=0.01
-    )
+    model = third_order([1, 1], **options)
+
+    def log_prob(k):
+        """Only the cells that hold most of the mass need precision."""
+        found = model.log_prob(k, tolerance=1.0)
+        heavy = (found + k.abs().log().sum(1)).softmax(0) > 1e-3
+        return found.masked_scatter(heavy, model.log_prob(k[heavy], tolerance=0.02, seed=1))
+
+    assert integral_over_plane(log_prob, 36) == pytest.approx(1, abs=0.01)
 
 
 def test_the_compiled_sampler_is_the_torch_one(launches):
@@ -98,8 +103,10 @@ def test_both_peaks_of_the_mixers_are_found():
         for centre, surround in ((x, 1), (1, x), (x / 2, 0.4), (0.4, x / 2))
     ]
     k = torch.randn(24).double() * torch.tensor(scales).repeat_interleave(torch.tensor([8, 16]), 1) / 3
-    for own, log_prob, gain in zip(k, model.log_prob(k, tolerance=0.01), model.posterior_mean(k) / k, strict=True):
-        joint = density.log_joint(density.forms(model.split(own[None])), log_v, 0 * log_v[:1])
+    with dn.reference_loop():  # so few stimuli do not repay compiling for these sizes
+        log_probs, gains = model.log_prob(k, tolerance=0.01), model.posterior_mean(k) / k
+    for own, log_prob, gain in zip(k, log_probs, gains, strict=True):
+        joint = density.log_joint(density.forms(model.split(own[None])), log_v, log_v.new_zeros(1, 1))
         exact = joint.logsumexp(0) + 2 * (grid[1] - grid[0]).log() + 0.5 * math.log(2 * math.pi)
         assert log_prob.item() == pytest.approx(exact.item(), abs=0.04)
         torch.testing.assert_close(gain[[0, 8]], (-log_v).exp() @ joint.softmax(0), rtol=0.03, atol=0)
@@ -109,24 +116,25 @@ def test_both_peaks_of_the_mixers_are_found():
 def truth():
     torch.manual_seed(1)
     model = third_order(coupling=10.0)
-    return model, model.sample(30_000, seed=0), model.sample(2000, seed=1)
+    held_out = model.sample(2000, seed=1)
+    return model, model.sample(30_000, seed=0), held_out, model.log_prob(held_out)
 
 
 def test_a_fit_recovers_the_parameters_of_its_own_samples(truth):
-    true, k, held_out = truth
+    true, k, held_out, best = truth
     fitted = dn.ThirdOrder(GROUPS).fit(k, steps=900)
-    assert (true.log_prob(held_out) - fitted.log_prob(held_out)).mean().abs() < 0.015
+    assert (best - fitted.log_prob(held_out)).mean().abs() < 0.015
     assert (fitted.coupling / true.coupling).log().abs().max() < 0.7
     for ours, theirs in zip([*fitted.own, *fitted.joint], [*true.own, *true.joint], strict=True):
         assert (ours - theirs).norm() < 0.15 * theirs.norm()
 
 
 def test_the_papers_objective_learns(truth):
-    true, k, held_out = truth
+    _, k, held_out, best = truth
     fits = (
         dn.ThirdOrder(GROUPS, gates="log-normal").fit(k, objective="elbo", steps=n, batch_size=500) for n in (1, 1500)
     )
-    start, end = ((true.log_prob(held_out) - fit.log_prob(held_out)).mean() for fit in fits)
+    start, end = ((best - fit.log_prob(held_out)).mean() for fit in fits)
     assert 0 < end < start / 2
 
 

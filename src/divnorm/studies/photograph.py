@@ -31,8 +31,9 @@ class Photograph:
         caption = f"{map_pictures.description(maps)}. The photograph is by Lav Varshney (CC0), from scikit-image."
         findings = Findings(
             title="A whole photograph",
-            summary="Where the centre and its surround are alike, as in the sky and the grass, the gates open and "
-            "the response is divided down. At outlines they close, and the response stands out.",
+            summary="Where the centre and its surround have like contrast, as in the sky, the gates open, and at "
+            "outlines they close. An open gate makes the two share one estimate of contrast. That lowers the response "
+            "if the surround has more contrast than the centre, and raises it if the surround has less.",
             method={"Command": "divnorm respond --preview IMAGE"},
             plates=[Plate("photograph", "Salience and gates", caption, figure)],
             tables={"preview-error": pd.DataFrame([maps.attrs])},

@@ -14,8 +14,8 @@ from divnorm.spatial.lattice.sites import halves, joined
 from divnorm.spatial.third_order.weighing import run
 
 _REACHES = (1.2, 0.5)  # of the proposals for u at each visit: for a faint site, and for a clear one
-_SIDES = (2, 4, 8, 16, 32)  # of the squares of mixers that are shifted together
-_SHIFTS = (0.03, 0.6)  # the least and the greatest that are proposed for a square of mixers
+# The least and the greatest shift that is proposed for a square of mixers, and for a whole plane, which no gate holds.
+_SQUARE_SHIFTS, _PLANE_SHIFTS = (0.03, 0.4), (0.1, 1.5)
 _FAINTEST = 0.05  # of the noise's variance: about where the mixers of a blank settle
 
 
@@ -63,7 +63,8 @@ class Chains:
         self.cues = [half.of(u.new_zeros(u.shape[2:]) if cue is None else cue)[None, None] for half in self.halves]
         self.costs = None if cost is None else [half.of(cost)[:, None] for half in self.halves]
         self.a = list(self.cues)
-        self._sides = cycle(side for side in _SIDES if side < 2 * max(2, *self.shape)) if in_blocks else None
+        sides = [2 << level for level in range((max(2, *self.shape) - 1).bit_length())]  # up to the whole plane
+        self._sides = cycle(sides) if in_blocks else None
         self._attention = [self._between(colour) for colour in range(2)]
 
     def neighbours(self, colour: int) -> Tensor:
@@ -101,16 +102,20 @@ class Chains:
         direction, size, chance = uniform.to(self.u[0].device)
         colours = (torch.arange(grid[0])[:, None] + torch.arange(grid[1])).to(size.device) % 2
         moving = colours == int(torch.randint(min(2, colours.numel()), (), generator=self.generator))
-        shortest, longest = _SHIFTS
+        shortest, longest = _SQUARE_SHIFTS if colours.numel() > 1 else _PLANE_SHIFTS
         steps = moving * (direction - 0.5).sign() * shortest * (longest / shortest) ** size
 
+        down, across = (torch.arange(length, device=size.device) // side for length in self.shape)
+        squares = down[:, None] * grid[1] + across
+
         def shifted(by: Tensor) -> list[Tensor]:
-            by_site = by.repeat_interleave(side, -2).repeat_interleave(side, -1)[..., :rows, :columns]
+            by_site = by.flatten(-2)[..., squares]
             return [u + half.of(by_site) for u, half in zip(self.u, self.halves, strict=True)]
 
         before, after = self._log_densities(self.u), self._log_densities(shifted(steps))
         changes = joined([new - old for new, old in zip(after, before, strict=True)], rows, columns)
-        totals = functional.avg_pool2d(changes.flatten(0, 1), side, ceil_mode=True, divisor_override=1)
+        window = min(side, rows), min(side, columns)
+        totals = functional.avg_pool2d(changes.flatten(0, 1), window, ceil_mode=True, divisor_override=1)
         self.u = shifted(steps * (chance.log() < totals.view(-1, *steps.shape)))
 
     def _log_densities(self, u: list[Tensor]) -> list[Tensor]:

@@ -17,10 +17,12 @@ class Attention:
     seed: int
     displays: int
     """In each condition."""
+    cue_sweeps: int
+    """For the contrast-response curves, which reach down to threshold."""
 
     @property
     def configuration(self) -> dict[str, Any]:
-        return {"seed": self.seed, "displays": self.displays}
+        return {"seed": self.seed, "displays": self.displays, "cue sweeps": self.cue_sweeps}
 
     def run(self, folder: Path) -> list[Findings]:
         observers = bottom_up.Observers(load("lattice-bsds500"), load("mgsm-bsds500"), self.seed)
@@ -28,7 +30,7 @@ class Attention:
             "pop-out": lambda: {"pop-out": bottom_up.pop_out(observers, self.displays)},
             "grouping": lambda: bottom_up.grouping(observers, self.displays),
             "guided search": lambda: {"guided-search": bottom_up.guided_search(observers, self.displays)},
-            "cueing": lambda: cueing.measure(observers.lattice, self.seed),
+            "cueing": lambda: cueing.measure(observers.lattice, self.seed, self.cue_sweeps),
         }
         tables = {name: table for _, part in tracked(parts, "Attention") for name, table in part().items()}
         findings = Findings(
@@ -54,4 +56,4 @@ class Attention:
 
 
 def prepare(options: Options) -> Attention:
-    return Attention(options.seed, 12 if options.quick else 400)
+    return Attention(options.seed, 12, 60) if options.quick else Attention(options.seed, 400, 600)

@@ -1,6 +1,6 @@
 """Contrast-response curves with and without a cue, for the lattice and for Reynolds & Heeger's model."""
 
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from divnorm.stimuli.displays import gabor
 from divnorm.studies.attention.claims import FEATURE, LATTICE, NARROW, OTHER_FEATURE, REFERENCE, WIDE
 
 _SIDE, _MIDDLE = 78, 38.5  # the middle of a site
-_PHASES = torch.arange(4) * 45.0
+_PHASES = torch.arange(4, dtype=torch.float32) * 45
+
+_CONTRASTS = {LATTICE: np.geomspace(1e-3, 1, 19), REFERENCE: np.geomspace(1e-6, 1, 19)}
 
 # The standard deviation of the stimulus, and the cue. The first two are Reynolds & Heeger's Figure 2.
 CONDITIONS = {
@@ -23,16 +25,21 @@ CONDITIONS = {
 }
 
 
-def measure(lattice: Lattice, seed: int) -> dict[str, pd.DataFrame]:
+def measure(lattice: Lattice, seed: int, sweeps: int) -> dict[str, pd.DataFrame]:
     """The reference's σ puts its curves at far lower contrasts, so each model has a range of its own."""
+
+    @cache
+    def curve(model: str, size: float, cue: Cue) -> Any:
+        contrasts = _CONTRASTS[model]
+        if model == REFERENCE:
+            return _reference(contrasts, size, cue)
+        return _lattice(lattice, contrasts, size, cue, seed, sweeps)
+
     curves, effects = [], []
     for name, (size, cue) in CONDITIONS.items():
-        for model, lowest in (LATTICE, 1e-3), (REFERENCE, 1e-6):
-            contrasts, labels = np.geomspace(lowest, 1, 19), {"model": model, "cue": name}
-            neutral, cued = (
-                _lattice(lattice, contrasts, size, own, seed) if model == LATTICE else _reference(contrasts, size, own)
-                for own in (replace(cue, strength=0), cue)
-            )
+        for model, contrasts in _CONTRASTS.items():
+            labels = {"model": model, "cue": name}
+            neutral, cued = curve(model, size, Cue(strength=0)), curve(model, size, cue)
             curves.append(pd.DataFrame({**labels, "contrast": contrasts, "neutral": neutral, "cued": cued}))
             effects.append({**labels, **gains(contrasts, neutral, cued)})
     return {"cue-curves": pd.concat(curves, ignore_index=True), "cue-effects": pd.DataFrame(effects)}
@@ -55,10 +62,10 @@ def gains(contrasts: Any, neutral: Any, cued: Any) -> dict[str, float]:
     }
 
 
-def _lattice(lattice: Lattice, contrasts: Any, size: float, cue: Cue, seed: int) -> Any:
+def _lattice(lattice: Lattice, contrasts: Any, size: float, cue: Cue, seed: int, sweeps: int) -> Any:
     patterns = gabor(_SIDE, _MIDDLE, _MIDDLE, size, phase=_PHASES)
     images = 0.5 + 0.5 * torch.tensor(contrasts).view(-1, 1, 1, 1) * patterns
-    responses = lattice.respond(images.flatten(0, 1), cue=cue, sweeps=100, chains=2, seed=seed)
+    responses = lattice.respond(images.flatten(0, 1), cue=cue, sweeps=sweeps, chains=2, seed=seed)
     return responses[:, 0].view(len(contrasts), -1).mean(1).numpy()
 
 

@@ -44,6 +44,7 @@ class Surround:
         plates = [figures.tuning(tables, measurements.violins(first, self.seed), self.cells)]
         if not self.brief:
             tables["gates"] = measurements.gates(first, self.seed)
+            tables["centre-sizes"] = measurements.centre_sizes(first["third-order"], self.seed)
             tables["correlations"] = measurements.correlations(first["third-order"])
             plates = [anatomy.model(first["third-order"]), *plates, *figures.others(tables, self.cells)]
             plates += [
@@ -70,6 +71,9 @@ class Surround:
             "Gate prior": "The third-order model's has two fixed humps and a ceiling on α, chosen with the V1 "
             "curves in view. The prior that likelihood alone picks is fitted beside it when --data is given.",
             "Gratings": "Vertical, 0.25 cycle/px, averaged over five phases. Monte Carlo errors are under 1%.",
+            "Limits": "In the shipped third-order fit, the preference for a parallel surround holds only for a "
+            "cardinal cell and a centre of 10 to 12 px, and is reversed at 6 to 9 px. Its size tuning rises in one "
+            "step, as a gate opens.",
         }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
 from divnorm.runs.claims import Claim
@@ -31,7 +32,7 @@ def _tuning(own: pd.DataFrame) -> Iterator[Claim]:
         "size-tuning",
         "A large grating suppresses the response, as in V1.",
         "Suppression index at full contrast",
-        max(own.suppression_index, key=lambda index: abs(index - (low + high) / 2)),
+        own.suppression_index.iloc[np.argmax(np.abs(own.suppression_index.to_numpy() - (low + high) / 2))],
         low,
         high,
     )
@@ -39,21 +40,21 @@ def _tuning(own: pd.DataFrame) -> Iterator[Claim]:
         "summation-field",
         "The summation field is larger at low contrast.",
         "Field at 10% contrast less that at 100%, px",
-        (own.field_low - own.field_high).min(),
+        (own.field_low - own.field_high).min(skipna=False),
         low=0.5,
     )
     yield Claim(
         "deepest-suppression",
-        "A nearly parallel surround suppresses most.",
+        "For the vertical cell and an 11 px centre, a nearly parallel surround suppresses most.",
         "Degrees from parallel",
-        own.deepest_orientation.abs().max(),
+        own.deepest_orientation.abs().max(skipna=False),
         high=30,
     )
     yield Claim(
         "orientation-tuning",
-        "A parallel surround suppresses more than an orthogonal one.",
+        "For that cell and centre, a parallel surround suppresses more than an orthogonal one.",
         "Parallel over orthogonal, 11 px centre at 30% contrast",
-        own.parallel_over_orthogonal.max(),
+        own.parallel_over_orthogonal.max(skipna=False),
         high=0.8,
     )
 

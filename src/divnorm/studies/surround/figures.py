@@ -46,7 +46,10 @@ def tuning(tables: Tables, violins: Mapping[tuple[str, str], dict[float, Any]], 
         "Lines are responses, thin ones from other seeds. Violins show the central 98% of the posterior amplitude."
     )
     if cells is not None:
-        caption += " Grey points are the recorded cells, with diameters scaled so that each peaks where the model does."
+        caption += (
+            " Grey points are the recorded cells. Their diameters are rescaled in each panel, so that each cell peaks "
+            "where that model does, and the match of the peaks is therefore no result."
+        )
     return Plate("surround-tuning", "Size and surround orientation (Figure 1E)", caption, figure)
 
 

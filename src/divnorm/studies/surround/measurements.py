@@ -1,6 +1,7 @@
 """The study's experiments, each giving a tidy table."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,17 @@ def _indices(size: xr.DataArray, surround: xr.DataArray, contrast: xr.DataArray)
         "parallel_over_orthogonal": (surround.sel(orientation=0) / surround.sel(orientation=90)).item(),
         "c50": lab.c50(contrast).item(),
     }
+
+
+def centre_sizes(model: ThirdOrder, seed: int) -> pd.DataFrame:
+    """Parallel over orthogonal for a cardinal and an oblique cell, by the diameter of the centre."""
+    rows, cell = [], partial(model.respond, seed=seed)
+    for unit, orientation in enumerate(model.orientations[:2]):
+        for diameter in range(6, 15):
+            centre = replace(CENTRE, orientation=orientation, diameter=diameter)
+            parallel, orthogonal = lab.surround_orientation(cell, centre, orientations=(0, 90), unit=unit).values
+            rows.append((orientation, diameter, parallel / orthogonal))
+    return pd.DataFrame(rows, columns=["cell", "diameter", "parallel_over_orthogonal"])
 
 
 def likelihood(models: Models, held_out: Mapping[str, Tensor], seed: int) -> pd.DataFrame:
