@@ -205,7 +205,7 @@ def test_overrides_of_a_layers_methods_are_obeyed(monkeypatch):
 
     network, frames = dn.Sequential(nn.Conv2d(1, 2, 3), dn.Additive()), torch.rand(2, 3, 1, 5, 5)
     assert_same([dn.Sequential(network[0], Doubled())(frames)], [2 * network(frames)], 1e-5)
-    for owner in network[0], nn.Conv2d:
+    for owner in nn.Conv2d, network[0]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, "_conv_forward", lambda *arguments: torch.ones(6, 2, 3, 3))
             assert network(frames)[0, :, 0, 0, 0].tolist() == [1, 0.5, 0.5]
