@@ -129,7 +129,7 @@ def test_observation_noise_is_that_of_white_pixels(filters):
 
 def test_patches_in_the_wrong_range_are_never_misread(filters):
     patch = GREY[None, :21, :21]
-    torch.testing.assert_close(filters(patch), filters(patch / 255))
+    torch.testing.assert_close(filters(patch), filters(patch / 255).float())
     for wrong in np.float32(patch), patch.astype(int), patch / 255 - 0.5, patch * np.nan, patch // 128, patch[0]:
         with pytest.raises(ValueError, match=r"[Pp]atches"):
             filters(wrong)
