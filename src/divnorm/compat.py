@@ -5,9 +5,12 @@ Numba and llvmlite are used through their public names alone.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,6 +19,10 @@ from torch import Tensor, nn
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _MISSING = (AttributeError, ImportError)
+_HAS_DYNAMO = find_spec("torch._dynamo") is not None
+
+pytree: Any = import_module("torch.utils._pytree" if find_spec("torch.utils._pytree") else "torch.utils.pytree")
+"""Torch's walker of nested containers, under its private name or its public one. Libraries register theirs with it."""
 
 
 def _falling_back_to(answer: Any) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
@@ -77,6 +84,35 @@ def has_hooks(module: nn.Module, ignoring: Callable[[Any], bool] = lambda hook: 
 def may_have_children(module: nn.Module) -> bool:
     """Answer in a tenth of the time that `module.children()` takes."""
     return bool(module._modules)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return the module's own hooks of every kind, from whichever tables torch keeps them in."""
+    tables = (table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict))
+    return [hook for table in tables for hook in table.values()]
+
+
+def uncompiled(model: Any) -> Any:
+    """Return the model inside a `torch.compile` wrapper, or the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def compiler_is_loaded() -> bool:
+    """Whether anything can have been compiled. To import the compiler and ask it would take seconds."""
+    return "torch._dynamo" in sys.modules or not _HAS_DYNAMO
+
+
+def write_stamp(tensor: Tensor) -> float:
+    """Return a number that changes when the tensor is written to: torch's count of writes, or else a checksum."""
+    with suppress(RuntimeError, *_MISSING):  # tensors made in inference mode have no count
+        return tensor._version
+    return float(tensor.detach().float().nan_to_num().sum())
+
+
+@_falling_back_to(None)
+def remove_ddp_hooks(parallel: nn.Module) -> None:
+    """Take the hooks of `DistributedDataParallel` off a model's weights. Otherwise they go when it is collected."""
+    parallel._remove_autograd_hooks()  # type: ignore[operator]
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -11,9 +11,9 @@ def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
 
     Args:
         cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference, respond, images,
-            graphs, shapes, functions, commands and gpu. By default all that this machine can run.
+            graphs, kernels, shapes, functions, commands and gpu. By default all that this machine can run.
         out: A CSV file for the results.
-        quick: Time fewer rounds, and leave out torch.compile and Pyro, which take minutes.
+        quick: Time fewer rounds, and leave out torch.compile and NUTS, which take minutes.
     """
     from divnorm.bench import run_benchmarks
 

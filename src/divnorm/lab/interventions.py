@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.arrays import as_tensor
+from divnorm.compat import uncompiled
 from divnorm.lab.fields import mask_of
 from divnorm.lab.reductions import by_place, magnitudes
 from divnorm.scan import Frames, joined
 from divnorm.temporal import taps
-from divnorm.temporal.base import uncompiled
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import Layer, find, mechanisms_in

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from divnorm.arrays import as_tensor
+from divnorm.compat import uncompiled
 from divnorm.devices import CPU, device_of
 from divnorm.lab.reductions import Reduce, Reduction
 from divnorm.scan import Frames, joined
 from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal, evaluating, taps
 from divnorm.temporal import layers as kinds
-from divnorm.temporal.base import uncompiled
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in

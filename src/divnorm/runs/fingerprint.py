@@ -60,12 +60,6 @@ def fingerprint(roots: Iterable[object], packages: Collection[str] = ()) -> Fing
     return Fingerprint({name: json_digest(own) for name, own in code.items()}, values.hexdigest()[:16])
 
 
-def hooks_of(model: nn.Module) -> list[object]:
-    """Return the functions that are hooked to a model's modules, in either direction."""
-    tables = (table for module in model.modules() for name, table in vars(module).items() if name.endswith("_hooks"))
-    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
-
-
 def _label(item: Any) -> str:
     """Return the value of anything simple, and otherwise a name, with no address in either."""
     if isinstance(item, Number | str | bytes | Enum | range | slice | Path | torch.dtype | np.generic | None):

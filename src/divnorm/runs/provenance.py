@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from divnorm.runs.fingerprint import PYTHON, fingerprint, hooks_of
+from divnorm.compat import hooks_of
+from divnorm.runs.fingerprint import PYTHON, fingerprint
 from divnorm.runs.folder import differences
 from divnorm.stimuli import Task
 from divnorm.store.files import check_savable, digest, json_digest
@@ -44,7 +45,8 @@ class Provenance:
         packages = {type(x).__module__.partition(".")[0] for x in model.modules() if isinstance(x, RangedParameters)}
         self._code, values = fingerprint([model], packages)
         has_whole_repr = not ("..." in repr(task) or _ADDRESS.search(repr(task)))
-        others = fingerprint([hooks_of(model), type(task) if has_whole_repr else task], packages)
+        hooks = [hook for module in model.modules() for hook in hooks_of(module)]
+        others = fingerprint([hooks, type(task) if has_whole_repr else task], packages)
         self._surroundings = json_digest([PYTHON if self._code else None, values, others])
         self.first_step: FirstStep | None = None
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+from divnorm.compat import remove_ddp_hooks
 from divnorm.devices import device_of
 from divnorm.lab import answers
 from divnorm.runs.team import Team
@@ -87,11 +88,6 @@ class Learner:
         if math.isfinite(mean_loss):
             _learn(self.optimizer, loss * (share * self.team.size))  # DDP takes the mean over ranks
         return Step(mean_loss, accuracy, None if math.isfinite(own_loss) else own)
-
-
-def remove_ddp_hooks(parallel: DistributedDataParallel) -> None:
-    """Take DDP's hooks off a model's weights. Without torch's private call, they go when DDP is collected."""
-    getattr(parallel, "_remove_autograd_hooks", lambda: None)()
 
 
 class _Scorer(nn.Module):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from divnorm.compat import uncompiled
 from divnorm.errors import ModelFileError
 from divnorm.spatial import Fitted
 from divnorm.store import architecture, files, notes
 from divnorm.store.settings import as_json, layer_differences, layer_settings, mechanism_settings
-from divnorm.temporal.base import uncompiled
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, AssertionError)

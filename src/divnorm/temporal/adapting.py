@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from divnorm.compat import uncompiled
 from divnorm.temporal import layouts, probing, taps, verifying
 from divnorm.temporal.adapted import Adapted, Findings, Site, check_mechanism, check_positive
-from divnorm.temporal.base import Temporal, check_sequence, uncompiled
+from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.copying import Copier
 from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.mechanism import Mechanism

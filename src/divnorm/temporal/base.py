@@ -27,11 +27,6 @@ class Temporal(nn.Module):
         return self(chunk, carry=carry), carry.state
 
 
-def uncompiled(model: Any) -> Any:
-    """The model inside a `torch.compile` wrapper, or the model itself."""
-    return getattr(model, "_orig_mod", model)
-
-
 def check_sequence(sequence: Tensor) -> None:
     if not isinstance(sequence, Tensor):
         raise TypeError(f"Expected a tensor, not {type(sequence).__name__}. Convert it with torch.as_tensor.")

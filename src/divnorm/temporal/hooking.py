@@ -3,7 +3,6 @@
 The hooks hold nothing. What they do depends on the context of the thread or task that calls the module.
 """
 
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,7 +10,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch import nn
+
+from divnorm import compat
 
 Install = Callable[[Any], Callable[[], None]]
 """Changes a module, and returns the function that undoes the change."""
@@ -44,15 +44,10 @@ def installed(module: object, install: Install) -> Iterator[None]:
                 _undo.pop(key)()
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
-    """Return the hooks that run before and after the module's `forward`."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
 def without_compiler() -> AbstractContextManager[None]:
     """Within the block, compiled parts of a model run as plain Python. Code compiled earlier would skip new hooks."""
-    is_loaded = "torch._dynamo" in sys.modules  # otherwise nothing is compiled, and importing it would take seconds
-    return installed(torch.compiler, _force_eager) if is_loaded and not torch.compiler.is_compiling() else nullcontext()
+    is_needed = compat.compiler_is_loaded() and not torch.compiler.is_compiling()
+    return installed(torch.compiler, _force_eager) if is_needed else nullcontext()
 
 
 def _force_eager(compiler: Any) -> Callable[[], None]:

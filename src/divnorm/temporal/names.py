@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from divnorm.compat import uncompiled
 from divnorm.temporal.adapted import Adapted
-from divnorm.temporal.base import Temporal, uncompiled
+from divnorm.temporal.base import Temporal
 
 OUTPUT = "output"
 """Names the model itself, unless one of its layers is called so."""

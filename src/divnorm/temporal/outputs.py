@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from divnorm.compat import pytree
 
 
 def activation(output: Any) -> Tensor:

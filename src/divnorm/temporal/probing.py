@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from divnorm import compat
 from divnorm.temporal import taps
 from divnorm.temporal.channels import ChannelTracer, Mark
 from divnorm.temporal.isolation import evaluating, keeping_generators, keeping_state
@@ -107,14 +108,14 @@ def _calls(
 
     def enter(name: str, arguments: tuple[Any, ...], skips_hooks: bool) -> Callable[[Any], None]:
         given = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
-        writes = _count_writes(given)
+        stamp = None if given is None else compat.write_stamp(given)
 
         def leave(output: Any) -> None:
             counts[name] += 1
             if found := tensors_in(output):
                 own = activation(output) if any(x.is_floating_point() for x in found) else found[0]
                 mark = Mark(None) if tracer is None else tracer.mark_of(own)
-                in_place = output is given and _count_writes(given) != writes
+                in_place = output is given and compat.write_stamp(output) != stamp
                 calls[name, counts[name]] = _Call(tuple(own.shape), mark, in_place, skips_hooks)
 
         return leave
@@ -127,8 +128,3 @@ def _calls(
             if not may_fail:
                 raise
             return calls, error
-
-
-def _count_writes(tensor: Tensor | None) -> int:
-    """Return a number that grows with each write to the tensor."""
-    return 0 if tensor is None or tensor.is_inference() else tensor._version

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from divnorm import compat
 from divnorm.scan import Frames
 from divnorm.temporal import hooking
 from divnorm.temporal.carry import Carry, Memories, split_memories, with_memories
@@ -357,11 +358,11 @@ def _folding(fold: Fold, more: bool) -> Iterator[None]:
 
 def _add_hook(layer: nn.Module) -> Callable[[], None]:
     """A site has the hook already, and so has a copy that was made inside a block."""
-    return (lambda: None) if hook in hooking.forward_hooks(layer) else layer.register_forward_hook(hook).remove
+    return (lambda: None) if hook in compat.hooks_of(layer) else layer.register_forward_hook(hook).remove
 
 
 def _add_pre_hook(layer: nn.Module) -> Callable[[], None]:
-    return (lambda: None) if before in hooking.forward_hooks(layer) else layer.register_forward_pre_hook(before).remove
+    return (lambda: None) if before in compat.hooks_of(layer) else layer.register_forward_pre_hook(before).remove
 
 
 def _add_relay(layer: nn.Module) -> Callable[[], None]:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor, nn
 
+from divnorm.compat import uncompiled
 from divnorm.errors import ConvergenceError
 from divnorm.lab.auditing import choice, dynamics
 from divnorm.lab.auditing.dynamics import Subtraction
@@ -15,7 +16,6 @@ from divnorm.lab.presentation import present
 from divnorm.lab.recorder import Names
 from divnorm.stimuli import Task, batches
 from divnorm.temporal import Sequential
-from divnorm.temporal.base import uncompiled
 from divnorm.temporal.layers import ACTIVATIONS
 from divnorm.temporal.names import OUTPUT, find, has_state, layers_of, mechanisms_in
 

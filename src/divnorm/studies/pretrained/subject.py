@@ -39,7 +39,7 @@ class Subject:
         name = "Your network" if isinstance(options.model, nn.Module) else str(options.model or DEFAULT_MODEL)
         model, shape = _model(options.model or DEFAULT_MODEL, options.size)
         chosen = _spread(files, _QUICK_IMAGES if options.quick else _IMAGES)
-        images, kinds = read_frames(chosen, shape), {type(x) for x in model.modules() if not x._modules}
+        images, kinds = read_frames(chosen, shape), {type(x) for x in model.modules() if not list(x.children())}
         after = options.after or [x for x in kinds if any(part in x.__name__.lower() for part in _ACTIVATIONS)]
         if not after:
             raise RunError(f"{name} has no activation modules. Name those to adapt after with --after.")
