@@ -264,3 +264,12 @@ def test_reynolds_and_heegers_model_is_its_equation():
 
     drive = field * blurred(stimulus.numpy(), 1.5, 10)
     np.testing.assert_allclose(model(stimulus, cue), drive / (blurred(drive, 4, 25) + 0.1), rtol=1e-3, atol=1e-9)
+
+
+def test_the_documented_factor_gives_the_scale_of_the_authors_kernels():
+    """Theirs are normal densities on a circle of 360 steps, with widths of 60 and 360, and are not normalized."""
+    stimulus, steps = 1e-5 * np.random.default_rng(0).random(360) ** 9, np.arange(-180, 180)
+    drive = ndimage.convolve1d(stimulus, stats.norm.pdf(steps, 0, 60), mode="wrap")
+    theirs = drive / (ndimage.convolve1d(drive, stats.norm.pdf(steps, 0, 360), mode="wrap") + 1e-6)
+    ours = dn.ReynoldsHeeger(sigma=1e-6 / 0.383)(stimulus[:, None, None])[:, 0, 0]
+    np.testing.assert_allclose(ours / 0.383, theirs, rtol=0.005)

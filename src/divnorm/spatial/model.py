@@ -224,8 +224,9 @@ class SpatialModel(Fitted):
             )
         else:
             silent = torch.stack([group.abs().amax(1) <= 0.01 * self.filters.noise for group in self.split(k)]).any(0)
-            silent, noise = silent[:, None], self.filters.draw_noise(len(k), generator_for(0))
-            what = "blank patches were given observation noise, as filters.observe gives to all"
+            silent = (silent | _is_often_repeated(k))[:, None]
+            noise = self.filters.draw_noise(len(k), generator_for(0))
+            what = "repeated or blank patches were given observation noise, as filters.observe gives to all"
         if silent.any():
             warnings.warn(f"For the fit, {int(silent.sum()):,} {what}.", stacklevel=3)
             k = k + noise * silent

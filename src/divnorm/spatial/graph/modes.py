@@ -42,7 +42,9 @@ def sample(target: Target, free: int, draws: int, warmup: int, generator: torch.
     """Sample the `free` variables, in as many chains as the target's given values have."""
     chains = target.given.shape[2]
     if has_one_mode:
-        start = _scattered(target, target.weights.new_tensor(target.base.scale), free, generator)
+        width = target.base.high - target.base.low
+        reach = width if target.base.power is None and math.isfinite(width) else target.base.scale
+        start = _scattered(target, target.weights.new_tensor(reach), free, generator)
         return _diagnosed(*hmc.run_chains(target, start, draws, warmup, generator))
 
     affordable = min(_SCOUT_WORK // (target.given.shape[1] * (free + len(target.terms))), _MOST_SCOUTS)
@@ -61,8 +63,8 @@ def sample(target: Target, free: int, draws: int, warmup: int, generator: torch.
         drawn = _diagnosed(points, divergences)
     if (highest := float(drawn.r_hat.max())) > (_APART if draws >= _ENOUGH_DRAWS else math.inf):
         raise ConvergenceError(
-            f"The chains stay in different modes, even with tempering (R-hat up to {highest:.2f}), so their draws "
-            "would weigh the modes wrongly. Lower beta, raise draws and warmup, or give more of the variables.",
+            f"The chains stay in different modes or regions, even with tempering (R-hat up to {highest:.2f}), so "
+            "their draws would weigh those wrongly. Lower beta, raise draws and warmup, or give more of the variables.",
             tuple((drawn.r_hat.amax(1) > _APART).nonzero()[:, 0].tolist()),
         )
     return drawn if chains >= _FEWEST_CHAINS else _diagnosed(points[..., :chains], divergences[:, :chains])
@@ -93,7 +95,9 @@ def _reach(target: Target, free: int) -> float:
         return max(base.scale, float(weights.sum() / weights.min()) * max(given, 1))
     sizes = base.scale * torch.logspace(0, math.log10(_FURTHEST), 81, dtype=torch.float64, device="cpu")
     largest = torch.cat([sizes.expand(free, -1), target.given.abs().amax((1, 2))[:, None].expand(-1, len(sizes))])
-    push = Products.at(target.terms.T, largest).slope(target.weights.abs())[:free].amax(0)
+    first, second, third = target.terms.T
+    pulls_inwards = (first == second) & (third == len(largest)) & (target.weights > 0)
+    push = Products.at(target.terms.T, largest).slope(target.weights.abs() * ~pulls_inwards)[:free].amax(0)
     possible = push >= base.power / base.scale * (sizes / base.scale) ** (base.power - 1)
     if possible[-1] and not math.isfinite(bounds):
         raise ValueError(

@@ -10,13 +10,14 @@ from divnorm.errors import ConvergenceError
 
 SWEEPS = 200
 _GROWTH, _ROUNDS = 3, 6
+_FEW_SITES, _WIDENINGS = 49, 3
 _NEAR_THRESHOLD, _ELSEWHERE = 0.05, 0.1  # standard errors, relative to the response
 _SMALL_RESPONSE = 0.5  # below which the error is relative to this; a typical response is about 1
 _WINDOW, _MOSTLY = 9, 2 / 3  # sites, and the fraction of them that are below the noise
 _TRACE = 1e-3  # of the noise's energy: a site with less has next to no response
 
-Sample = Callable[[Tensor, int, bool], list[Tensor]]
-"""(coefficients, sweeps, whether to shift blocks) -> maps by image, of which the first are responses and errors."""
+Sample = Callable[[Tensor, int, int, bool], list[Tensor]]
+"""(coefficients, sweeps, chains, whether to shift blocks) -> maps by image, the first two being responses and errors."""
 
 
 def near_threshold(y: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def near_threshold(y: Tensor) -> Tensor:
 
 
 def sampled(
-    sample: Sample, k: Tensor, faint: Tensor, cue: Tensor | None, sweeps: int | None, first: int
+    sample: Sample, k: Tensor, faint: Tensor, cue: Tensor | None, sweeps: int | None, chains: int, first: int
 ) -> list[Tensor]:
     """Sample each image for `sweeps`, or if that is None until it is precise. The images are numbered from `first`.
 
@@ -42,7 +43,9 @@ def sampled(
     for level in range(_ROUNDS):
         if not len(which := (levels == level).nonzero()[:, 0]):
             continue
-        found = sample(k[which], sweeps or SWEEPS * _GROWTH**level, level > 0)
+        # On a few sites, more chains cost next to nothing, and the warm-up of level 1 is already long enough.
+        wider = min(max(level - 1, 0), _WIDENINGS) if faint[0, 0].numel() <= _FEW_SITES else 0
+        found = sample(k[which], sweeps or SWEEPS * _GROWTH ** (level - wider), chains * _GROWTH**wider, level > 0)
         maps = maps or [x.new_empty(len(k), *x.shape[1:]) for x in found]
         for whole, part in zip(maps, found, strict=True):
             whole[which] = part
@@ -51,8 +54,8 @@ def sampled(
             levels[which] += ~(error <= tolerance[which] * response.clamp_min(_SMALL_RESPONSE)).flatten(1).all(1)
     if failed := (first + (levels == _ROUNDS).nonzero()[:, 0]).tolist():
         raise ConvergenceError(
-            f"The lattice's responses to images {failed[:20]} did not settle in {SWEEPS * _GROWTH ** (_ROUNDS - 1):,} "
-            "sweeps. Weaken the cue, or set sweeps yourself and read the result's error.",
+            f"The lattice's responses to images {failed[:20]} did not settle in {_GROWTH ** (_ROUNDS - 1)} times the "
+            "usual work. Weaken the cue, or set sweeps yourself and read the result's error.",
             tuple(failed),
         )
     return maps

@@ -107,7 +107,7 @@ class Lattice(Fitted):
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
         basis = Basis.of(parameters.covariance, sites.noise_covariance(filters))
 
-        def sample(k: Tensor, sweeps: int, in_blocks: bool) -> list[Tensor]:
+        def sample(k: Tensor, sweeps: int, chains: int, in_blocks: bool) -> list[Tensor]:
             y, generator = basis.inward(k), generator_for(seed)
             cost = None if relevant is None else top_down.cost(k, noise, relevant)
             # The log-likelihood is averaged over the observation noise, which adds 1 to each square.
@@ -122,7 +122,7 @@ class Lattice(Fitted):
         for number, part in enumerate(batch.split(at_a_time)):
             k = sites.coefficients(filters, part)
             faint = convergence.near_threshold(basis.inward(k))
-            found.append(convergence.sampled(sample, k, faint, cued, sweeps, first=number * at_a_time))
+            found.append(convergence.sampled(sample, k, faint, cued, sweeps, chains, first=number * at_a_time))
         arrays = [torch.cat(x).cpu().numpy() for x in zip(*found, strict=True)]
         dataset = _labelled(arrays, *batch.shape[1:])
         return dataset if pixels.dim() == 3 else dataset.isel(image=0)

@@ -14,8 +14,8 @@ from divnorm.spatial.lattice.sites import halves, joined
 from divnorm.spatial.third_order.weighing import run
 
 _REACHES = (1.2, 0.5)  # of the proposals for u at each visit: for a faint site, and for a clear one
-# The least and the greatest shift that is proposed for a square of mixers, and for a whole plane, which no gate holds.
-_SQUARE_SHIFTS, _PLANE_SHIFTS = (0.03, 0.4), (0.1, 1.5)
+_LONGEST_SHIFT = 0.4  # of u, for a square of mixers. The shortest that is proposed is a tenth of the longest.
+_PLANE_SHIFT = 100  # times its sites, for a whole plane: no gate holds it, and on a blank its prior is about this wide
 _FAINTEST = 0.05  # of the noise's variance: about where the mixers of a blank settle
 
 
@@ -102,8 +102,8 @@ class Chains:
         direction, size, chance = uniform.to(self.u[0].device)
         colours = (torch.arange(grid[0])[:, None] + torch.arange(grid[1])).to(size.device) % 2
         moving = colours == int(torch.randint(min(2, colours.numel()), (), generator=self.generator))
-        shortest, longest = _SQUARE_SHIFTS if colours.numel() > 1 else _PLANE_SHIFTS
-        steps = moving * (direction - 0.5).sign() * shortest * (longest / shortest) ** size
+        longest = _LONGEST_SHIFT + (0 if colours.numel() > 1 else min(_PLANE_SHIFT / (rows * columns), 10))
+        steps = moving * (direction - 0.5).sign() * longest * 0.1**size
 
         down, across = (torch.arange(length, device=size.device) // side for length in self.shape)
         squares = down[:, None] * grid[1] + across
