@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import skimage.data
 
+import divnorm as dn
 from divnorm.cli import main
 from divnorm.errors import DataError
 from divnorm.stimuli.cells import read_cells
@@ -62,10 +63,8 @@ def test_ambiguous_recordings_are_refused(text, message, tmp_path):
 
 def test_the_shipped_fits_meet_their_claims_and_names_stay_text(tmp_path):
     cells_from(CELLS, tmp_path)
-    assert (
-        main(["run", "surround", "--recordings", str(tmp_path / "cells.csv"), "--out", str(run := tmp_path / "run")])
-        == 0
-    )
+    run = tmp_path / "run"
+    assert main(["run", "surround", "--recordings", str(tmp_path / "cells.csv"), "--out", str(run)]) == 0
     assert [claim["holds"] for claim in json.loads((run / "claims.json").read_bytes())] == [True] * 5
     ratios = pd.read_csv(run / "tables" / "centre-sizes.csv").set_index(["cell", "diameter"]).parallel_over_orthogonal
     assert ratios[0].lt(0.8).loc[lambda tuned: tuned].index.tolist() == [10, 11, 12]
@@ -82,7 +81,8 @@ def test_own_images_are_split_fitted_once_and_tested(tmp_path, monkeypatch):
     fitting = replace(fits.Fitting.of(tmp_path, 0, quick=True), patches=2000, held_out_patches=200, steps=20)
     assert [file.stem for file in fitting.splits["test"]] == ["0", "5"]
     assert not set(fitting.splits["test"]) & set(fitting.splits["train"])
-    fitting.models(tmp_path)
+    with dn.reference_loop():  # so few steps do not repay compiling
+        fitting.models(tmp_path)
     monkeypatch.delattr(fits, "fit_images")
     table = measurements.likelihood(fitting.models(tmp_path), fitting.held_out(), 0).set_index("model")
     assert table.over_mgsm.tolist() == pytest.approx((table.nats - table.nats["mgsm"]).tolist(), abs=1e-4)

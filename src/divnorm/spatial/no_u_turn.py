@@ -65,7 +65,8 @@ def _move(
         forwards = uniform() < 0.5
         end = candidate = front.where(forwards, back)
         signed_step, new_weight = step.where(forwards, -step), torch.full_like(initial, -math.inf)
-        momenta, sums = [], [torch.zeros_like(momentum)]
+        momenta: list[Tensor] = []
+        sums = [torch.zeros_like(momentum)]
         while len(momenta) < 2**doubling and growing.any():
             end = _leap(log_density, end, signed_step).where(growing, end)
             change = (end.log_joint() - initial).nan_to_num(-math.inf, -math.inf, -math.inf)

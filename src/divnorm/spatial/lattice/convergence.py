@@ -17,7 +17,7 @@ _WINDOW, _MOSTLY = 9, 2 / 3  # sites, and the fraction of them that are below th
 _TRACE = 1e-3  # of the noise's energy: a site with less has next to no response
 
 Sample = Callable[[Tensor, int, int, bool], list[Tensor]]
-"""(coefficients, sweeps, chains, whether to shift blocks) -> maps by image, the first two being responses and errors."""
+"""(coefficients, sweeps, chains, whether to shift blocks) -> maps by image, beginning with responses and errors."""
 
 
 def near_threshold(y: Tensor) -> Tensor:
