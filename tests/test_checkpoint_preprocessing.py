@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from divnorm.errors import ModelFileError
 from divnorm.stimuli import read_frames
@@ -55,7 +56,7 @@ def picture(tmp_path_factory):
 def test_a_file_gives_the_logits_of_the_checkpoints_own_pipeline(processor, steps, picture, tmp_path):
     file, pixels = picture
     original = checkpoint(tmp_path, processor, **steps)
-    own = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    own = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     expected = own(Image.fromarray(pixels), return_tensors="pt").pixel_values.float()
     model, shape = load_pretrained(tmp_path)
     frames, seen = read_frames([file], copy.deepcopy(shape)), []

@@ -30,7 +30,7 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, FrameShape]
             )
         with torch.random.fork_rng([]):
             model = _load_model(transformers, name)
-        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False)
+        processor = _load_processor(name)
         side = getattr(model.config, "image_size", None)
         channels = getattr(model.config, "num_channels", 3)
         shape = measure_preprocessing(processor, channels, side if isinstance(side, int) else _USUAL_SIDE)
@@ -58,6 +58,14 @@ def _import_transformers() -> Any:
             f"{'.'.join(map(str, _OLDEST_TRANSFORMERS))} or later is needed. {advice}"
         )
     return transformers
+
+
+def _load_processor(name: str) -> Any:
+    # In transformers 5.5, the same class at the top level refuses to work without torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    load: Any = AutoImageProcessor.from_pretrained
+    return load(name, backend="pil", trust_remote_code=False)
 
 
 def _load_model(transformers: Any, name: str, **options: Any) -> Any:
