@@ -64,14 +64,16 @@ def test_offsets_and_signs_of_the_output_change_no_index(name):
 
 
 @pytest.mark.parametrize("streams", [True, False])
-@pytest.mark.parametrize("alpha", [0.8, 0.995])
+@pytest.mark.parametrize("alpha", [0.8, 0.995, 0.9995])
 def test_a_driven_cell_starts_at_its_steady_state(alpha, streams):
     """Above its threshold the cell is linear, so a step adds the usual course to the steady response."""
     network, rate = dn.Sequential(affine([1.0] * 4, 2), dn.Additive(alpha, 1)), 2 * alpha - 1
     model = network if streams else lambda x: network(x)
     course = lab.duration(model, CHANNELS).responses.sel(duration=32).isel(layer=0, trial=0, time=slice(32))
     np.testing.assert_allclose(4 * course, (1 + rate ** np.arange(32)) / 2, rtol=1e-4)
-    assert index(lab.repetition(model, CHANNELS), "recovery_time") == pytest.approx(-1 / math.log(rate), rel=2e-3)
+    recovery = lab.repetition(model, CHANNELS, duration=200, gaps=[0, 10, 100])
+    assert not recovery.responses.unsteady.item()
+    assert index(recovery, "recovery_time") == pytest.approx(-1 / math.log(rate), rel=2e-3)
 
 
 @pytest.mark.parametrize("streams", [True, False])
@@ -101,15 +103,16 @@ def test_an_intervention_counts_frames_from_the_end_of_the_blank(streams):
 
 def test_a_layer_that_never_settles_says_so(monkeypatch):
     oscillating = lab.alternation(dn.Divisive(), CHANNELS, blank=1)
-    assert oscillating.responses.oscillates.item()
+    assert oscillating.responses.unsteady.item()
     assert oscillating.responses.lag.item() == 0
-    assert lab.alternation(dn.Additive(0, 1), CHANNELS, blank=0.5).responses.oscillates.item()  # every other frame
-    assert "oscillate in the blank" in repr(oscillating)
+    assert lab.alternation(dn.Additive(0, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # every other frame
+    assert "oscillate or drift in the blank" in repr(oscillating)
     assert "oscillate" not in repr(lab.alternation(dn.Divisive(), CHANNELS))
+    assert lab.alternation(dn.Additive(1 - 2e-5, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # a slow drift
     with pytest.raises(ConvergenceError, match="not finite after"):
         lab.duration(dn.Additive(0.5, -3), CHANNELS, blank=0.5)
     monkeypatch.setattr("divnorm.lab.settling.MOST_FRAMES", 1000)
-    with pytest.raises(ConvergenceError, match="still changing"):
+    with pytest.raises(ConvergenceError, match="still growing"):
         lab.duration(dn.Additive(0.5, -1), CHANNELS, blank=0.5)
 
 

@@ -43,7 +43,7 @@ class Experiment:
         return {
             "layer": list(lags),
             "lag": ("layer", list(lags.values())),
-            "oscillates": ("layer", [name in self.settled.oscillating for name in lags]),
+            "unsteady": ("layer", [name in self.settled.unsteady for name in lags]),
         }
 
     def responses(self, scripts: Sequence[Script]) -> list[Recording]:

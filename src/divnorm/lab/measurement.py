@@ -75,9 +75,9 @@ class Measurement:
 
     def __repr__(self) -> str:
         text = f"{self.title}\n{self.indices.round(3)}"
-        if "oscillates" in self.responses.coords and self.responses.oscillates.any():
-            layers = ", ".join(self.responses.layer.values[self.responses.oscillates.values])
-            text += f"\nThese layers oscillate in the blank, so their indices depend on its length: {layers}."
+        if "unsteady" in self.responses.coords and self.responses.unsteady.any():
+            layers = ", ".join(self.responses.layer.values[self.responses.unsteady.values])
+            text += f"\nThese layers oscillate or drift in the blank, so their indices depend on `settling`: {layers}."
         return text
 
     def _estimate(self, summary: Summary, is_time: bool = False) -> xr.Dataset:

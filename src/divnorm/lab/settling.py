@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from divnorm.errors import ConvergenceError
+from divnorm.lab.courses import ROUNDING
 from divnorm.lab.presentation import Recording, Start, play
 from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.lab.timing import MOST_FRAMES
@@ -22,7 +23,8 @@ LONGEST_LAG = 256
 
 _TOLERANCE = 1e-4  # of a layer's activity, from one look at the image to the next
 _FIRST_LOOK, _GROWTH = 16, 1.5  # the frames of blank before the first look, and their factor for each further one
-_PATIENCE = 512  # frames, after which an oscillation is taken to last
+_PATIENCE = 512  # frames, after which an oscillation or a slow drift is taken to last
+_SLOW_DRIFT = 1e-4  # of a layer's activity in a frame. A learned time constant can be a million frames.
 _MOST_NUMBERS = 1 << 29  # in the blank frames, since a model that does not stream gets them all at once
 _PROBE_TRIALS, _PROBE_FRAMES, _PROBE_UNITS = 2, 8, 1 << 16
 
@@ -31,8 +33,8 @@ class Settled(NamedTuple):
     start: Start
     lags: dict[str, int]
     """For each layer, the frames until it tells an image from the blank, or 0 if it never does."""
-    oscillating: set[str]
-    """The layers that the blank never brings to a steady state."""
+    unsteady: set[str]
+    """The layers that oscillate in the blank, or drift too slowly to wait for."""
 
 
 def settle(model: Model, images: Tensor, layers: Names, frames: int | None = None, longest: int = 0) -> Settled:
@@ -43,14 +45,14 @@ def settle(model: Model, images: Tensor, layers: Names, frames: int | None = Non
     start = Start(images[0, BLANK])
     lags = _lags(Recorder(model, layers, _signature), images, start, longest)
     recorder = Recorder(model, list(lags), _some_units)
-    oscillating: set[str] = set()
+    unsteady: set[str] = set()
     if frames is None:
-        start, oscillating = _until_steady(recorder, images, lags)
+        start, unsteady = _until_steady(recorder, images, lags)
     else:
         start = _extended(recorder, start, frames)
-    if start.frames and (steady := [name for name in lags if name not in oscillating]):  # a trough would pass for a lag
+    if start.frames and (steady := [name for name in lags if name not in unsteady]):  # a trough would pass for a lag
         lags |= _lags(Recorder(model, steady, _signature), images, start, longest)
-    return Settled(start, lags, oscillating)
+    return Settled(start, lags, unsteady)
 
 
 def _until_steady(recorder: Recorder, images: Tensor, lags: dict[str, int]) -> tuple[Start, set[str]]:
@@ -68,27 +70,37 @@ def _until_steady(recorder: Recorder, images: Tensor, lags: dict[str, int]) -> t
 
     start = Start(images[0, BLANK])
     before = look(start)
-    directions: Recording = {}
-    has_turned: set[str] = set()
+    velocities: Recording = {}
+    lasting: set[str] = set()
     for frames in _durations(images[0, BLANK].numel()):
         later = _extended(recorder, start, frames)
         now = look(later)
+        earlier, velocities = velocities, {name: (now[name] - before[name]) / (frames - start.frames) for name in lags}
+        # A small change counts as the last only if it is slowing down, or it might add up for a long time.
+        slowing = {name for name, x in earlier.items() if velocities[name].abs().mean() < 0.5 * x.abs().mean()}
+        moving = _changed(before, now, _TOLERANCE) | (_changed(before, now, ROUNDING) - slowing)
         # An oscillation may come full circle between two looks, but not in one more frame as well.
-        moving = _changed(before, now) or _changed(now, look(_extended(recorder, later, frames + 1)))
+        moving = moving or _changed(now, look(_extended(recorder, later, frames + 1)), _TOLERANCE)
         if not moving:
             return later if start.frames and recorder.streams else start, set()
-        for name in lags:
-            direction = (now[name] - before[name]).sign()
-            if name in moving and frames > _PATIENCE / 4 and (direction * directions[name]).sum() <= 0:
-                has_turned.add(name)
-            directions[name] = direction
-        if frames >= _PATIENCE and moving <= has_turned:
+        if frames > _PATIENCE / 4:
+            lasting |= {name for name in moving if _lasts(earlier[name], velocities[name], now[name])}
+        if frames >= _PATIENCE and moving <= lasting:
             return later, moving
+        growing = [name for name in lags if now[name].abs().mean() > _GROWTH**0.5 * before[name].abs().mean()]
         start, before = later, now
-    raise ConvergenceError(
-        f"The layer {min(moving - has_turned)} is still changing after {frames:,} blank frames. Make the model "
-        "stable, choose a blank that does not drive it, or give the time to show the blank as `settling`."
-    )
+    if growing:
+        raise ConvergenceError(
+            f"The layer {growing[0]} is still growing after {frames:,} blank frames. Make the model stable, choose a "
+            "blank that does not drive it, or give the time to show the blank as `settling`."
+        )
+    return start, moving
+
+
+def _lasts(earlier: Tensor, velocity: Tensor, activity: Tensor) -> bool:
+    """Return whether a layer's change has turned round, as an oscillation does, or is slow and hardly slowing."""
+    has_turned = (earlier.sign() * velocity.sign()).sum() <= 0
+    return bool(has_turned or 0.9 * earlier.abs().mean() < velocity.abs().mean() < _SLOW_DRIFT * activity.abs().mean())
 
 
 def _some_units(rows: Tensor) -> Tensor:
@@ -96,8 +108,8 @@ def _some_units(rows: Tensor) -> Tensor:
     return rows[:, :: math.ceil(rows.shape[1] / _PROBE_UNITS)]
 
 
-def _changed(before: Recording, after: Recording) -> set[str]:
-    return {name for name, x in after.items() if (x - before[name]).abs().mean() > _TOLERANCE * x.abs().mean()}
+def _changed(before: Recording, after: Recording, tolerance: float) -> set[str]:
+    return {name for name, x in after.items() if (x - before[name]).abs().mean() > tolerance * x.abs().mean()}
 
 
 def _durations(frame_size: int) -> Iterator[int]:

@@ -67,7 +67,7 @@ def duration(
         mean = responses.mean("trial", skipna=False)
         ends = mean.isel(duration=slice(1, None), time=xr.Variable("duration", np.add(lengths, after - 1)), drop=True)
         lingers = (after * ends > _UNFINISHED * abs(totals(mean))).any("duration") & (tail is None)
-        if not (lingers & ~responses.oscillates).any():
+        if not (lingers & ~responses.unsteady).any():
             break
 
     def held(x: xr.DataArray) -> xr.DataArray:

@@ -67,6 +67,7 @@ def audit(
             contest,
             swapped.get(name),
             *_own(model, experiment, name, held[name]),
+            unsteady=name in experiment.settled.unsteady,
         )
         for name in names
     }

@@ -54,6 +54,8 @@ class Finding:
     subtraction: Subtraction
     subtraction_gap: int
     """The blank frames between adapter and test, for that weight."""
+    unsteady: bool = False
+    """Whether it still oscillated or drifted in the blank when the probes began."""
 
     @property
     def depth(self) -> float:
@@ -112,6 +114,8 @@ class Finding:
         )
         if self.verdict in ("static", "silent", "diverges"):
             return
+        if self.unsteady:
+            yield "It is not steady in the blank, so these numbers depend on how long that lasts."
         own = "stays level" if self.verdict == "inherits" else _change(self.own_depth)
         yield f"Its response to a held image {_change(self.depth)}."
         if not np.allclose(self.own_course, self.course, rtol=1e-3):
@@ -191,7 +195,7 @@ class Audit(Mapping[str, Finding]):
         names = "layer verdict depth own_depth recovery_time subtraction_weight subtraction_gap exactness oscillates"
         return pd.DataFrame(
             {
-                **{name: getattr(finding, name) for name in (*names.split(), "magnitude_decides")},
+                **{name: getattr(finding, name) for name in (*names.split(), "unsteady", "magnitude_decides")},
                 "divisiveness": finding.subtraction.divisiveness,
                 "new_wins": finding.contest.new if finding.contest else math.nan,
                 "new_wins_swapped": finding.swapped.new if finding.swapped else math.nan,
