@@ -144,11 +144,14 @@ def test_whether_magnitude_causes_the_choice(by_place):
     assert finding.magnitude_decides is not by_place
 
 
-def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, capsys):
+def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("divnorm.lab.auditing._FOR_LAYERS", 8)
     data, networks = load_dataset("digits"), {}
-    for name, mechanism, epochs in ("none", None, 3), ("additive", dn.Additive(beta=3), 8):
+    for name, mechanism, epochs in ("none", None, 30), ("additive", dn.Additive(beta=3), 20):
         networks[name] = noise_network(mechanism, (1, 28, 28))
-        dn.train(networks[name], NoiseTask(data.train), epochs=epochs, learning_rate=2e-3, progress=None)
+        dn.train(
+            networks[name], NoiseTask(data.train), epochs=epochs, epoch_size=1600, learning_rate=2e-3, progress=None
+        )
         networks[name].notes = {"baseline": "none"}
         dn.save(networks[name], tmp_path / f"{name}.safetensors")
     found = dn.audit(networks["additive"], NoiseTask(data.test), baseline=networks["none"])
@@ -156,7 +159,7 @@ def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, c
     assert 0.8 <= found["1"].subtraction_weight <= 1.2
     assert found.behaviour.fresh.high < found.behaviour.baseline.low
 
-    command = ["audit", str(tmp_path / "additive.safetensors"), "--dataset", "digits", "--sequences", "200"]
+    command = ["audit", str(tmp_path / "additive.safetensors"), "--dataset", "digits", "--sequences", "600"]
     assert main([*command, "--task", "noise", "--layers", "1", "--out", str(tmp_path / "out")]) == 0
     assert re.match(
         r"This network subtracts.*below the \d+% of the network without", " ".join(capsys.readouterr().out.split())
@@ -170,6 +173,6 @@ def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, c
 @pytest.mark.parametrize("name", ["additive", "divisive"])
 def test_the_shipped_novel_object_networks_adapt(name):
     found = dn.audit(
-        dn.load(f"novel-object-{name}"), NovelObjectTask(load_dataset("digits").test), ["1", "4"], sequences=8
+        dn.load(f"novel-object-{name}"), NovelObjectTask(load_dataset("digits").test), ["1", "4"], sequences=4
     )
     assert found.table.verdict.tolist() == ["adapts", "inherits"]

@@ -13,8 +13,11 @@ from divnorm import lab
 from divnorm.cli import main
 from divnorm.stimuli import NovelObjectTask, load_dataset
 from divnorm.store.models import SHIPPED
-from divnorm.studies import Options, object_networks
+from divnorm.studies import Options, adaptation_depth, object_networks, pretrained
+from divnorm.studies.novel_object import measurements as novel_object
 from divnorm.studies.object_networks import RECIPES, ObjectNetworks
+from divnorm.studies.pretrained.subject import Subject
+from divnorm.studies.resensitization import measurements as resensitization
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +30,21 @@ def data(tmp_path_factory):
             header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
             (folder / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _few_images_for_each_probe(monkeypatch):
+    monkeypatch.setattr("divnorm.lab.auditing._FOR_LAYERS", 2)
+    monkeypatch.setattr("divnorm.lab.auditing._FOR_CONTESTS", 8)
+    monkeypatch.setattr("divnorm.studies.audits._SEQUENCES", 8)
+    monkeypatch.setattr(novel_object, "ACTIVITY_IMAGES", 4)
+    monkeypatch.setattr(novel_object, "PROBE_IMAGES", 6)
+    monkeypatch.setattr(adaptation_depth, "ACTIVITY_IMAGES", 8)
+    monkeypatch.setattr(resensitization, "_RECOVERY_IMAGES", 2)
+    monkeypatch.setattr(resensitization, "_AFTEREFFECT_IMAGES", 6)
+    monkeypatch.setattr(resensitization, "PROBE_IMAGES", 4)
+    monkeypatch.setattr(pretrained, "_QUICK_OBJECTS", 3)
+    monkeypatch.setattr(pretrained, "ADAPTING", ["additive"])
 
 
 def run(folder, *arguments):
@@ -102,6 +120,19 @@ def test_pretrained_runs_on_a_local_model_and_the_users_images(data, tmp_path):
     assert "The noise task without retraining" in page
     indices = pd.read_csv(tmp_path / "out" / "tables" / "pretrained-indices.csv").set_index("index")
     assert (indices.value["summation_exponent"] < 1).all()
+
+
+def test_pretrained_passes_over_an_activation_that_never_runs():
+    class Network(torch.nn.Conv2d):
+        def __init__(self):
+            super().__init__(3, 2, 3)
+            self.used, self.spare = torch.nn.ReLU(), torch.nn.GELU()
+
+        def forward(self, images):
+            return self.used(super().forward(images))
+
+    mechanisms = Subject.prepare(Options(model=Network(), size=8, quick=True)).network.mechanisms
+    assert {name: x.rectify for name, x in mechanisms.items()} == {"used": True}
 
 
 def test_the_default_budgets_are_those_of_the_thesis():

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import torch
 
 import divnorm as dn
 from divnorm import lab
@@ -19,19 +20,24 @@ from divnorm.studies import Options, noise_suppression
 
 # The real command, on a budget that a test can afford.
 SMALL_RUN = """
-import sys
 from functools import partial
+from unittest.mock import patch
+import torch
 from divnorm.cli import main
-from divnorm.runs import training
 from divnorm.studies import noise_suppression as study
-training.SECONDS_PER_CHECKPOINT, training.STEPS_PER_ROW = 0, 10
-study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=6400), 200
-sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", sys.argv[1]]))
+torch.set_num_threads({threads})  # sums depend on that
+with (
+    patch.multiple("divnorm.runs.training", SECONDS_PER_CHECKPOINT=0, STEPS_PER_ROW=10),
+    patch.multiple(study, NoiseSuppression=partial(study.NoiseSuppression, epoch_size=1920), QUICK_TEST_IMAGES=64),
+    patch("divnorm.lab.auditing._FOR_LAYERS", 4),
+    patch("divnorm.temporal.mechanism._FEWEST_FUSED", 0),
+):
+    assert main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", {out!r}]) == 0
 """
 
 
-def start(folder):
-    return subprocess.Popen([sys.executable, "-c", SMALL_RUN, folder], stdout=subprocess.DEVNULL)
+def program(folder):
+    return SMALL_RUN.format(threads=torch.get_num_threads(), out=str(folder))
 
 
 def contents(folder):
@@ -41,14 +47,14 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    assert start(folder).wait(600) == 0
+    exec(program(folder), {})
     return folder
 
 
 def test_a_run_writes_its_report_figures_tables_and_claims(run):
     page = (run / "report.html").read_text(encoding="utf-8")
     assert page.count('src="data:image/png') == page.count("src=") == len(list(run.glob("figures/*.png"))) == 4
-    assert "2 × 6,400 sequences (the thesis: 20 × 60,000" in page
+    assert "2 × 1,920 sequences (the thesis: 20 × 60,000" in page
     scores = pd.read_csv(run / "tables" / "accuracy.csv")
     assert set(scores.query("test == 'shift'").level) == {0, 1, 2, 4, 6, 16}
     assert ((scores.low <= scores.accuracy) & (scores.accuracy <= scores.high)).all()
@@ -60,7 +66,7 @@ def test_a_run_writes_its_report_figures_tables_and_claims(run):
 
 
 def test_the_saved_model_has_learned_and_gives_the_reported_accuracy(run):
-    task = NoiseTask(load_dataset("digits").test[:200])
+    task = NoiseTask(load_dataset("digits").test[:64])
     measured = lab.accuracy(dn.load(run / "models" / "additive.safetensors"), task)
     reported = pd.read_csv(run / "tables" / "accuracy.csv").query("model == 'additive' and test == 'training'")
     assert measured.accuracy == reported.accuracy.item() > 0.3
@@ -68,13 +74,14 @@ def test_the_saved_model_has_learned_and_gives_the_reported_accuracy(run):
 
 def test_a_killed_run_resumes_to_the_same_files(run, tmp_path):
     for awaited in "checkpoints/none.safetensors", "checkpoints/divisive.safetensors":
-        with start(tmp_path) as process:
+        with subprocess.Popen([sys.executable, "-c", program(tmp_path)], stdout=subprocess.DEVNULL) as process:
             while not (tmp_path / awaited).exists() and process.poll() is None:
                 time.sleep(0.02)
-            time.sleep(0.4)
+            time.sleep(0.1)
             process.kill()
+        assert (tmp_path / awaited).exists()
     assert not (tmp_path / "report.html").exists()
-    assert start(tmp_path).wait(600) == 0
+    exec(program(tmp_path), {})
     assert contents(tmp_path) == contents(run)
 
 

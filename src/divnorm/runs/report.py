@@ -55,6 +55,7 @@ def write_report(folder: Path, title: str, studies: list[Findings]) -> None:
         for plate in study.plates:
             png, pdf = io.BytesIO(), io.BytesIO()
             plate.figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+            plate.figure.set_layout_engine("none")  # or it would be drawn and laid out once more
             plate.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
             write_atomically(folder / "figures" / f"{plate.name}.png", png.getvalue())
             write_atomically(folder / "figures" / f"{plate.name}.pdf", pdf.getvalue())

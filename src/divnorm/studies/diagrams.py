@@ -82,4 +82,4 @@ def accuracy_axes(axes: Axes, title: str, xlabel: str = "Frame") -> None:
 
 
 def blank_figure(height: float) -> Figure:
-    return Figure(figsize=(10, height), layout="constrained")
+    return plots.NotebookFigure(figsize=(10, height), layout="constrained")

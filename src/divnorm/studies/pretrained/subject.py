@@ -15,7 +15,7 @@ from divnorm.store.files import digest
 from divnorm.store.models import SHIPPED, load
 from divnorm.store.pretrained import load_pretrained
 from divnorm.studies import Options
-from divnorm.temporal import Adapted, Additive, Sequential, adapt
+from divnorm.temporal import Adapted, Additive, Sequential, adapt, probing
 
 PRESET = {"alpha": 0.96, "beta": 0.7}  # Vinken et al. (2020)
 DEFAULT_MODEL = "microsoft/resnet-50"
@@ -39,14 +39,15 @@ class Subject:
         name = "Your network" if isinstance(options.model, nn.Module) else str(options.model or DEFAULT_MODEL)
         model, shape = _model(options.model or DEFAULT_MODEL, options.size)
         chosen = _spread(files, _QUICK_IMAGES if options.quick else _IMAGES)
-        images, kinds = read_frames(chosen, shape), {type(x) for x in model.modules() if not list(x.children())}
-        after = options.after or [x for x in kinds if any(part in x.__name__.lower() for part in _ACTIVATIONS)]
-        if not after:
-            raise RunError(f"{name} has no activation modules. Name those to adapt after with --after.")
+        images = read_frames(chosen, shape)
         example = images[None, :1].to(device_of(model))
         try:
+            activations = {} if options.after else _activations(model, example[0, 0])
+            if not (after := options.after or list(activations)):
+                raise RunError(f"{name} has no activation modules. Name those to adapt after with --after.")
             # Behind a ReLU nothing is negative, and half the state will do.
-            signed = any(not isinstance(x, type) or not issubclass(x, nn.ReLU | nn.ReLU6) for x in after)
+            kinds = options.after or activations.values()
+            signed = any(not isinstance(x, type) or not issubclass(x, nn.ReLU | nn.ReLU6) for x in kinds)
             network = adapt(model, Additive(**PRESET), after=after, example=example, rectify=not signed)  # type: ignore[arg-type]
         except (ValueError, TypeError, RuntimeError) as error:
             raise RunError(f"{name} cannot be adapted, for frames of shape {list(shape)}: {error}") from error
@@ -72,15 +73,22 @@ class Subject:
         sign = "" if mechanisms[0].rectify else " Signed activations keep their sign, as pairs of on and off units."
         return {
             "Adaptation": f"At {len(mechanisms)} places, of which {len(self.layers)} are recorded.{sign}",
-            "Images": f"{self.source}, cropped to {self.images.shape[-1]}×{self.images.shape[-2]}",
+            "Images": f"{self.source}, brought to {self.images.shape[-1]}×{self.images.shape[-2]}",
         }
+
+
+def _activations(model: nn.Module, frame: Tensor) -> dict[str, type]:
+    """Return the class of each activation module that runs for a frame, by its name."""
+    calls = probing.survey(model, frame).layers
+    leaves = {name: type(x) for name, x in model.named_modules() if calls[name] and not list(x.children())}
+    return {name: kind for name, kind in leaves.items() if any(x in kind.__name__.lower() for x in _ACTIVATIONS)}
 
 
 def _model(given: Any, size: int | None) -> tuple[nn.Module, tuple[int, ...]]:
     """A network for single frames, and the shape of one."""
     if not isinstance(given, nn.Module) and given not in SHIPPED and not Path(given).expanduser().is_file():
         model, shape = load_pretrained(given)
-        return model, (shape[0], size, size) if size else shape
+        return model, shape if size is None or shape[1:] == (size, size) else (shape[0], size, size)
     model = given if isinstance(given, nn.Module) else load(given)
     if type(model) is Sequential:
         model = nn.Sequential(*model)
