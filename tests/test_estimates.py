@@ -191,6 +191,15 @@ def unit(**options):
     return lab.Unit(nn.Sequential(nn.Conv2d(1, 2, 3)), "0", 0, (1, 9, 9), **options)
 
 
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+
+    def forward(self, images):
+        return self.act(self.act(images))
+
+
 BYTES = torch.zeros(3, 3, 4, dtype=torch.uint8)
 MISTAKES = {
     "would alias": [lambda: Grating(frequency=2), lambda: Grating(frequency=0.5), lambda: Grating(frequency=-0.7)],
@@ -209,6 +218,7 @@ MISTAKES = {
     "mid-grey is not finite": [lambda: lab.contrast_response(lambda x: 1 / x.std((1, 2)))],
     "without repeats": [lambda: lab.c50(xr.DataArray([0, 1, 2, 2], dims="contrast"))],
     "not in the map": [lambda: unit(position=[1]), lambda: unit(position=[1, 7])],
+    "runs at 2 places": [lambda: lab.Unit(Twice(), "act", 0, (1, 9, 9))],
     "that fit frames": [lambda: unit()(torch.rand(1, 21, 21))],
     "Make a new Unit": [lambda: setattr(unit(), "channel", 1)],
     "image numbers from 0 to 2": [lambda: lab.present(dn.Additive(), BYTES / 255, [[0, -1]], None)],

@@ -83,7 +83,8 @@ class Experiment:
     def _onset(self) -> tuple[Recording, Recording]:
         """Each layer's activity in the blank, and the [trials, ...] signs of its first responses to the image."""
         lags, start = self.settled.lags, self.settled.start
-        rests, signs = {}, {}
+        rests: Recording = {}
+        signs: Recording = {}
         for lag in set(lags.values()):
             recorder = self._recorder([name for name in lags if lags[name] == lag])
             frames = lag + min(self.longest, _ONSET)

@@ -23,7 +23,7 @@ from divnorm.lab.settling import settle
 from divnorm.lab.timing import Clock
 from divnorm.scan import Frames
 from divnorm.stimuli import Grating, display
-from divnorm.temporal import Sequential, Temporal, evaluating, taps
+from divnorm.temporal import Sequential, Temporal, evaluating, probing, taps
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import find
@@ -73,6 +73,9 @@ class Unit:
         self.settling = Clock(None).settling(settling)
         self._adapts = any(isinstance(part, Temporal) for part in model.modules())
         self._streams = Recorder(model, self.layer.name, "mean").streams
+        if not self._adapts:
+            calls = probing.survey(model, self._noise()[0].to(device_of(model))).layers
+            self._check_one_place(len(calls.get(self.layer.name, ())))
         start, self.lag = self._settle()
         self.centre, self.width = self._field(start)
 
@@ -122,9 +125,12 @@ class Unit:
         if not self._adapts:
             return Start(grey[0]), 0
         settled = settle(self.model, torch.stack([grey, noise], 1), self.layer.name, self.settling)
-        if len(settled.lags) > 1:
-            raise ValueError(f"This layer runs at several places. Choose one of {', '.join(settled.lags)}.")
+        self._check_one_place(len(settled.lags))
         return settled.start, max(settled.lags.values())
+
+    def _check_one_place(self, calls: int) -> None:
+        if calls > 1:
+            raise ValueError(f"{self.layer.name} runs at {calls} places. Choose one, such as {self.layer.name}#1.")
 
     def _responses(self, images: Tensor, start: Start) -> Tensor:
         margins = []

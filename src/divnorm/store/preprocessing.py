@@ -53,11 +53,11 @@ class FrameShape(tuple[int, int, int]):
         """Resize and crop [channels, height, width], from 0 to 1, as the processor does. It works in 8 bits."""
         pixels = (_BRIGHTEST * image).round().to(torch.uint8).numpy()
         values = _process(self.processor, pixels)
-        if values.shape != self:  # the processor keeps an image's proportions, so it needs a square of the usual side
+        if list(values.shape) != list(self):  # the processor keeps an image's proportions
             side = min(pixels.shape[1:])
             top, left = ((extent - side) // 2 for extent in pixels.shape[1:])
             values = _process(self.processor, pixels[:, top : top + side, left : left + side])
-        if values.shape != self:  # it does not resize at all
+        if list(values.shape) != list(self):  # it does not resize at all
             values = nn.functional.interpolate(values[None], self[1:], mode="bilinear", antialias=True)[0]
         return self.standardize.undo(values).clamp(0, 1)
 
