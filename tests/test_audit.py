@@ -147,14 +147,14 @@ def test_whether_magnitude_causes_the_choice(by_place):
 def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("divnorm.lab.auditing._FOR_LAYERS", 8)
     data, networks = load_dataset("digits"), {}
-    for name, mechanism, epochs in ("none", None, 30), ("additive", dn.Additive(beta=3), 20):
+    for name, mechanism, epochs in ("none", None, 24), ("additive", dn.Additive(beta=3), 16):
         networks[name] = noise_network(mechanism, (1, 28, 28))
         dn.train(
             networks[name], NoiseTask(data.train), epochs=epochs, epoch_size=1600, learning_rate=2e-3, progress=None
         )
         networks[name].notes = {"baseline": "none"}
         dn.save(networks[name], tmp_path / f"{name}.safetensors")
-    found = dn.audit(networks["additive"], NoiseTask(data.test), baseline=networks["none"])
+    found = dn.audit(networks["additive"], NoiseTask(data.test), baseline=networks["none"], sequences=600)
     assert found.verdict == "subtracts"
     assert 0.8 <= found["1"].subtraction_weight <= 1.2
     assert found.behaviour.fresh.high < found.behaviour.baseline.low
