@@ -145,6 +145,11 @@ def test_other_assignments_take_effect():
     assert model.label == "mine"
 
 
+def test_text_is_not_taken_for_a_flag():
+    with pytest.raises(TypeError, match="True or False"):
+        dn.ThirdOrder(preserve_variance="False")
+
+
 def test_a_graph_follows_a_state_dict_with_other_terms():
     model = dn.Graph(2, {(0, 0): 1.0, (1, 1): 1.0})
     model.load_state_dict(dn.Graph(2, {(0, 0, 1): 2.0, 1: 3.0}, dn.BaseMeasure(4)).state_dict())

@@ -26,6 +26,7 @@ from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.prior import FAMILIES, Prior
 from divnorm.spatial.third_order.symmetry import Symmetry
+from divnorm.units.guards import checked_flag
 
 MOST_GATES, WIDEST_CENTRE, WIDEST_GROUP = 8, 64, 256
 
@@ -72,7 +73,7 @@ class ThirdOrder(SpatialModel):
             )
         if gates not in FAMILIES:
             raise ValueError(f"gates must be one of {list(FAMILIES)}, not {gates!r}.")
-        self.gates, self.preserve_variance = gates, bool(preserve_variance)
+        self.gates, self.preserve_variance = gates, checked_flag("preserve_variance", preserve_variance)
         self._density: tuple[object, Density] | None = None
         self.own, self.joint = Blocks([centre, *surround]), Blocks(centre + size for size in surround)
         self.register_buffer("coupling", self._initial_prior().coupling)
