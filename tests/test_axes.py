@@ -242,3 +242,28 @@ def test_outputs_that_only_training_or_an_option_gives_are_probed_too():
     net = dn.adapt(model, dn.Additive(beta=0), example=frames)
     assert_same([*net(frames), net.eval()(frames)], [frames] * 3)
     assert_same(net(frames, targets=torch.zeros(4, 4, 4)), [frames.square().mean(), frames], 1e-6)
+
+
+MIXING_A_BATCH = {
+    "largest": lambda x: x / (x.max() + 0.1),
+    "smallest": lambda x: x - x.min(),
+    "mean": lambda x: x - x.mean(0),
+    "neighbour": lambda x: x + x.roll(1, 0),
+}
+
+
+@pytest.mark.parametrize("name", MIXING_A_BATCH)
+@pytest.mark.parametrize("example", [torch.rand, torch.zeros, lambda *shape: torch.full(shape, 0.5)])
+def test_mixing_is_noticed_whatever_the_example_and_the_output(name, example):
+    """The output is flat, as that of a deep random network nearly is, so only the adapted layer can tell."""
+    model = nn.Sequential(Apply(MIXING_A_BATCH[name]), nn.Sigmoid(), Apply(lambda x: 1 + 1e-6 * x))
+    net = dn.adapt(model, dn.Additive(beta=0), after="1", example=example(4, 4, 4))
+    frames = torch.rand(4, 4, 4) * torch.arange(1.0, 5)[:, None]
+    assert_same([values(dn.record(net, frames)["1"])], [each_frame(model[:2], frames)], 1e-6)
+
+
+def test_a_norm_of_the_users_own_needs_no_running_mean():
+    norm = Apply(lambda x: x - x.mean(0))
+    norm.track_running_stats = False
+    frames = torch.rand(4, 4, 4)
+    assert_same([dn.Sequential(norm).eval()(frames)], [each_frame(norm, frames)], 1e-6)

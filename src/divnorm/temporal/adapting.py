@@ -22,7 +22,6 @@ from divnorm.temporal.outputs import activation
 Choice = str | type[nn.Module]
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_UNUSUAL_SEED = 918_273  # the example may itself be noise from seed 0
 
 
 def adapt(
@@ -68,9 +67,7 @@ def _adapt(
 
     lowest: dict[str, list[Tensor]] = defaultdict(list)
     probes = [taps.Tap(model.get_submodule(name), probe=partial(_note_lowest, lowest[name])) for name in chosen]
-    rows = torch.stack([example[0, 0]] * 3)
-    other = _another_frame(example[0, 0])
-    output = verifying.check_equals_original(original, model, computed, rows, probes)
+    verifying.check_equals_original(original, model, computed, torch.stack([example[0, 0]] * 2), probes)
     _check_reached(chosen, survey)
 
     mechanisms = {}
@@ -80,12 +77,13 @@ def _adapt(
             own = mechanisms[site] = _mechanism_for(site, mechanism, rectify)
             if rectify is None and own.rectify:
                 check_positive(site.name, lowest[name][call - 1])
+    mixes, mixes_in_training = verifying.mixes_frames(model, survey, chosen, example[0, 0])
     findings = Findings(
         rank=example.dim(),
         growth=max(math.prod(site.frame) for site in mechanisms) / example[0, 0].numel(),
         survey=survey,
-        mixes_frames=verifying.mixes_frames(model, survey.outputs, rows, other, output),
-        mixes_frames_in_training=verifying.mixes_frames_in_training(model, survey.outputs, rows, other),
+        mixes_frames=mixes,
+        mixes_frames_in_training=mixes_in_training,
     )
     return Adapted(model, mechanisms, findings, rectify)
 
@@ -148,16 +146,6 @@ def _survey(model: nn.Module, example: Tensor) -> probing.Survey:
 
 def _note_lowest(found: list[Tensor], *_: Any) -> Callable[[Any], None]:
     return lambda output: found.append(activation(output).amin())
-
-
-def _another_frame(frame: Tensor) -> Tensor:
-    """Return a frame that differs everywhere, and is as valid an input as can be made without knowing the model."""
-    if not frame.is_floating_point():
-        return (frame == 0).to(frame.dtype)
-    generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
-    return frame.lerp(
-        torch.rand(frame.shape, dtype=frame.dtype, device="cpu", generator=generator).to(frame.device), 0.5
-    )
 
 
 def _check_reached(chosen: list[str], survey: probing.Survey) -> None:

@@ -5,7 +5,7 @@ import random
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -67,18 +67,27 @@ def keeping_generators(device: torch.device, seed: int | None = None) -> Iterato
 @contextmanager
 def keeping_state(model: nn.Module) -> Iterator[None]:
     """Whatever the model stores in its own attributes and buffers during the block is undone at the end."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
-                continue
-            stack.callback(_restore_dict, vars(module), dict(vars(module)))
-            # Torch's own layers leave their weights alone, and those are most of the memory.
-            writes_weights = not is_torch_layer(module) or getattr(module, "max_norm", None)
-            weights = module.parameters(recurse=False) if writes_weights else ()
-            for value in (*vars(module).values(), *module.buffers(recurse=False), *weights):
-                if restore := _restorer(value):
-                    stack.callback(restore)
+    restorers: list[Callable[[], object]] = []
+    empty: list[dict[Any, Any]] = []  # most of a module's attributes are empty tables, which need no copy
+    for module in model.modules():
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
+            continue
+        restorers.append(partial(_restore_dict, vars(module), dict(vars(module))))
+        # Torch's own layers leave their weights alone, and those are most of the memory.
+        writes_weights = not is_torch_layer(module) or getattr(module, "max_norm", None)
+        weights = module.parameters(recurse=False) if writes_weights else ()
+        for value in (*vars(module).values(), *module.buffers(recurse=False), *weights):
+            if isinstance(value, dict) and not value:
+                empty.append(value)
+            elif restore := _restorer(value):
+                restorers.append(restore)
+    try:
         yield
+    finally:
+        for table in filter(None, empty):
+            _restore_dict(table, {})
+        for restore in reversed(restorers):
+            restore()
 
 
 def is_torch_layer(module: nn.Module) -> bool:
@@ -122,5 +131,5 @@ def _restore_items(now: list[Any] | deque[Any], before: list[Any]) -> None:
 def _restore_tensor(now: Tensor, before: Tensor) -> None:
     if now.shape != before.shape:
         now.data = before
-    elif not now.is_meta and not ((now == before) | (before != before)).all():
+    elif not now.is_meta and not torch.equal(now, before) and not ((now == before) | (before != before)).all():
         now.detach().copy_(before)

@@ -44,7 +44,7 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
     return any(
         (part.training and part.track_running_stats)
         if isinstance(part, _INSTANCE_NORMS)
-        else "track_running_stats" in vars(part) and (part.training or part.running_mean is None)
+        else "track_running_stats" in vars(part) and (part.training or getattr(part, "running_mean", None) is None)
         for part in parts(layer)
     )
 

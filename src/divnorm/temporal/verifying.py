@@ -1,6 +1,6 @@
 """What `adapt` checks of its copy of a model, on the example."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 from divnorm.temporal import taps
 from divnorm.temporal.isolation import is_torch_layer
 from divnorm.temporal.layouts import Layout
-from divnorm.temporal.outputs import leaves_by_path, tensors_in
-from divnorm.temporal.probing import hookable, rehearsing
+from divnorm.temporal.outputs import activation, leaves_by_path, tensors_in
+from divnorm.temporal.probing import Survey, hookable, rehearsing
 
+_UNUSUAL_SEED = 918_273  # the example may itself be noise from seed 0
 _SHARING = (
     "The model reaches it in a way that copying cannot follow, such as a global variable in a class's method, or a "
     "__deepcopy__ of its own. Make it use its own attributes."
@@ -29,8 +30,8 @@ def check_shares_nothing(original: nn.Module, twin: nn.Module) -> None:
 
 def check_equals_original(
     original: nn.Module, twin: nn.Module, computed: list[Tensor], rows: Tensor, probes: list[taps.Tap]
-) -> Any:
-    """Run the copy under some probes, and return its output if it used only its own parts and equals the original.
+) -> None:
+    """Run the copy under some probes. It must use only its own parts, and give what the original gives.
 
     `computed` holds the copy's tensors that were derived from the original's weights.
     """
@@ -47,7 +48,7 @@ def check_equals_original(
     with rehearsing(twin, rows.device, [*alarms, *probes]), _Forbidding(forbidden):
         output = twin(rows.clone())
     if any(isinstance(x, nn.modules.lazy.LazyModuleMixin) for x in original.modules()):
-        return output  # the original has no weights yet, and running it would make them
+        return  # the original has no weights yet, and running it would make them
 
     # Under the same hooks, torch's attention layers take the same path.
     with rehearsing(original, rows.device, [taps.Tap(x) for x in hookable(original).values()]), _Forbidding({}):
@@ -61,40 +62,75 @@ def check_equals_original(
                 "The model may keep something outside its attributes, or draw noise from a source of its own. "
                 "Make copy.deepcopy(model) behave like the model."
             )
-    return output
 
 
-def mixes_frames(model: nn.Module, layouts: dict[str, Layout], rows: Tensor, other: Tensor, output: Any) -> bool:
-    """Return whether a frame's result depends on the rest of its batch, given the `output` for three equal `rows`."""
-    try:
-        with rehearsing(model, rows.device, []):
-            among_others = model(torch.stack([other, rows[1], other]))
-    except Exception:  # it refuses the other frame, and running frame by frame is right for any model
-        return True
-    return _middle_differs(layouts, output, among_others)
+def mixes_frames(model: nn.Module, survey: Survey, chosen: list[str], frame: Tensor) -> tuple[bool, bool]:
+    """Return whether a frame's result depends on the rest of its batch, with dropout off and in training.
 
-
-def mixes_frames_in_training(model: nn.Module, layouts: dict[str, Layout], rows: Tensor, other: Tensor) -> bool:
-    """Return whether a module of the user's own does so in training, as a hand-written batch norm would."""
+    In training, only modules of the user's own count, such as a hand-written batch norm. The chosen modules are
+    compared as well as the output, since that of a deep network with random weights hardly depends on its input.
+    """
     own = [module for module in model.modules() if not is_torch_layer(module)]
+    alike, mixed = _batches(frame)
+    run = partial(_middle_results, model, survey, chosen)
+    alone, mixed_in_training = run(alike, ()), run(mixed, own)
+    if _agree(alone, mixed_in_training):  # the usual case, in which two runs answer for both modes
+        return False, False
+    # If it refuses these frames, running frame by frame is right for any model. In training it may just need targets.
+    in_training = bool(own) and mixed_in_training is not None and not _agree(run(alike, own), mixed_in_training)
+    return not own or not _agree(alone, run(mixed, ())), in_training
 
-    def run(batch: Tensor) -> Any:
-        with rehearsing(model, rows.device, [], training=own):
-            return model(batch)
 
+def _batches(frame: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two batches with the same frame in the middle, and no values but those that the model is likely to take.
+
+    That frame has a narrow range, so that its neighbours in the second batch change the largest and smallest values.
+    """
+    if frame.is_floating_point():
+        generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
+        noise, other = torch.rand(2, *frame.shape, dtype=frame.dtype, device="cpu", generator=generator).to(
+            frame.device
+        )
+        middle = (frame + noise + 1) / 4
+    else:
+        other = (frame == 0).to(frame.dtype)
+        middle = frame if frame.dtype == torch.bool else (frame.long() // 2).to(frame.dtype)
+    return torch.stack([middle] * 3), torch.stack([frame, middle, other])
+
+
+def _middle_results(
+    model: nn.Module, survey: Survey, chosen: list[str], batch: Tensor, training: Sequence[nn.Module]
+) -> dict[Any, Tensor] | None:
+    """Return the activations and the outputs for the second of three frames, or None if the model raises."""
+    results: dict[Any, Tensor] = {}
+    calls = dict.fromkeys(chosen, 0)
+
+    def keep(key: Any, leaf: Any, layout: Layout | None) -> None:
+        if layout is not None and layout.batch_axis is not None and _has_shape(leaf, layout.for_three):
+            results[key] = leaf.select(layout.batch_axis, 1).clone()
+
+    def watch(name: str, output: Any) -> None:
+        calls[name] += 1
+        keep((name, calls[name]), activation(output), survey.layers[name].get(calls[name]))
+
+    def watcher(name: str, *_: Any) -> Callable[[Any], None]:
+        return partial(watch, name)
+
+    probes = [taps.Tap(model.get_submodule(x), probe=partial(watcher, x)) for x in chosen]
     try:
-        return bool(own) and _middle_differs(layouts, run(rows.clone()), run(torch.stack([other, rows[1], other])))
-    except Exception:  # in training it may need targets, which the example lacks
+        with rehearsing(model, batch.device, probes, training):
+            output = model(batch.clone())
+    except Exception:
+        return None
+    for path, leaf in leaves_by_path(output).items():
+        keep(path, leaf, survey.outputs.get(path))
+    return results
+
+
+def _agree(first: dict[Any, Tensor] | None, second: dict[Any, Tensor] | None) -> bool:
+    if first is None or second is None or first.keys() != second.keys():
         return False
-
-
-def _middle_differs(layouts: dict[str, Layout], first: Any, second: Any) -> bool:
-    pairs = leaves_by_path(first), leaves_by_path(second)
-    return any(
-        not _are_close(*(leaves[path].select(layout.batch_axis, 1) for leaves in pairs))
-        for path, layout in layouts.items()
-        if layout.batch_axis is not None and all(_has_shape(leaves.get(path), layout.for_three) for leaves in pairs)
-    )
+    return all(_are_close(first[key], second[key]) for key in first)
 
 
 def _has_shape(leaf: Any, shape: tuple[int, ...]) -> bool:
@@ -105,8 +141,8 @@ def _are_close(found: Any, expected: Any) -> bool:
     """Allow for sums in another order: half of the digits must agree, relative to the largest number."""
     if not isinstance(expected, Tensor) or not _has_shape(found, expected.shape) or found.dtype != expected.dtype:
         return False
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(found, expected)
+    if (is_equal := torch.equal(found, expected)) or not expected.is_floating_point():
+        return is_equal
     largest = float(expected.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(found, expected, 0, torch.finfo(expected.dtype).eps ** 0.5 * largest, equal_nan=True)
 
