@@ -223,3 +223,23 @@ def test_a_flop_counter_sees_the_convolution():
     with FlopCounterMode(display=False) as counter:
         dn.Sequential(nn.Conv2d(1, 2, 3), dn.Additive())(torch.rand(2, 3, 1, 3, 3))
     assert counter.get_total_flops() == 2 * 6 * 2 * 9
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_built_in_step_is_probed_again_once_a_part_of_it_is_replaced(monkeypatch, on_class):
+    layer, drive, gain = dn.Divisive(), torch.rand(2, 5, 3), [2.0]
+    layer(drive)
+    monkeypatch.setattr(dn.Divisive if on_class else layer, "pool", lambda *given: gain[0] * given[-1])
+    for gain[0] in 2.0, 0.0:
+        with dn.reference_loop():
+            expected = layer(drive)
+        assert_same([layer(drive)], [expected], 1e-5)
+
+
+def test_a_forward_that_drops_the_state_is_named():
+    class Doubled(dn.Additive):
+        def forward(self, drive):
+            return super().forward(2 * drive)
+
+    with pytest.raises(TypeError, match=r"Doubled cannot stream.*\*\*options"):
+        dn.Sequential(Doubled())(torch.rand(2, 3, 4))

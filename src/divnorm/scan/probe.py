@@ -1,7 +1,7 @@
 """Runs a step without computing anything, and logs what it asks of torch.
 
 A step can depend on anything that Python can reach, so no list of attributes tells whether an old trace still
-holds. Instead the step is probed before every use, which takes microseconds, and the log is the key to its trace.
+holds. Instead a user's step is probed before every use, which takes microseconds, and the log is the key to its trace.
 """
 
 import pickle

@@ -31,12 +31,25 @@ def program_for(
     dtype: torch.dtype,
     device: torch.device = CPU,
     *,
-    may_draw: bool = False,
+    identity: Hashable = None,
 ) -> Program | NotFusable:
     """Return the traced step, or the reason that the kernels cannot run it.
 
-    `may_draw` says that the step is a user's, which might draw from a global generator of random numbers.
+    An `identity` stands for all that the step depends on, and spares it the probe after its first use. Only
+    divnorm's own steps have one.
     """
+    found = None if identity is None else _programs.get((identity, tuple(rest), dtype))
+    if found is None:
+        found = _probed(step, rest, parameters, dtype, device, may_draw=identity is None)
+        if identity is not None and isinstance(found, Program):
+            _remember((identity, tuple(rest), dtype), found)
+    failure = checks.failure_of(found)
+    return found if failure is None else KernelFailure(failure)
+
+
+def _probed(
+    step: Step, rest: Sequence[float], parameters: int, dtype: torch.dtype, device: torch.device, *, may_draw: bool
+) -> Program | NotFusable:
     probe = partial(behaviour_of, step, len(rest), parameters, dtype)
     try:
         behaviour = without_global_draws(partial(probe, device)) if may_draw else probe(device)
@@ -46,17 +59,20 @@ def program_for(
             _in_new_thread(_check_constancy, partial(probe, CPU), behaviour)
         if found is None or behaviour.hides_gradient:
             found = _traced(step, tuple(rest), parameters, dtype)
-            if len(_programs) >= _MOST_PROGRAMS:
-                _programs.clear()
-            _programs[key] = found
+            _remember(key, found)
     except NotFusable as reason:
         return reason.with_traceback(None)
     except SideEffect:
         raise
     except Exception as error:  # if the fault is the step's own, the loop will raise it with real data
         return NotFusable(f"it cannot run on single units ({error})")
-    failure = checks.failure_of(found)
-    return found if failure is None else KernelFailure(failure)
+    return found
+
+
+def _remember(key: Hashable, found: Program | NotFusable) -> None:
+    if len(_programs) >= _MOST_PROGRAMS:
+        _programs.clear()
+    _programs[key] = found
 
 
 def _check_constancy(probe: Callable[[], Behaviour], expected: Behaviour) -> None:

@@ -14,9 +14,17 @@ class Temporal(nn.Module):
     runs_own_taps = True
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if taps.OPEN or has_memories(getattr(options.get("carry"), "state", None)):
-            return taps.through(self, super().__call__, *arguments, **options)
-        return super().__call__(*arguments, **options)
+        try:
+            if taps.OPEN or has_memories(getattr(options.get("carry"), "state", None)):
+                return taps.through(self, super().__call__, *arguments, **options)
+            return super().__call__(*arguments, **options)
+        except TypeError as error:
+            if "unexpected keyword argument 'carry'" not in str(error):
+                raise
+            raise TypeError(
+                f"{type(self).__name__} cannot stream or be part of a network, since its forward does not pass the "
+                "state on. Write forward(self, x, **options), and call super().forward(x, **options)."
+            ) from None
 
     def stream(self, chunk: Tensor, state: Any = None) -> tuple[Any, Any]:
         """The response to the next frames of a sequence, and the state to pass in with those that follow.

@@ -32,6 +32,8 @@ class Divisive(Mechanism):
         feedback: Tensor  # G
         response: Tensor  # R
 
+    _step_methods = "step", "pool"
+
     def __init__(
         self,
         k: Numbers = 0.3,

@@ -1,7 +1,7 @@
 """The base of every adaptation mechanism: it turns one step into a layer."""
 
 import random
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
@@ -81,6 +81,7 @@ class Mechanism(RangedParameters, Temporal):
     """
 
     _is_common_base = True
+    _step_methods: tuple[str, ...] = ("step",)
     State: Any
     rectify = True
     derived: tuple[str, ...] = ()
@@ -255,12 +256,21 @@ class Mechanism(RangedParameters, Temporal):
         if reason := self._reason_not_to_probe():
             return scan.NotFusable(reason)
         parameters = len(self.ranges) + len(self.derived)
-        may_draw = not self._is_built_in or "step" in vars(self)
+        identity = self._identity()
         mixings = 2 - self.rectify if self._mixing() else 0
         with self._running_step(is_probe=True):
             if mixings:
-                return scan.mixed_program(self._step, self._rest(), mixings, parameters, dtype, may_draw=may_draw)
-            return scan.program_for(self._step, self._rest(), parameters, dtype, device, may_draw=may_draw)
+                return scan.mixed_program(self._step, self._rest(), mixings, parameters, dtype, identity=identity)
+            return scan.program_for(self._step, self._rest(), parameters, dtype, device, identity=identity)
+
+    def _identity(self) -> Hashable:
+        """Return all that the step depends on. That is known only of a built-in one that nobody has replaced."""
+        methods = [getattr(type(self), name) for name in self._step_methods]
+        homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
+        is_intact = vars(self).keys().isdisjoint(self._step_methods) and all(x.startswith("divnorm.") for x in homes)
+        if not (self._is_built_in and is_intact):
+            return None
+        return type(self), self.takes_signed_drive, *methods, *self.settings().values()
 
     def _reason_not_to_probe(self) -> str | None:
         """A probe is a call of the step, so it would use up a generator's numbers and set off hooks."""

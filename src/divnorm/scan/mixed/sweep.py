@@ -1,7 +1,7 @@
 """Traces a step that mixes, lays out its memory, and launches its kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from divnorm.simd.checks import Tensors
 
 
 def mixed_program(
-    step: Step, rest: Sequence[float], mixings: int, parameters: int, dtype: torch.dtype, *, may_draw: bool = False
+    step: Step, rest: Sequence[float], mixings: int, parameters: int, dtype: torch.dtype, *, identity: Hashable = None
 ) -> Program | NotFusable:
     """For a step that calls `mix` so many times, never on what came of another call."""
 
@@ -43,7 +43,7 @@ def mixed_program(
             raise NotFusable("it does not mix as its class does")
         return response, [*following, *sent]
 
-    return program_for(opened, [*rest, *[0.0] * mixings], parameters, dtype, may_draw=may_draw)
+    return program_for(opened, [*rest, *[0.0] * mixings], parameters, dtype, identity=identity)
 
 
 def mixed_scan(
