@@ -245,3 +245,17 @@ def test_mistakes_are_explained(net, frames, monkeypatch):
     monkeypatch.setattr(recording, "MOST_BYTES", 1000)
     with pytest.raises(ValueError, match="reduce='mean'"):
         dn.record(net, frames)
+
+
+def test_channels_can_be_a_slice(net, frames):
+    with lab.ablate(net, "1", channels=np.s_[2:]):
+        sliced = net(frames)
+    with lab.ablate(net, "1", channels=[2, 3]):
+        assert torch.equal(sliced, net(frames))
+
+
+def test_layers_are_chosen_by_name(net, frames):
+    for choice in net[1], net[6], dn.Additive:
+        with pytest.raises(TypeError, match="by name"):
+            dn.record(net, frames, choice)
+    assert list(dn.record(net, frames, np.int64(1))) == ["1"]

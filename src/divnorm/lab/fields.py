@@ -31,6 +31,19 @@ def receptive_fields(
         frames: Any input, [batch, time, ...]. Only its shape matters.
         regions: Boolean masks [height, width], or pairs of slices. For frames that are vectors, [length].
     """
+    fields, unreached = trace_fields(model, frames, regions, layers)
+    if unreached:
+        raise ValueError(
+            f"Receptive fields are found by passing NaN through the model, and none reached the layer {unreached[0]}. "
+            "An operation before it drops NaN, as x > 0 does. Add 0 * x to that operation's result."
+        )
+    return fields
+
+
+def trace_fields(
+    model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names
+) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
+    """Return the masks, and the layers whose masks are empty because no NaN reached them."""
     check_sequence(frames)
     if not regions or frames.dim() < 3:
         raise ValueError("Give at least one region by name, and frames that have an axis for it.")
@@ -52,15 +65,29 @@ def receptive_fields(
         own = [(*along[layer], extent) for along, extent in zip(spans, image, strict=True)]
         has_centre = torch.stack([(first <= last) & (last - first < max(n - 1, 1)) for first, last, n in own]).all(0)
         # A centre that falls between two pixels must have both in the region.
-        centres = [tuple(((_twice_centre(*x) + up) // 2).clamp(0, x[2] - 1) for x in own) for up in (0, 1)]
+        doubled = [(_twice_centre(first, last, n), n) for first, last, n in own]
+        centres = [tuple(((x + up) // 2).clamp(0, n - 1) for x, n in doubled) for up in (0, 1)]
         fields[layer] = {name: has_centre & mask[centres[0]] & mask[centres[1]] for name, mask in masks.items()}
-    return fields
+    return fields, [layer for layer, (first, last) in spans[0].items() if (first > last).all()]
 
 
 def _twice_centre(first: Tensor, last: Tensor, extent: int) -> Tensor:
-    """A field that reaches into the padding is taken to be as wide as the widest."""
+    """On a regular map, the ends of the fields that the padding cuts short are extrapolated from the others.
+
+    Elsewhere, such a field is taken to be as wide as the widest.
+    """
     lost = (last - first).max() - (last - first)
-    return first + last + lost * ((last == extent - 1).int() - (first == 0).int())
+    centre = first + last + lost * ((last == extent - 1).int() - (first == 0).int())
+    ranges = [int((centre.amax(axis) - centre.amin(axis)).max()) for axis in range(centre.dim())]
+    if not any(ranges):
+        return centre
+    axis = ranges.index(max(ranges))  # that of the map which follows this axis of the image
+    first, last = first.movedim(axis, -1), last.movedim(axis, -1)
+    shifts = first.diff().maximum(last.diff()).amax(-1, keepdim=True) * torch.arange(first.shape[-1], device="cpu")
+    start = shifts + (first - shifts).amin(-1, keepdim=True)
+    end = shifts + (last - shifts).amax(-1, keepdim=True)
+    fits = (start.maximum(first[..., :1]) == first) & (end.minimum(last[..., -1:]) == last)
+    return (start + end).where(fits.all(-1, keepdim=True), centre.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Tensor, Tensor]]:
@@ -81,9 +108,10 @@ def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Ten
 
 def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:
     """A mask of this shape, from one that broadcasts to it or from slices of its last axes."""
-    if isinstance(part, slice) or (isinstance(part, tuple) and all(isinstance(x, slice) for x in part)):
+    if isinstance(part, slice) or (isinstance(part, tuple) and all(isinstance(x, slice) or x is ... for x in part)):
         mask = torch.zeros(shape, dtype=torch.bool)
-        mask[(..., *(part if isinstance(part, tuple) else [part]))] = True
+        index = part if isinstance(part, tuple) else (part,)
+        mask[index if ... in index else (..., *index)] = True
         if not mask.any():
             raise ValueError(f"{subject} is empty: the slices {part} take nothing from the shape {list(shape)}.")
         return mask

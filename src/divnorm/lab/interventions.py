@@ -24,7 +24,7 @@ from divnorm.scan import Frames, joined
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.layouts import channel_axis
-from divnorm.temporal.names import Layer, find, mechanisms_in
+from divnorm.temporal.names import Layer, find, listed, mechanisms_in
 
 Names = str | Iterable[str]
 Block = AbstractContextManager[None]
@@ -170,7 +170,7 @@ def _changing(
             changed[:, first:last] = part
         return Frames.of(changed)
 
-    names = [layers] if isinstance(layers, str | int) else list(layers)
+    names = listed(layers)
     tap = partial(taps.Tap, needs_channels=needs_channels, remembers=span != (-math.inf, math.inf))
     # A layer that several names stand for is changed once.
     made = {(x.module, x.call): tap(x.module, x.call, output=partial(output, x)) for x in find(model, names)}
@@ -193,8 +193,10 @@ def _mask(where: Any, sequence: Tensor) -> Tensor:
     return mask_of(where, sequence.shape[2:], "The set of units").to(sequence.device)
 
 
-def _channel_choice(channels: Any) -> Tensor:
-    """Return channels as their numbers, or as a mask."""
+def _channel_choice(channels: Any) -> Tensor | slice:
+    """Return channels as their numbers, a mask or a slice."""
+    if isinstance(channels, slice):
+        return channels
     is_listed = isinstance(channels, Iterable) and not hasattr(channels, "shape")
     chosen = as_tensor(list(channels) if is_listed else channels, device="cpu").flatten()
     if chosen.is_floating_point() and (chosen % 1 != 0).any():
@@ -202,7 +204,9 @@ def _channel_choice(channels: Any) -> Tensor:
     return chosen.clone() if chosen.dtype == torch.bool else chosen.to(torch.int64, copy=True)
 
 
-def _channel_mask(chosen: Tensor, count: int, layer: str) -> Tensor:
+def _channel_mask(chosen: Tensor | slice, count: int, layer: str) -> Tensor:
+    if isinstance(chosen, slice):
+        return mask_of(chosen, torch.Size([count]), f"The choice of channels in the layer {layer}")
     if chosen.dtype == torch.bool:
         if len(chosen) != count:
             raise ValueError(f"The layer {layer} has {count} channels, and the mask of channels has {len(chosen)}.")

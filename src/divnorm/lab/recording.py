@@ -18,6 +18,7 @@ from divnorm.temporal import Temporal, taps
 from divnorm.temporal.base import check_sequence
 from divnorm.temporal.carry import Carry
 from divnorm.temporal.isolation import keeping_generators, keeping_state
+from divnorm.temporal.names import listed
 
 MOST_BYTES = 16 << 30
 
@@ -45,7 +46,7 @@ def record(
             next that the global generators would give. They are left as they were.
     """
     check_reduce(reduce, by_region=regions is not None)
-    layers = layers if layers is None or isinstance(layers, str | int) else list(layers)
+    layers = None if layers is None else listed(layers)
     with keeping_generators(device_of(model), seed):
         count, parts = _parts(frames, seed or 0, device_of(model))
         first = next(parts)

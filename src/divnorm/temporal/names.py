@@ -41,11 +41,18 @@ def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
     return found
 
 
+def listed(names: str | Iterable[str]) -> list[str]:
+    """Return one name or several as a list. A number names that layer of a `Sequential`."""
+    if isinstance(names, nn.Module | type):
+        raise TypeError("Choose layers by name, as named_modules() gives them, and not by the module or its type.")
+    return [str(name) for name in names] if isinstance(names, Iterable) and not isinstance(names, str) else [str(names)]
+
+
 def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
     """The layers with these names or patterns. `name#2` is the second call of a module that runs at several places."""
     own = layers_of(model)
     found: dict[str, Layer] = {}
-    for name in map(str, [names] if isinstance(names, str | int) else names):
+    for name in listed(names):
         stem, _, call = name.partition("#")
         known = own if _fitting(stem, own) or name in own else _aliases(model) | own
         if name not in known and call.isdecimal() and len(known.get(stem, ())) == 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from divnorm.devices import CPU, Device
 from divnorm.lab.behaviour import Accuracy, accuracy
-from divnorm.lab.fields import receptive_fields
+from divnorm.lab.fields import trace_fields
 from divnorm.lab.interventions import swap
 from divnorm.lab.presentation import present
 from divnorm.stimuli import Batch, LabelledImages, NoiseTask, SceneTask, Task, TwoObjectProbe, batch_on, batches, scenes
@@ -81,7 +81,7 @@ def contests(
         return Contest(*(float((given == alone)[differ].double().mean()) for alone in (to_new, to_old)))
 
     swapped = {}
-    for name, fields in receptive_fields(model, images, {"old": old, "new": new}, layers).items():
+    for name, fields in trace_fields(model, images, {"old": old, "new": new}, layers)[0].items():
         if all(units.any() for units in fields.values()):
             with swap(model, name, fields["old"], fields["new"], by_channel=False, start=_ONSET):
                 swapped[name] = contest()
