@@ -207,3 +207,8 @@ def test_mistakes_are_explained(options, message, frames):
 def test_the_inner_model_does_not_run_unadapted_in_silence(net, frames):
     with pytest.raises(RuntimeError, match="outside its network"):
         net.model(frames[:, 0])
+
+
+def test_after_takes_no_function():
+    with pytest.raises(TypeError, match="module types"):
+        dn.adapt(nn.Sequential(nn.ReLU()), dn.Additive(), after=torch.relu, example=torch.rand(1, 1, 2))

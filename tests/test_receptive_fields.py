@@ -48,3 +48,9 @@ def test_a_layer_that_drops_nan_is_an_error_whose_advice_works():
     with pytest.raises(ValueError, match="none reached the layer 2"):
         fields(lambda x: (x > 0).float())
     assert fields(lambda x: (x > 0).float() + 0 * x)["2"]["it"].sum() == 6
+
+
+def test_colours_are_not_taken_for_the_width():
+    net = dn.Sequential(Apply(lambda x: x.movedim(-1, 1)), nn.Conv2d(3, 2, 1), dn.Additive())
+    with pytest.raises(ValueError, match="colours"):
+        lab.receptive_fields(net, torch.zeros(1, 1, 8, 8, 3), {"top": np.s_[:4, :]})

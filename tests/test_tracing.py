@@ -243,3 +243,24 @@ def test_a_forward_that_drops_the_state_is_named():
 
     with pytest.raises(TypeError, match=r"Doubled cannot stream.*\*\*options"):
         dn.Sequential(Doubled())(torch.rand(2, 3, 4))
+
+
+class Careless(dn.Mechanism):
+    """It updates one field in place, and keeps its input in the other."""
+
+    class State(NamedTuple):
+        total: torch.Tensor
+        previous: torch.Tensor
+
+    takes_signed_drive = True
+
+    def step(self, drive, state, p):
+        total = state.total.add_(drive)
+        return 10 * total + state.previous, self.State(total, drive)
+
+
+def test_a_state_can_be_used_twice_and_outlives_the_input():
+    layer, buffer = Careless(), torch.ones(1, 1, 1)
+    _, state = layer.stream(buffer)
+    buffer.fill_(2)
+    assert [layer.stream(buffer, state)[0].item() for _ in range(2)] == [31, 31]

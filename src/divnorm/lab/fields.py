@@ -19,6 +19,8 @@ from divnorm.temporal.carry import Carry
 from divnorm.temporal.isolation import keeping_generators, keeping_state
 from divnorm.temporal.names import mechanisms_in
 
+_MOST_COLOURS = 4
+
 
 def receptive_fields(
     model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names = None
@@ -47,6 +49,11 @@ def trace_fields(
     check_sequence(frames)
     if not regions or frames.dim() < 3:
         raise ValueError("Give at least one region by name, and frames that have an axis for it.")
+    if frames.dim() == 5 and frames.shape[-1] == 3 and min(frames.shape[2:4]) > _MOST_COLOURS:
+        raise ValueError(
+            f"Regions lie on the last two axes, and frames of shape {list(frames.shape[2:])} have their colours "
+            "there. Use a model that takes [channels, height, width]."
+        )
     image = frames.shape[2:][-2:]
     masks = {name: mask_of(region, image, f"The region {name}").cpu() for name, region in regions.items()}
     recorder = Recorder(model, layers, None)

@@ -93,7 +93,7 @@ def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> list[str]:
     modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
     modules = modules or {OUTPUT: model}
     picked: set[nn.Module] = set()
-    for choice in [after] if isinstance(after, str | type | nn.Module) else after:
+    for choice in after if isinstance(after, Iterable) and not isinstance(after, str | nn.Module) else [after]:
         if isinstance(choice, str):
             matches = [modules[name] for name in matching(choice, modules)]
             picked.update([x for x in matches if type(x) not in _CONTAINERS] or matches)

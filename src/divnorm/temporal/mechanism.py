@@ -185,10 +185,14 @@ class Mechanism(RangedParameters, Temporal):
 
         like = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
+        if not self._is_built_in:  # a user's step may write to its state, which `freeze` or the caller uses again
+            state = [x.clone() for x in state]
         with scan.without_autocast(drive):
             parameters = self._aligned(shape[1:], dtype)
             with self._running_step(is_probe=False):
                 response, final = scan.loop(self._step, drive.to(dtype), state, parameters)
+        if self.takes_signed_drive and not self._is_built_in:  # it may have kept the caller's own memory
+            final = [x.clone() for x in final]
         carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)
 
