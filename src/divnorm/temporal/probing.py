@@ -115,7 +115,7 @@ def _calls(
             if found := tensors_in(output):
                 own = activation(output) if any(x.is_floating_point() for x in found) else found[0]
                 mark = Mark(None) if tracer is None else tracer.mark_of(own)
-                in_place = output is given and compat.write_stamp(output) != stamp
+                in_place = given is not None and output is given and compat.write_stamp(output) != stamp
                 calls[name, counts[name]] = _Call(tuple(own.shape), mark, in_place, skips_hooks)
 
         return leave
