@@ -72,7 +72,7 @@ class Computed(Tensor):
     def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self / other
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
