@@ -130,3 +130,26 @@ def test_every_kind_of_array_gives_the_same_map(image):
     expected = respond(pixels, "gsm-bsds500", stride=20).response
     for same in palette, pixels[::-1].copy()[::-1], (pixels / 255).astype(">f8"), (pixels / 255).tolist():
         np.testing.assert_allclose(respond(same, "gsm-bsds500", stride=20).response, expected, rtol=1e-4)
+
+
+def test_a_preview_is_mended_where_a_grating_is_set_into_a_photograph(monkeypatch):
+    picture = read_image(sample_photographs()[1])[100:].clone()
+    picture[40:70, 200:230] = 0.5 + 0.25 * waves((30, 30), 135, 0.25)[0].real
+    monkeypatch.setattr("divnorm.spatial.maps._SUSPECTS", 10)
+    mended = respond(picture, preview=True, stride=2)
+    monkeypatch.setattr("divnorm.spatial.maps._SUSPECTS", 0)
+    plain = respond(picture, preview=True, stride=2)
+    assert (plain.method, mended.method) == ("preview", "preview")
+    assert mended.mended_locations == (mended.response != plain.response).any("orientation").sum()
+    assert "mended" in map_pictures.description(mended)
+
+    model = dn.load("third-order-bsds500")
+    patches = picture[40:71, 200:231].unfold(0, 21, 2).unfold(1, 21, 2)
+    exact = model.respond(patches.flatten(0, 1)).T.reshape(4, 6, 6).numpy()
+    before, after = (
+        abs(maps.response.sel(y=slice(50, 60), x=slice(210, 220)) - exact) / exact.clip(0.1 * model.response_scale)
+        for maps in (plain, mended)
+    )
+    assert before.max() > 0.2
+    assert after.max() < 0.13
+    np.testing.assert_array_equal(mended.salience, mended.response.max("orientation"))

@@ -81,6 +81,7 @@ def description(maps: xr.Dataset) -> str:
     return (
         f"Preview at {where}. Its error against exact inference is {maps.median_error:.1%} at the median, "
         f"and {maps.attrs['95th_percentile_error']:.1%} at the 95th percentile"
+        + (f". Locations mended by the sampler: {mended:,}" if (mended := maps.attrs.get("mended_locations")) else "")
     )
 
 

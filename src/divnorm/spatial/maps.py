@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.errors import ConvergenceError
@@ -26,6 +26,10 @@ _Tile = Callable[[Tensor, Tensor], dict[str, Tensor]]
 _HALO = 8  # sites. What lies further off moves a response by less than its Monte Carlo error.
 _CHECKED = 100
 _MOST_ERROR, _MOST_GATE_ERROR = 0.1, 0.05  # of a preview that passes its check
+_SQUARE, _SUSPECTS = 8, 100  # a preview's least familiar location is checked in up to this many squares of this side
+_REACH = 2  # locations, within which the neighbours of one that is wrong are checked too
+_MOST_MENDED = 10_000  # locations. With more, exact inference at its usual stride is as quick.
+_BRIEFLY: dict[str, Any] = {"tolerance": 0.03, "max_draws": 10_000}
 
 
 def patches_at(image: Tensor, y: Tensor, x: Tensor, *, shape: Sequence[int] = (SIZE, SIZE)) -> Tensor:
@@ -49,13 +53,17 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Progre
         return _layers({"response": found.value, "gate": found.gates, "error": found.error}, y, x)
 
     y, x = _every(stride, image)
-    return _tiled(model, tile, y, x, 24, progress)
+    return _labelled(model, _tiled(tile, y, x, 24, progress), y, x)
 
 
 def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Progress, **options: Any) -> xr.Dataset:
-    """Its attributes give its error against exact inference, at locations drawn in proportion to their salience."""
+    """Its attributes give its error against exact inference, at locations drawn in proportion to their salience.
+
+    One that passes this check is then mended where it is wrong, at as many places as its `mended_locations` says.
+    """
     model, filters = amortized.model, amortized.model._front_end()
     kernels, count = filters.kernels.float(), len(model.orientations)
+    first = next(layer for layer in amortized.encoder.modules() if isinstance(layer, nn.Linear))
 
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
         sides = zip((y, x), kernels.shape[1:], strict=True)
@@ -63,30 +71,72 @@ def preview_maps(amortized: Amortized, image: Tensor, stride: int, progress: Pro
         # Treating a constant apart makes a blank's coefficients exact.
         pixels = (_mirrored(image, rows[:, None], columns) - image[0, 0]).to(kernels.device)
         k = functional.conv2d(pixels[None, None], kernels[:, None], stride=stride)[0].flatten(1).T
-        values = amortized(k + float(image[0, 0]) * filters.constant_gain.float())
-        return _layers({"response": values[:, :count], "gate": values[:, count:]}, y, x)
+        inputs, alone = amortized.inputs(k + float(image[0, 0]) * filters.constant_gain.float())
+        values = amortized.decode(inputs, alone)
+        # The first layer whitens its inputs, so its output is long for a patch unlike those that it was fitted to.
+        novelty = first(inputs).norm(dim=1, keepdim=True)
+        return _layers({"response": values[:, :count], "gate": values[:, count:], "novelty": novelty}, y, x)
 
     y, x = _every(stride, image)
-    maps = _tiled(model, tile, y, x, 80, progress)
-    salience, generator = torch.from_numpy(maps.salience.values), generator_for(0)
+    layers = _tiled(tile, y, x, 80, progress)
+    responses, gates, novelty = layers["response"], layers["gate"], layers.pop("novelty")
+
+    def compare(down: Tensor, across: Tensor, **effort: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the sampler's responses and gates at some locations, and the errors of the preview's responses."""
+        exact = _estimate(model, image, y[down], x[across], options | effort)
+        assert exact.gates is not None
+        response = exact.value.T.to(responses)
+        # A response's error is relative to it, or to a tenth of a typical one if that is more.
+        relative = (responses[:, down, across] - response).abs() / response.clamp_min(0.1 * model.response_scale)
+        return response, exact.gates.T.to(gates), relative
+
+    def mend(places: Tensor) -> Tensor:
+        """Put the sampler's values where the preview's are wrong, and return those of these flat indices."""
+        down, across = places // len(x), places % len(x)
+        try:
+            response, gate, relative = compare(down, across, **_BRIEFLY)
+        except ConvergenceError as error:  # such a patch can take the sampler seconds
+            quick = places[~torch.isin(torch.arange(len(places)), torch.tensor(error.stimuli))]
+            return mend(quick) if len(quick) else quick
+        wrong = relative.amax(0) > _MOST_ERROR
+        for layer, values in (responses, response), (gates, gate):
+            layer[:, down[wrong], across[wrong]] = values[:, wrong]
+        return places[wrong]
+
+    salience, generator = responses.amax(0), generator_for(0)
     down = choose(salience.sum(1) + 1e-30, _CHECKED, generator)
     across = choose(salience[down] + 1e-30, 1, generator)[:, 0]
-    exact = _estimate(model, image, y[down], x[across], options)
-    assert exact.gates is not None
-    response, gate = (torch.from_numpy(maps[name].values)[:, down, across].T for name in ("response", "gate"))
-    # A response's error is relative to it, or to a tenth of a typical one if that is more.
-    relative = (response - exact.value.cpu()).abs() / exact.value.cpu().clamp_min(0.1 * model.response_scale)
+    _, gate, relative = compare(down, across)
     errors = {
         "median_error": float(relative.median()),
         "95th_percentile_error": float(relative.quantile(0.95)),
-        "mean_gate_error": float((gate - exact.gates.cpu()).abs().mean()),
+        "mean_gate_error": float((gates[:, down, across] - gate).abs().mean()),
     }
-    return maps.assign_attrs(errors)
+    if is_close(errors):
+        errors["mended_locations"] = _mend_from(novelty, mend)
+    return _labelled(model, layers, y, x).assign_attrs(errors)
+
+
+def _mend_from(novelty: Tensor, mend: Callable[[Tensor], Tensor]) -> int:
+    """Mend the least familiar locations, and go on around each that was wrong. Return how many were."""
+    height, width = novelty.shape[1:]
+    _, peaks = functional.max_pool2d(novelty, _SQUARE, ceil_mode=True, return_indices=True)
+    ranks = functional.avg_pool2d(novelty, _SQUARE, ceil_mode=True).flatten().argsort(descending=True, stable=True)
+    pending = seen = peaks.flatten()[ranks[: min(_SUSPECTS, len(ranks) // 10 + 1)]]
+    reach, count = torch.arange(-_REACH, _REACH + 1), 0
+    while len(pending) and count <= _MOST_MENDED:
+        wrong = torch.cat([mend(part) for part in pending.split(512)])[:, None]
+        down, across = (wrong // width + reach).clamp(0, height - 1), (wrong % width + reach).clamp(0, width - 1)
+        near = (down[:, :, None] * width + across[:, None]).unique()
+        pending = near[~torch.isin(near, seen)]
+        seen, count = torch.cat([seen, pending]), count + len(wrong)
+    return count
 
 
 def is_close(errors: Mapping[Any, Any]) -> bool:
     """Return whether a preview with these attributes passes its check."""
-    return bool(errors["95th_percentile_error"] <= _MOST_ERROR and errors["mean_gate_error"] <= _MOST_GATE_ERROR)
+    is_usually_right = errors["95th_percentile_error"] <= _MOST_ERROR and errors["mean_gate_error"] <= _MOST_GATE_ERROR
+    return bool(is_usually_right and errors.get("mended_locations", 0) <= _MOST_MENDED)
 
 
 def lattice_maps(
@@ -107,7 +157,7 @@ def lattice_maps(
         return {name: torch.from_numpy(found[name].values) for name in names}
 
     y, x = (torch.from_numpy(sites.positions(side)) for side in image.shape)
-    return _tiled(lattice, tile, y, x, 200, progress)
+    return _labelled(lattice, _tiled(tile, y, x, 200, progress), y, x)
 
 
 def _estimate(model: SpatialModel, image: Tensor, y: Tensor, x: Tensor, options: dict[str, Any]) -> Responses:
@@ -129,9 +179,7 @@ def _mirrored(image: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return image[bottom - (bottom - y.abs()).abs(), right - (right - x.abs()).abs()]
 
 
-def _tiled(
-    model: SpatialModel | Lattice, tile: _Tile, y: Tensor, x: Tensor, side: int, progress: Progress
-) -> xr.Dataset:
+def _tiled(tile: _Tile, y: Tensor, x: Tensor, side: int, progress: Progress) -> dict[str, Tensor]:
     maps: dict[str, Tensor] = {}
     corners = list(product(range(0, len(y), side), range(0, len(x), side)))
     for number, (top, left) in enumerate(corners, start=1):
@@ -141,7 +189,7 @@ def _tiled(
                 maps[name] = torch.empty(len(values), len(y), len(x), dtype=torch.float32)
             maps[name][:, rows, columns] = values
         progress(number / len(corners))
-    return _labelled(model, maps, y, x)
+    return maps
 
 
 def _labelled(model: SpatialModel | Lattice, maps: dict[str, Tensor], y: Tensor, x: Tensor) -> xr.Dataset:
