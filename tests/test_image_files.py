@@ -283,3 +283,22 @@ def test_a_folder_that_cannot_be_listed_is_not_passed_over(tmp_path, monkeypatch
     monkeypatch.setattr(os, "scandir", guarded)
     with pytest.raises(DataError, match=r"locked.*Permission denied"):
         image_files(tmp_path)
+
+
+def test_a_depth_leaves_shallower_files_in_the_folder_their_own_white(tmp_path):
+    shades = SHADES[..., 0]
+    tifffile.imwrite(tmp_path / "bytes.tif", stored(shades, 8))
+    tifffile.imwrite(tmp_path / "camera.tif", stored(shades, 14))
+    tifffile.imwrite(tmp_path / "floats.tif", shades)
+    tifffile.imwrite(tmp_path / "stated.tif", stored(shades, 10), **largest_value(1023))
+    frames = read_frames(tmp_path, (1, 33, 25), bits=14)
+    np.testing.assert_allclose(frames, np.broadcast_to(shades, (4, 1, 33, 25)), atol=0.51 / 255)
+    with pytest.raises(DataError, match="from 1 to 32"):
+        read_image(tmp_path / "floats.tif", bits=0)
+
+
+@pytest.mark.parametrize("names", [["f1", "F2", "f10", "f11b"], ["t=0.125", "t=0.25", "t=0.5", "t=1"]])
+def test_a_folder_of_frames_is_read_in_the_order_of_their_numbers(names, tmp_path):
+    for level, name in enumerate(names, start=2):
+        Image.new("L", (4, 4), level).save(tmp_path / f"{name}.png")
+    assert (255 * read_frames(tmp_path, (1, 1, 1))).flatten().round().tolist() == [2, 3, 4, 5]

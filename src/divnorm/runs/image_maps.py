@@ -61,7 +61,7 @@ def respond(
             40,000 locations. A lattice's is always 3.
         size: Shrink the image first, until its longer side has at most this many pixels. Cues, y and x stay
             in the pixels of the image as given.
-        bits: How many bits of each sample are in use, for a file that does not say so. See `read_image`.
+        bits: How many bits of each sample are in use, in a file that has more. See `read_image`.
         progress: The label of the progress bar, or None for no bar.
         options: Those of the model's `estimate`, or of the lattice's `infer`, such as `seed` and `cue`.
     """

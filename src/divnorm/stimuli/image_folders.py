@@ -45,12 +45,16 @@ def image_files(folder: str | os.PathLike[str]) -> list[Path]:
     return sorted(photographs, key=lambda file: (file.with_suffix("").as_posix().lower(), file))
 
 
-def as_files(images: Images) -> list[Path]:
-    """Return the files that are named, in order, with each folder replaced by its images."""
+def as_files(images: Images, *, by_number: bool = False) -> list[Path]:
+    """Return the files that are named, in order, with each folder replaced by its images.
+
+    Those are sorted by name, or `by_number` as a sequence's frames are, where 2 comes before 10.
+    """
     paths = [Path(path).expanduser() for path in ([images] if isinstance(images, str | os.PathLike) else images)]
     if not paths:
         raise DataError("Give at least one image file.")
-    return [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
+    groups = [image_files(path) if path.is_dir() else [path] for path in paths]
+    return [file for group in groups for file in (sorted(group, key=_with_numbers) if by_number else group)]
 
 
 def run_configuration(folder: Path) -> dict[str, Any] | None:
@@ -60,6 +64,12 @@ def run_configuration(folder: Path) -> dict[str, Any] | None:
         return dict(manifest["configuration"]) if "format" in manifest else None
     except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def _with_numbers(file: Path) -> list[Any]:
+    """Split a path into its text and its numbers, in turn. A point between digits is a decimal one, as in t=0.25."""
+    parts = re.split(r"(\d+(?:\.\d+)?)", file.with_suffix("").as_posix().lower())
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _images_among(files: list[Path]) -> list[Path]:

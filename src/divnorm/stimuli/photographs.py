@@ -37,7 +37,7 @@ def read_image(
     """An image as [height, width], or in `colour` as [3, height, width].
 
     It is upright, its transparent parts are mid-grey, and gamma is left as stored. `bits` says how many bits of each
-    sample are in use, for a file that does not say so itself: with 12, white is 4095.
+    sample are in use: with 12, white is 4095. A file that has fewer, or holds floats, keeps its own white.
     """
     file = Path(path).expanduser()
     if not file.is_file():
@@ -76,14 +76,15 @@ def as_image(samples: Samples, *, colour: bool = False, bits: int | None = None)
 def read_frames(files: Images, shape: Sequence[int], *, bits: int | None = None) -> Tensor:
     """Read a file, a folder or several as [images, *shape], for a shape of (1 or 3, height, width).
 
-    Each image is cropped about its centre, and resized. The shape that `load_pretrained` returns brings the
-    checkpoint's own way to do that, as its method `fit`. For `bits`, see `read_image`.
+    A folder's images come in the order of their numbers, so frame2 is before frame10. Each is cropped about its
+    centre, and resized. The shape that `load_pretrained` returns brings the checkpoint's own way to do that, as its
+    method `fit`. For `bits`, see `read_image`.
     """
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise DataError(f"Image files give frames of shape (1 or 3 channels, height, width), not {list(shape)}.")
     resize = getattr(shape, "fit", None)
     frames = []
-    for file in as_files(files):
+    for file in as_files(files, by_number=True):
         image = read_image(file, colour=True, bits=bits) if shape[0] == 3 else read_image(file, bits=bits)[None]
         frames.append(resize(image) if resize else _cropped_to(image, int(shape[1]), int(shape[2])))
     return torch.stack(frames).clamp(0, 1)
@@ -120,17 +121,17 @@ def _cropped_to(image: Tensor, height: int, width: int) -> Tensor:
 
 
 def _white(values: NDArray[Any], stated: int | None, bits: int | None) -> int:
-    """Return the value at full intensity, from the user's word, the file's, or else the type of its samples."""
-    if bits is not None:
-        if values.dtype.kind not in "ui" or bits not in range(1, 8 * values.itemsize + 1):
-            raise ValueError(f"its samples are {values.dtype.name}, so {bits} bits cannot be in use. Leave out bits")
-        return 2**bits - 1
+    """Return the value at full intensity: the least that the user's word, the file's and its samples' type allow."""
+    if bits is not None and bits not in range(1, 33):
+        raise ValueError(f"bits must be a whole number from 1 to 32, not {bits!r}")
     if values.dtype.kind == "f":
         return 1
+    if bits is not None:
+        return min(2 ** int(bits) - 1, stated or int(np.iinfo(values.dtype).max))
     if values.dtype.kind != "u" or values.itemsize > 2:
         raise ValueError(
             f"its samples are {values.dtype.name}, from {values.min()} to {values.max()}, and nothing says which "
-            "values are black and white. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1"
+            "values are black and white. Give its depth, as with bits=16 (--bits 16), or save it as floats from 0 to 1"
         )
     if stated is None:
         _check_fills_its_type(values)
@@ -146,7 +147,7 @@ def _check_fills_its_type(values: NDArray[Any]) -> None:
     if not (values % np.uint16(257)).any():  # it was scaled up from 8 bits
         return
     raise ValueError(
-        f"it has {size} bits but no value above {2**depth - 1}, so it may be an image of {depth} bits that was saved "
+        f"it has {size} bits but no value above {2**depth - 1}, so it may have been saved from {depth}-bit samples "
         f"without scaling. If so, pass bits={depth} (--bits {depth}). If it really is that dark, pass bits={size}"
     )
 
