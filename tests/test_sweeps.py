@@ -13,7 +13,7 @@ from scipy import stats
 import divnorm as dn
 from divnorm import lab
 from divnorm.cli import main
-from divnorm.errors import RunError
+from divnorm.errors import DataError, RunError
 from divnorm.runs.folder import run_folder
 from divnorm.stimuli import TASKS, Dataset, LabelledImages, NoiseTask, load_dataset
 from divnorm.store.files import digest
@@ -253,7 +253,8 @@ def test_a_flag_that_would_have_no_effect_is_refused(flags, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_sweep_is_inspected_and_gathered_without_its_data_set(tmp_path, monkeypatch, in_process):
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_a_sweep_is_inspected_and_gathered_without_its_data_set(has_folder, tmp_path, monkeypatch, in_process):
     def elsewhere(name, folder, download):
         images = LabelledImages(np.zeros((10_000, 1, 1, 1), np.uint8), np.zeros(10_000, int))
         return Dataset(name, (), images, images)
@@ -263,6 +264,10 @@ def test_a_sweep_is_inspected_and_gathered_without_its_data_set(tmp_path, monkey
     grid, out = {"study": "noise-suppression", "mechanism": "none", "seed": [0, 1]}, tmp_path / "out"
     assert sweeps.sweep_status(grid, out).progress == "0 of 2 cells finished, 2 waiting"
     assert not list(tmp_path.iterdir())
+    if has_folder:
+        grid["data"] = str(tmp_path / "on the cluster")
+        with pytest.raises(DataError, match="is not a folder"):
+            sweeps.sweep_status(grid, out)
 
     with monkeypatch.context() as patch, run_folder(out, {"sweep": 1}):
         patch.setattr("divnorm.studies.sweeps.grid.load_dataset", elsewhere)

@@ -79,15 +79,19 @@ def cells_of(settings: dict[str, Any], folder: Path, *, download: bool = True) -
 
 
 def _images(name: str, settings: dict[str, Any], folder: Path, download: bool) -> _Images:
-    """Identify a data set's images. If it was never downloaded here, the cells that were started elsewhere tell."""
+    """Identify a data set's images. If they are not on this machine, the cells that were started elsewhere tell."""
     try:
         data = load_dataset(name, settings.get("data"), download=download)
     except DataError:
-        if download or "data" in settings:
+        if download:
             raise
         requests = filter(None, (CellFolder(path).requested() for path in sorted(folder.glob("cells/*/"))))
-        trainings = (request["identity"]["training"] for request in requests if request["data"] is None)
-        return _Images(next((own["images"] for own in trainings if own["dataset"] == name), []), _PUBLISHED_TESTS)
+        has_folder = "data" in settings
+        trainings = (x["identity"]["training"] for x in requests if (x["data"] is not None) == has_folder)
+        known = {tuple(own["images"]) for own in trainings if own["dataset"] == name}
+        if has_folder and len(known) != 1:
+            raise
+        return _Images(list(min(known, default=())), _PUBLISHED_TESTS)
     return _Images(fingerprint(data), len(data.test))
 
 
