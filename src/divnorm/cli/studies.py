@@ -26,6 +26,7 @@ def run(
     images: Path | None = None,
     after: Words = None,
     size: int | None = None,
+    bits: int | None = None,
 ) -> None:
     """Run a study and write its report. The same command resumes a run that was stopped.
 
@@ -48,11 +49,13 @@ def run(
         images: For pretrained, a folder of your own pictures, in place of the sample photographs.
         after: For pretrained, the names or patterns of the modules to adapt after. By default every activation.
         size: For pretrained, the side of the images in pixels. By default the model's own, or 224.
+        bits: For surround and pretrained, how many bits of each sample your pictures use. With 12, white is 4095.
     """
     out = out or Path("runs", f"{study}-quick" if quick else study)
     options = {"seed": seed, "data": data, "dataset": dataset, "epochs": epochs, "recordings": recordings}
     flags = {"quick": quick, "variants": variants, "retrain": retrain, "cumulative": cumulative}
-    for findings in run_study(study, out, model=model, images=images, after=after, size=size, **options, **flags):
+    subject = {"model": model, "images": images, "after": after, "size": size, "bits": bits}
+    for findings in run_study(study, out, **options, **flags, **subject):
         held = sum(claim.holds for claim in findings.claims)
         print(f"{findings.title}: {held} of {len(findings.claims)} claims hold" if findings.claims else findings.title)
     print(f"Report: {out / 'report.html'}")

@@ -31,6 +31,7 @@ class Options:
     images: str | PathLike[str] | None = None
     after: Sequence[Any] | None = None
     size: int | None = None
+    bits: int | None = None
 
 
 class Study(Protocol):
@@ -64,11 +65,13 @@ STUDIES = {
     ),
     "resensitization": Listing("Recovery and aftereffects, when objects are replaced", _TRAINING),
     "pretrained": Listing(
-        "The temporal protocols on a pretrained network, by layer", ("data", "model", "images", "after", "size")
+        "The temporal protocols on a pretrained network, by layer",
+        ("data", "model", "images", "after", "size", "bits"),
     ),
     "transistor": Listing("One variable gates the correlation of two others (Fei & Pitkow, Figure 1A and B)"),
     "surround": Listing(
-        "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)", ("data", "recordings")
+        "V1's surround from the statistics of natural images (Fei & Pitkow, Figure 1C to E)",
+        ("data", "recordings", "bits"),
     ),
     "attention": Listing("Pop-out, grouping and cueing in a lattice of gates (after Fei & Pitkow, section 4)"),
 }
@@ -92,9 +95,12 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Find
             raise RunError(f"The study {name} has no use for --{option.name}, which is for {takers}.")
     if not 0 <= chosen.seed < 1 << 32:
         raise RunError(f"--seed must be from 0 to {(1 << 32) - 1}, not {chosen.seed}.")
-    for flag, count in ("epochs", chosen.epochs), ("size", chosen.size):
+    for flag, count in ("epochs", chosen.epochs), ("size", chosen.size), ("bits", chosen.bits):
         if count is not None and count < 1:
             raise RunError(f"--{flag} must be at least 1, not {count}.")
+    photographs = "images" if "images" in STUDIES[name].options else "data"
+    if chosen.bits is not None and getattr(chosen, photographs) is None:
+        raise RunError(f"--bits is for your own photographs. Give their folder as --{photographs}, or leave it out.")
 
     from divnorm.runs.team import current_team
 

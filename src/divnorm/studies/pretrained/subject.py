@@ -39,7 +39,7 @@ class Subject:
         name = "Your network" if isinstance(options.model, nn.Module) else str(options.model or DEFAULT_MODEL)
         model, shape = _model(options.model or DEFAULT_MODEL, options.size)
         chosen = _spread(files, _QUICK_IMAGES if options.quick else _IMAGES)
-        images = read_frames(chosen, shape)
+        images = read_frames(chosen, shape, bits=options.bits)
         example = images[None, :1].to(device_of(model))
         try:
             activations = {} if options.after else _activations(model, example[0, 0])

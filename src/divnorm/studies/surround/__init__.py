@@ -79,5 +79,5 @@ class Surround:
 
 def prepare(options: Options) -> Surround:
     cells = None if options.recordings is None else read_cells(options.recordings)
-    fitting = None if options.data is None else Fitting.of(options.data, options.seed, options.quick)
+    fitting = None if options.data is None else Fitting.of(options.data, options.seed, options.quick, options.bits)
     return Surround(fitting, cells, options.seed)

@@ -33,9 +33,10 @@ class Fitting:
     patches: int = PATCHES
     held_out_patches: int = 10_000
     steps: int | None = None
+    bits: int | None = None
 
     @staticmethod
-    def of(folder: str | PathLike[str], seed: int, quick: bool) -> "Fitting":
+    def of(folder: str | PathLike[str], seed: int, quick: bool, bits: int | None = None) -> "Fitting":
         """Without folders called train and test, every fifth image is held out."""
         folders = split_folders(folder)
         splits = {name: image_files(path) for name, path in folders.items()} or {"train": image_files(folder)}
@@ -43,9 +44,12 @@ class Fitting:
             if len(files := splits["train"]) < 10:
                 raise DataError(f"{folder} has {len(files)} images, and holding some out takes at least 10.")
             splits |= {"train": [file for i, file in enumerate(files) if i % 5], "test": files[::5]}
+        # A refusal must come before the run's folder is claimed, since its remedy changes the configuration.
+        for files in splits.values():
+            random_patches(files, len(files), bits=bits)
         if quick:
-            return Fitting(splits, [seed], [*MAIN, "constant-gates"], 20_000, 2_000, steps=600)
-        return Fitting(splits, [seed, seed + 1, seed + 2], list(RECIPES))
+            return Fitting(splits, [seed], [*MAIN, "constant-gates"], 20_000, 2_000, steps=600, bits=bits)
+        return Fitting(splits, [seed, seed + 1, seed + 2], list(RECIPES), bits=bits)
 
     @property
     def configuration(self) -> dict[str, Any]:
@@ -53,7 +57,7 @@ class Fitting:
         for name, files in self.splits.items():
             checksums = b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)
             images[name] = hashlib.sha256(checksums).hexdigest()[:16]
-        return {**images, "seeds": self.seeds, "patches": self.patches, "steps": self.steps}
+        return {**images, "seeds": self.seeds, "patches": self.patches, "steps": self.steps, "bits": self.bits}
 
     @property
     def description(self) -> str:
@@ -69,7 +73,8 @@ class Fitting:
             for name in self.recipes if seed == self.seeds[0] else MAIN:
                 if not (path := folder / "models" / f"{name}-seed-{seed}.safetensors").exists():
                     steps = self.steps if RECIPES[name].objective else None
-                    save(fit_images(self.splits["train"], name, patches=self.patches, seed=seed, steps=steps), path)
+                    files = self.splits["train"]
+                    save(fit_images(files, name, patches=self.patches, seed=seed, steps=steps, bits=self.bits), path)
                 models[name, seed] = load(path)
         return models
 
@@ -78,7 +83,7 @@ class Fitting:
         return {
             name: torch.stack(
                 [
-                    random_patches([file], max(1, self.held_out_patches // len(files)), seed=i)
+                    random_patches([file], max(1, self.held_out_patches // len(files)), seed=i, bits=self.bits)
                     for i, file in enumerate(files)
                 ]
             )

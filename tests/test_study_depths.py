@@ -1,0 +1,41 @@
+"""Studies of a user's own photographs, when those use 12 of their 16 bits."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from torch import nn
+
+from divnorm.cli import main
+from divnorm.studies import Options, surround
+from divnorm.studies.pretrained.subject import Subject
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (place := tmp_path / "camera").mkdir()
+    for number, values in enumerate(np.random.default_rng(0).integers(4096, size=(10, 40, 40), dtype="u2")):
+        Image.fromarray(values).save(place / f"{number}.png")
+    return place
+
+
+def test_surround_asks_for_the_depth_before_it_claims_a_folder(folder, tmp_path, capsys):
+    assert main(["run", "surround", "--data", str(folder), "--out", str(tmp_path / "out")]) == 1
+    assert "--bits 12" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+    fitting = surround.prepare(Options(data=folder, bits=12)).fitting
+    fitting.recipes, fitting.seeds, fitting.patches = ["gsm"], [0], 1000
+    assert fitting.models(tmp_path)["gsm", 0].notes["command"].endswith("--bits 12")
+    assert float(fitting.held_out()["test"].mean()) == pytest.approx(0.5, abs=0.03)
+    assert fitting.configuration["bits"] == 12
+
+
+def test_pretrained_takes_the_depth(folder):
+    options = Options(model=nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU()), images=folder, size=16, bits=12)
+    assert float(Subject.prepare(options).images.mean()) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("study", ["surround", "pretrained", "dynamics"])
+def test_a_depth_without_photographs_is_refused(study, capsys):
+    assert main(["run", study, "--bits", "12"]) == 1
+    assert "--bits" in capsys.readouterr().err
