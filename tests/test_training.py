@@ -203,6 +203,12 @@ def test_a_channels_last_model_resumes_to_the_same_bits(tmp_path):
     assert trained(3, checkpoint=tmp_path / "checkpoint") == trained(3)
 
 
+def test_labels_beyond_the_models_outputs_are_named():
+    model, task = dn.Sequential(nn.Flatten(), nn.Linear(784, 9)), NoiseTask(load_dataset("digits").train[:64])
+    with pytest.raises(ValueError, match="gives 9 logits, and this batch has labels from 0 to 9"):
+        dn.train(model, task, epochs=1, progress=None)
+
+
 def test_a_checkpoint_can_be_trained_further(tmp_path):
     task = NoiseTask(load_dataset("digits").train[:100])
 

@@ -105,7 +105,13 @@ def _score(model: nn.Module, batch: Batch) -> tuple[Tensor, float, float]:
     """The loss, its value and the accuracy. Only here does the host wait for a GPU."""
     logits = answers(model, batch).flatten(0, -2)
     labels = batch.labels.flatten().to(logits.device)
-    loss = functional.cross_entropy(logits, labels)
+    try:
+        loss = functional.cross_entropy(logits, labels)
+    except IndexError as error:
+        raise ValueError(
+            f"The model gives {logits.shape[1]} logits, and this batch has labels from {int(labels.min())} to "
+            f"{int(labels.max())}. Number the classes from 0, and give the model an output for each."
+        ) from error
     hits = (logits.argmax(1) == labels).sum()
     return loss, loss.item(), int(hits) / len(labels)
 
