@@ -125,7 +125,7 @@ def test_a_killed_worker_is_replaced_but_not_for_ever(tmp_path, monkeypatch):
 
 
 @linux
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])  # Windows lacks the first
 def test_a_worker_does_not_outlive_its_sweep(ending, tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     code = f"""
@@ -137,8 +137,8 @@ list(run_locally("worker", [Job(CellFolder(pathlib.Path(sys.path[-1])), {{}}, {{
 """
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as sweep:
         faults.until(lambda: list(tmp_path.glob("*.pid")))
-        sweep.send_signal(ending)
-        assert sweep.wait(30) == -ending
+        sweep.send_signal(signal.Signals[ending])
+        assert sweep.wait(30) == -signal.Signals[ending]
     (worker,) = tmp_path.glob("*.pid")
     faults.until(lambda: not faults.is_alive(worker.stem), 30)
     assert CellFolder(tmp_path).failure() is None

@@ -162,3 +162,11 @@ def test_a_setting_that_would_be_lost_is_refused(capsys):
         dn.fit_images(".", "mgsm", steps=5)
     assert main(["respond", "a.png", "--model", "lattice-bsds500", "--cue", "x=3,x=9"]) == 1
     assert "twice" in capsys.readouterr().err
+
+
+def test_wildcards_that_the_shell_left_are_expanded(capsys):
+    save("p/a.png", "p/b.jpg", "p/[a].png")
+    assert respond("p/[a].png") == respond("p/*.jpg") == 0
+    assert mapped() == ["[a]", "b"]
+    assert respond("p/*.tif") == 1
+    assert "There is no file" in capsys.readouterr().err

@@ -176,7 +176,7 @@ def test_the_gain_index_tells_a_shift_from_a_scaling():
 
 def test_the_attention_study(tmp_path):
     run_study("attention", tmp_path, quick=True)
-    claims = {claim["id"]: claim for claim in json.loads((tmp_path / "claims.json").read_text())}
+    claims = {claim["id"]: claim for claim in json.loads((tmp_path / "claims.json").read_bytes())}
     sure = "grouping grouping-equal spatial-cue feature-cue feature-specific reference-wide reference-narrow"
     assert all(claims[name]["holds"] for name in sure.split())
     assert claims["pop-out"]["measured"] > 30

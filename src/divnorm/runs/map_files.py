@@ -1,5 +1,6 @@
 """`divnorm respond`: a folder of maps for each image."""
 
+import glob
 import io
 import unicodedata
 import zipfile
@@ -32,6 +33,8 @@ def write_maps(
     settings = {"model": image_maps.identity(loaded), **{name: str(x) for name, x in options.items()}}
     names = _folder_names(_found(images))
     out, ending = out.expanduser(), "-preview" if options["preview"] else ""
+    if out.is_file():
+        raise RunError(f"{out} is a file. Give --out a folder.")
     out.mkdir(parents=True, exist_ok=True)
     used: set[Path] = set()
     for file, (possible, unique) in names.items():
@@ -63,9 +66,7 @@ def _found(images: Sequence[Path]) -> dict[Path, Path]:
     if not images:
         raise RunError("Give at least one image, as in: divnorm respond photo.jpg")
     found = {}
-    for given in (path.expanduser() for path in images):
-        if not given.exists():
-            raise DataError(f"There is no file at {given}.")
+    for given in (match for path in images for match in _matches(path.expanduser())):
         for file in image_files(given) if given.is_dir() else [given]:
             # Two links to one file are two images, as in a data set that git-annex keeps.
             found[file.parent.resolve() / file.name] = file, file.relative_to(given if given.is_dir() else given.parent)
@@ -74,6 +75,13 @@ def _found(images: Sequence[Path]) -> dict[Path, Path]:
         if owners.setdefault(name, file) != file:
             raise RunError(f"{owners[name]} and {file} have one name. Give the folder that holds both.")
     return dict(found.values())
+
+
+def _matches(path: Path) -> list[Path]:
+    """Return a path that exists, or else those that its wildcards match. Windows's shells leave that to programs."""
+    if matches := [path] if path.exists() else sorted(map(Path, glob.glob(str(path)))):  # noqa: PTH207
+        return matches
+    raise DataError(f"There is no file at {path}.")
 
 
 def _folder_names(found: dict[Path, Path]) -> dict[Path, tuple[list[str], list[str]]]:
