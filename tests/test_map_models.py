@@ -153,3 +153,10 @@ def test_a_preview_is_mended_where_a_grating_is_set_into_a_photograph(monkeypatc
     assert before.max() > 0.2
     assert after.max() < 0.13
     np.testing.assert_array_equal(mended.salience, mended.response.max("orientation"))
+
+
+def test_a_pillow_image_of_unknown_or_lost_depth_is_refused():
+    with pytest.raises(DataError, match="Give the path of its file"):
+        respond(Image.new("RGB", (21, 21), (15, 9, 3)), "gsm-bsds500", bits=12)
+    with pytest.raises(DataError, match=r"This image cannot be used.*bits=12"):
+        respond(Image.new("I;16", (21, 21), 4000), "gsm-bsds500")

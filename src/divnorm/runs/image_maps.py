@@ -137,7 +137,7 @@ def checked_image(image: Any, bits: int | None = None) -> Tensor:
     is_pillow = isinstance(image, Image.Image)  # its array may hold a palette's indices
     if bits is not None and not is_pillow:
         raise DataError("bits is for files. Scale an array to floats from 0 to 1, and leave out bits.")
-    pixels = as_image(from_pillow(image), bits=bits) if is_pillow else as_tensor(image)
+    pixels = _from_pillow(image, bits) if is_pillow else as_tensor(image)
     if pixels.dim() != 2:
         raise DataError(
             f"Give a file, or one image's luminance as [height, width], not {list(pixels.shape)}. "
@@ -146,6 +146,16 @@ def checked_image(image: Any, bits: int | None = None) -> Tensor:
     if pixels.numel() > MOST_PIXELS:
         raise DataError(f"An image may have at most {MOST_PIXELS:,} pixels, not {pixels.numel():,}. Shrink it first.")
     return luminance(pixels).cpu()
+
+
+def _from_pillow(image: Image.Image, bits: int | None) -> Tensor:
+    samples = from_pillow(image)
+    if bits is not None and bits > 8 * samples.values.itemsize:  # as of a colour file of 16 bits
+        raise DataError(f"Pillow holds fewer than {bits} bits of this image. Give the path of its file.")
+    try:
+        return as_image(samples, bits=bits)
+    except ValueError as error:
+        raise DataError(f"This image cannot be used: {error}.") from error
 
 
 def _shrunk(pixels: Tensor, size: int | None, patch: Sequence[int]) -> Tensor:
