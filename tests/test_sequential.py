@@ -256,3 +256,13 @@ def test_a_vectorized_jacobian_matches_the_loop():
     network, frames = small_network(), video(2, 12, 12)[:1, :2]
     expected = torch.autograd.functional.jacobian(lambda x: frame_by_frame(network, x), frames)
     assert_same([torch.autograd.functional.jacobian(network, frames, vectorize=True)], [expected])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [lambda self, x: x / x.max(), lambda self, x: x - x.mean(0), lambda self, x: x - self.training * x.mean()],
+)
+def test_a_users_layer_that_mixes_the_batch_does_not_see_the_future(function, training):
+    network = small_network(type("Mixing", (nn.Module,), {"forward": function})()).train(training)
+    assert_network_matches_loop(network, video(2, 12, 12))

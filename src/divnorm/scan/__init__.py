@@ -1,6 +1,13 @@
 """Runs a step over time: a reference loop, and kernels derived from the same step."""
 
-from divnorm.scan.dispatch import kernels_apply, outside_compiler, reference_loop, scans_apply, without_autocast
+from divnorm.scan.dispatch import (
+    is_eager,
+    kernels_apply,
+    outside_compiler,
+    reference_loop,
+    scans_apply,
+    without_autocast,
+)
 from divnorm.scan.frames import Frames, channels_last, joined, result_memory, row_major
 from divnorm.scan.fused import fused, working_type
 from divnorm.scan.loop import Step, loop
@@ -24,6 +31,7 @@ __all__ = [
     "Window",
     "channels_last",
     "fused",
+    "is_eager",
     "joined",
     "kernels_apply",
     "loop",

@@ -39,14 +39,18 @@ def kernels_apply(*tensors: Tensor) -> bool:
 
 
 def scans_apply(first: Tensor, *others: Tensor) -> bool:
-    """Whether these are ordinary tensors on one device with kernels, and nothing needs to see torch's operations."""
+    """Whether the kernels of a scan can take these, on whichever device."""
+    return is_eager(first, *others) and not _reference.get() and kernels_on(first.device) is not None
+
+
+def is_eager(first: Tensor, *others: Tensor) -> bool:
+    """Whether these are ordinary tensors on one device, and nothing needs to see torch's operations on them."""
     return (
         not torch.compiler.is_compiling()
-        and not _reference.get()
         and not torch.jit.is_tracing()  # type: ignore[attr-defined]
         and not compat.operations_are_watched()
         and all(_is_ordinary(x) and x.device == first.device for x in (first, *others))
-        and kernels_on(first.device) is not None
+        and not first.is_meta
     )
 
 

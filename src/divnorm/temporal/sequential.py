@@ -17,12 +17,16 @@ from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.following import Follower
 from divnorm.temporal.fusion import fuse
+from divnorm.temporal.isolation import is_torch_layer
 from divnorm.temporal.layouts import Layout
 from divnorm.temporal.mechanism import Mechanism
+from divnorm.temporal.verifying import mixes_frames
+from divnorm.units import RangedParameters
 
 _MAY_RETURN_INPUT = (nn.Identity, nn.Flatten, nn.Unflatten, *kinds.DROPOUTS)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _probed: WeakKeyDictionary[nn.Module, dict[torch.Size, Layout | None]] = WeakKeyDictionary()
+_mixing: WeakKeyDictionary[nn.Module, dict[torch.Size, tuple[bool, bool]]] = WeakKeyDictionary()
 
 
 class Sequential(nn.Sequential, Temporal):
@@ -178,7 +182,7 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool, inner: Any
         )
     run = kinds.in_suitable_layout(layer, frames.batch, fast)
 
-    if (kinds.uses_batch_statistics(layer) or _works_along_batch(layer, rows)) and frames.time:
+    if frames.time and _mixes_batch(layer, rows, frames.time):
         outputs = []
         for t, frame in enumerate(rows.unflatten(0, (frames.batch, frames.time)).unbind(1), start=1):
             with taps.folded(frames.batch, 1, layer, more=t < frames.time, layouts=inner):
@@ -186,6 +190,24 @@ def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool, inner: Any
         return frames._replace(rows=torch.stack(outputs, 1).flatten(0, 1))
     with taps.folded(frames.batch, frames.time, layer, layouts=inner):
         return frames._replace(rows=_as_rows(layer, rows, run(rows), fast))
+
+
+def _mixes_batch(layer: nn.Module, rows: Tensor, time: int) -> bool:
+    """Return whether a sample's result depends on the others, so that folding time would show the layer the future."""
+    if kinds.uses_batch_statistics(layer) or _works_along_batch(layer, rows):
+        return True
+    if (
+        time == 1
+        or all(is_torch_layer(x) or isinstance(x, RangedParameters) for x in kinds.parts(layer))
+        or not scan.is_eager(rows)
+    ):
+        return False
+    known = _mixing.setdefault(layer, {})
+    if rows.shape[1:] not in known and not kinds.is_watched(layer):
+        found = probing.survey(layer, rows[0], may_fail=True)
+        known[rows.shape[1:]] = (False, False) if found.failure else mixes_frames(layer, found, [], rows[0].detach())
+    always, in_training = known.get(rows.shape[1:], (False, False))
+    return always or (in_training and any(part.training for part in layer.modules()))
 
 
 def _works_along_batch(layer: nn.Module, rows: Tensor) -> bool:
