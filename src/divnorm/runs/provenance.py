@@ -64,7 +64,7 @@ class Provenance:
         """Return in words how this training differs from a checkpoint's, and nothing if it is the same."""
         if "code" not in details:
             return self._changes_since_0_3(details["training"])
-        changes = differences(details["training"], self._configuration)
+        changes = _differences(details["training"], self._configuration)
         changes = changes or "; ".join(layer_differences(details["layers"], self._layers)[:4])
         code = details["code"].get(PYTHON, self._code if details["code"] else {})
         if not changes and (edited := [name for name in code | self._code if code.get(name) != self._code.get(name)]):
@@ -85,9 +85,18 @@ class Provenance:
             | {"layers": [x for x in own.get("layers", ()) if not x.startswith(kinds)]}
             for own in (stored, wanted)
         )
-        if not (changes := differences(before, now)):
+        if not (changes := _differences(before, now)):
             self.first_step = self._replay()
         return changes
+
+
+def _differences(*configurations: dict[str, Any]) -> str:
+    """Compare two configurations. Only newer releases of torch print that a norm has the bias that it should have."""
+    before, now = (
+        own | {"layers": [re.sub(r"(affine=(\w+)), bias=\2", r"\1", layer) for layer in own.get("layers", ())]}
+        for own in configurations
+    )
+    return differences(before, now)
 
 
 def structure(model: nn.Module) -> dict[str, Any]:

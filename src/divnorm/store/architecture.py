@@ -113,6 +113,8 @@ def _build(description: dict[str, Any], limits: dict[str, int]) -> nn.Module:
         _check_arguments(arguments, limits)
         if issubclass(kind, Fitted):
             arguments["filters"] = description["kernels"] and Filters(kernels=torch.empty(description["kernels"]))
+        if arguments.get("bias", ...) == arguments.get("affine"):
+            del arguments["bias"]  # it follows by default, and the norms of older releases of torch do not take it
         module = kind(**arguments)
     if not isinstance(description["training"], bool):
         raise TypeError("a layer's mode must be true or false")

@@ -100,7 +100,7 @@ def _fields(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe, seed
     for axes, model in zip(grid, ADAPTING, strict=True):
         own = table[(table.model == model) & (table.contrast == 1)]
         for (onset, name), rows in own.groupby(["onset", "object"]):
-            label = f"Second, from frame {onset}" if name == "second" else "First object" * (onset == ONSETS[0])
+            label = f"Second, from frame {onset}" if name == "second" else "First object" * bool(onset == ONSETS[0])
             axes.plot(rows.frame, rows.activity, color=_OBJECTS[name], linestyle=dashes[onset], label=label)
         _activity_axes(axes, MODELS[model].label)
     plots.legend(figure, grid[0])
