@@ -10,6 +10,13 @@ from divnorm.runs.progress import share_done
 CELL = """
 import sys
 sys.modules["ipywidgets"] = None  # as if it were not installed
+from divnorm import lab
+from divnorm.errors import DataError
+from divnorm.stimuli import load_dataset
+try:
+    load_dataset("cifar10", download=False)
+except DataError:
+    pass
 from divnorm.runs.progress import share_done, tracked
 for _ in tracked({"a": 1, "b": 2}, "Counting"):
     pass
@@ -20,7 +27,7 @@ with share_done(None) as done:
 
 @pytest.mark.filterwarnings("ignore")  # the client's own. The kernel's would be among the outputs.
 def test_a_fresh_kernel_shows_one_finished_bar_and_no_warning(tmp_path, monkeypatch):
-    for name in "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR":
+    for name in "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "DIVNORM_DATA":
         monkeypatch.setenv(name, str(tmp_path))
     notebook = NotebookClient(new_notebook(cells=[new_code_cell(CELL)]), startup_timeout=300).execute()
     (output,) = notebook.cells[0].outputs

@@ -1,12 +1,12 @@
 """Finds, downloads and reads the data sets."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pooch
 
 from divnorm.errors import DataError
 from divnorm.stimuli import formats
@@ -128,6 +128,10 @@ def datasets_in(folder: str | os.PathLike[str]) -> list[str]:
 
 def _cached(name: str, source: Source, download: bool) -> list[Path]:
     """Return the files in the cache, after downloading those that are missing or damaged."""
+    with warnings.catch_warnings():  # in a notebook without ipywidgets, pooch's tqdm complains, and then draws text
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import pooch
+
     home = Path(os.environ.get("DIVNORM_DATA") or pooch.os_cache("divnorm")).expanduser() / name
     if not download:
         if not all((home / file).is_file() for file in source.checksums):
