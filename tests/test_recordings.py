@@ -93,6 +93,18 @@ def test_a_baseline_is_refused(baseline, saved):
         dn.fit_recordings(saved(table))
 
 
+@pytest.mark.parametrize("noise", ["spikes", "drift"])
+def test_noise_is_not_taken_for_a_baseline(noise, saved):
+    rng, time = np.random.default_rng(0), np.arange(400) / 500
+    stimulus = 1.0 * (abs(time - 0.3) < 0.1)
+    responses = {
+        "spikes": rng.poisson(0.6 + stimulus) - 0.6,  # the mean at rest is 0, and the median is not
+        "drift": stimulus + 0.3 * np.sin(2 * np.pi * time / 0.45),
+    }
+    table = pd.DataFrame({"condition": "pulse", "time_s": time, "stimulus": stimulus, "response": responses[noise]})
+    assert dn.fit_recordings(saved(table), models=["none"], starts=1).scores.r2.item() > 0.1
+
+
 def test_the_model_agrees_with_numpy_and_reaches_the_loss_of_scipy():
     data, point = fits.simulated_recording(), np.array([2, 4, -2, 0.3, 3.3])
     problem = Problem(usual_models(data.step)["delayed"], data, 10)

@@ -23,7 +23,8 @@ from divnorm.temporal import Mechanism
 
 Models = Iterable[str] | Mapping[str, Mechanism | Stack] | None
 
-_LARGEST_BASELINE = 0.05  # of the range of the responses
+_LARGEST_BASELINE = 1 / 3  # of the standard deviation of the responses, which is 11% of their variance
+_STANDARD_ERRORS = 5
 _FEWEST_AT_REST = 5  # samples before the stimulus
 
 
@@ -88,14 +89,22 @@ def _check_baseline(area: str, data: TimeCourses) -> None:
         rests = [data.response[x, is_before[x]] for x in own if is_before[x].sum() >= _FEWEST_AT_REST]
         if not rests:
             continue
-        levels, samples = [np.median(x) for x in rests], np.concatenate(rests)
+        levels, samples = [x.mean() for x in rests], np.concatenate(rests)  # the median of sparse spikes is below it
         shared = max(min(levels), -max(levels))  # the distance from 0 that all conditions have in common
-        span = np.nanmax(data.response[own]) - np.nanmin(data.response[own])
-        if shared > max(_LARGEST_BASELINE * span, 4 * samples.std() / math.sqrt(len(samples))):
+        spread = np.nanstd(data.response[own])
+        if shared > max(_LARGEST_BASELINE * spread, _STANDARD_ERRORS * _standard_error(samples)):
             raise DataError(
                 f"Before the stimulus, the response in the experiment {experiment} of area {area} is about "
-                f"{np.median(samples):.3g}, and the models need a baseline of 0. Subtract it from the responses."
+                f"{samples.mean():.3g}, and the models need a baseline of 0. Subtract it from the responses."
             )
+
+
+def _standard_error(samples: np.ndarray) -> float:
+    """Return that of the mean. Smoothed or drifting samples are worth fewer independent ones, and at least one."""
+    if not (variance := samples.var()):
+        return 0
+    correlation = max(1 - np.mean(np.diff(samples) ** 2) / (2 * variance), 0)  # of neighbours
+    return math.sqrt(variance / max(len(samples) * (1 - correlation) / (1 + correlation), 1))
 
 
 def _stacks(models: Models, data: TimeCourses) -> dict[str, Stack]:
