@@ -18,10 +18,12 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm.arrays import as_tensor
+from divnorm.devices import device_of
 from divnorm.lab.courses import ROUNDING
 from divnorm.lab.unit import Unit
 from divnorm.stimuli.gratings import Grating, display
 from divnorm.temporal import Temporal, evaluating
+from divnorm.temporal.isolation import keeping_generators
 
 Model = Callable[[Tensor], Any]
 Units = int | Sequence[int]
@@ -126,19 +128,25 @@ def measure(model: Model, displays: xr.DataArray, unit: Units = 0) -> xr.DataArr
     if chosen.dim() > 1 or chosen.is_floating_point() or chosen.dtype == torch.bool or not chosen.numel():
         raise ValueError(f"unit must be the number of a column of the model's output, or a list of them, not {unit}.")
     images, columns = as_tensor(displays.values).flatten(0, -3), chosen.flatten().tolist()
-    if isinstance(model, Unit):  # it adapts to the blank at each call, subtracts that, and makes batches of its own
-        shown, blank = _respond(model, images, columns), np.zeros(len(columns))
+    grey = torch.full_like(images[:1], 0.5)
+    if isinstance(model, Unit):  # it adapts to the blank at each call, and makes batches of its own
+        device, parts = device_of(model.model), [torch.cat([images, grey])]
+        model = model.activity
     else:
-        parts = images.split(max(1, _PIXELS_AT_A_TIME // images[0].numel()))
-        shown = np.concatenate([_respond(model, part, columns) for part in parts])
-        (blank,) = _respond(model, torch.full_like(images[:1], 0.5), columns)
+        device, parts = device_of(model), [*images.split(max(1, _PIXELS_AT_A_TIME // images[0].numel())), grey]
+    with keeping_generators(device):
+        activity = np.concatenate([_respond(model, part, columns) for part in parts])
+    shown, blank = activity[:-1], activity[-1]
     if not np.isfinite(blank).all():
         raise ValueError("The model's response to mid-grey is not finite, so it cannot be subtracted. Make it finite.")
 
     layout = displays.isel(y=0, x=0).expand_dims(unit=columns)
     responses = layout.copy(data=(shown - blank).T.reshape(layout.shape)).mean("phase", skipna=False)
-    is_rounding = np.abs(responses.values.reshape(len(columns), -1)).max(1) <= ROUNDING * np.abs(shown).max(0)
-    responses = responses.where(~xr.Variable("unit", is_rounding), 0).rename("response")
+    # The phases of a linear unit cancel, but for rounding. A rectified unit is linear for faint or small gratings.
+    sizes = layout.copy(data=np.abs(shown).T.reshape(layout.shape)).max("phase", skipna=False)
+    is_linear = np.abs(responses.values.reshape(len(columns), -1)).max(1) <= ROUNDING * np.abs(shown).max(0)
+    is_rounding = (abs(responses) <= ROUNDING * sizes) | xr.Variable("unit", is_linear)
+    responses = responses.where(~is_rounding, 0).rename("response")
     if chosen.dim():
         return responses.assign_attrs(blank=blank)
     return responses.isel(unit=0, drop=True).assign_attrs(blank=float(blank[0]))

@@ -25,6 +25,7 @@ from divnorm.scan import Frames
 from divnorm.stimuli import Grating, display
 from divnorm.temporal import Sequential, Temporal, evaluating, probing, taps
 from divnorm.temporal.carry import Carry
+from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import find
 
@@ -85,13 +86,20 @@ class Unit:
         super().__setattr__(name, value)
 
     def __call__(self, images: Tensor) -> Tensor:
+        return self._responses(self._checked(images), self._settle()[0])
+
+    def activity(self, images: Tensor) -> Tensor:
+        """The responses, before that to mid-grey is subtracted."""
+        return self._activity(self._checked(images), self._settle()[0])
+
+    def _checked(self, images: Tensor) -> Tensor:
         images = checked_images(images)
         if images.dim() != 3 or min(images.shape[1:]) > max(self.frame_shape[1:]):
             raise ValueError(
                 f"A unit takes grey images [n, size, size] that fit frames of {self.frame_shape}, not "
                 f"{list(images.shape)}."
             )
-        return self._responses(images, self._settle()[0])
+        return images
 
     @cached_property
     def preferred(self) -> Grating:
@@ -113,7 +121,8 @@ class Unit:
         ]
         options = [replace(grating, **change) for change in changes]
         shown = torch.stack([display(replace(option, phase=phase)) for option in options for phase in _PHASES])
-        rises = self._responses(shown, start).view(len(options), -1).amax(1)
+        with keeping_generators(device_of(self.model)):
+            rises = self._responses(shown, start).view(len(options), -1).amax(1)
         if not rises.max() > 0:
             raise ValueError(f"No grating drives channel {self.channel} of {self.layer.name}. Choose another channel.")
         return options[int((rises >= (0.95 if "diameter" in levels else 1) * rises.max()).int().argmax())]
@@ -133,19 +142,22 @@ class Unit:
             raise ValueError(f"{self.layer.name} runs at {calls} places. Choose one, such as {self.layer.name}#1.")
 
     def _responses(self, images: Tensor, start: Start) -> Tensor:
+        blank = self._activity(torch.full_like(images[:1], _GREY), start)
+        responses = self._activity(images, start) - blank
+        return responses.masked_fill(responses.abs() <= ROUNDING * blank.abs(), 0)
+
+    def _activity(self, images: Tensor, start: Start) -> Tensor:
         margins = []
         for extent, centre, own in zip(self.frame_shape[:0:-1], self.centre[::-1], images.shape[:0:-1], strict=True):
             before = round(centre - (own - 1) / 2)
             margins += [before, extent - own - before]
         frames = self.lag + self.duration + (0 if self._streams else start.frames)
+        parts = []
         with evaluating(self.model):
-            blank = self._column(start.blank[None], start)[0, self.channel]
-            parts = []
             for some in images.split(max(_FRAMES_AT_A_TIME // frames, 1)):
                 shown = functional.pad(some, margins, value=_GREY)[:, None].expand(-1, *self.frame_shape)
-                parts.append(self._column(shown, start)[:, self.channel] - blank)
-        responses = torch.cat(parts)
-        return responses.masked_fill(responses.abs() <= ROUNDING * blank.abs(), 0)
+                parts.append(self._column(shown, start)[:, self.channel])
+        return torch.cat(parts)
 
     def _noise(self) -> Tensor:
         """Return four frames of noise, in the precision of the model."""
@@ -155,7 +167,7 @@ class Unit:
     def _field(self, start: Start) -> tuple[list[float], float]:
         """The centre and width of the gradient's energy, for all channels at the unit's place, in noise."""
         noise = self._noise().requires_grad_()
-        with evaluating(self.model), torch.enable_grad():
+        with evaluating(self.model), torch.enable_grad(), keeping_generators(device_of(self.model)):
             column = self._column(noise, start)
             if self.channel not in range(column.shape[1]):
                 raise ValueError(f"{self.layer.name} has channels 0 to {column.shape[1] - 1}, not {self.channel}.")
