@@ -106,7 +106,7 @@ def test_a_layer_that_never_settles_says_so(monkeypatch):
     assert oscillating.responses.unsteady.item()
     assert oscillating.responses.lag.item() == 0
     assert lab.alternation(dn.Additive(0, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # every other frame
-    assert "oscillate or drift in the blank" in repr(oscillating)
+    assert "oscillate, drift or are noisy in the blank" in repr(oscillating)
     assert "oscillate" not in repr(lab.alternation(dn.Divisive(), CHANNELS))
     assert lab.alternation(dn.Additive(1 - 2e-5, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # a slow drift
     with pytest.raises(ConvergenceError, match="not finite after"):
@@ -161,3 +161,20 @@ def test_a_unit_is_read_when_it_answers_after_a_long_blank(kind):
         assert unit.lag == 1
         torch.testing.assert_close(unit(PICTURES[:, 0]), course[:, 301 : 301 + duration].mean(1) - course[:, 299])
     assert lab.contrast_response(unit, Grating(9), contrasts=[0]).item() == 0
+
+
+def test_a_unit_has_no_indices_at_contrasts_too_low_to_rectify_it():
+    edge = nn.Conv2d(1, 1, 3)
+    edge.weight.data, edge.bias.data = torch.tensor([-0.7, 0, 0.7]).repeat(1, 1, 3, 1), torch.tensor([0.6])
+    cell = lab.Unit(nn.Sequential(edge, nn.ReLU()), "1", 0, (1, 15, 15))
+    sizes = lab.size_tuning(cell, Grating(15, 0.2), contrasts=(1, 0.1))  # the drive swings by 2 and by 0.2
+    assert sizes.blank == pytest.approx(0.6)
+    assert not sizes.sel(contrast=0.1).any()
+    assert lab.suppression_index(sizes).isnull().values.tolist() == [False, True]
+
+
+def test_a_plot_says_which_indices_are_undefined():
+    network = dn.Sequential(convolution(0, 1), dn.Additive(0.9, 1))
+    _, suppression, recovery = lab.repetition(network, PICTURES, iter(["1"]), frame_ms=10).plot().axes
+    assert [text.get_text() for text in suppression.texts] == ["undefined"]
+    assert (suppression.get_ylabel(), recovery.get_ylabel()) == ("", "ms")

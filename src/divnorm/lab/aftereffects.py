@@ -163,12 +163,13 @@ def _run(
 
     step, results = float(levels[1] - levels[0]), []
     settled: Settled | None = None
-    for trial in trials:
+    for number, trial in enumerate(trials):
         blank = blank_like(trial.tests, timing.get("blank"))[:1]
         if settled is None:
             probes = torch.stack([blank.expand_as(trial.tests), trial.tests], 1)
             settled = settle(model, probes, layers, clock.settling(timing.get("settling")), duration)
-        experiment = Experiment(model, torch.cat([blank, trial.tests, *trial.adapters])[None], settled, duration)
+        own = settled._replace(start=settled.start.reseeded(number))
+        experiment = Experiment(model, torch.cat([blank, trial.tests, *trial.adapters])[None], own, duration)
         tests = range(1, 1 + len(levels))
         scripts = [[BLANK] * (adaptation + gap) + [test] * duration for test in (BLANK, *tests)]
         baseline, *shown = experiment.last_frames(scripts)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from divnorm.devices import device_of
 from divnorm.stimuli import Batch, Task, batches
 from divnorm.temporal import Sequential, evaluating
+from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.outputs import activation
 
 
@@ -46,7 +47,7 @@ def accuracy(model: nn.Module, task: Task, seed: int = 0, sequences: int | None 
     correct, total = 0.0, len(task.images) if sequences is None else min(sequences, len(task.images))
     if total < 1:
         raise ValueError(f"Accuracy needs at least one sequence, not {total}.")
-    with evaluating(model):
+    with evaluating(model), keeping_generators(device_of(model)):
         for batch in batches(task, seed=seed, count=total, device=device_of(model)):
             logits = answers(model, batch)
             if logits.shape[:-1] != batch.labels.shape or logits.shape[-1] < 2:

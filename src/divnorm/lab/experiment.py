@@ -56,8 +56,16 @@ class Experiment:
         def summarize(name: str, activity: Tensor, trials: slice) -> Tensor:
             return _signed_mean(activity, rests[name], signs[name][trials])
 
-        padded = [[*x, *[BLANK] * max(lags.values())] for x in (*scripts, [BLANK] * max(map(len, scripts)))]
-        *shown, blank = play(Summarizer(self.model, list(lags), summarize), self.images, padded, self.settled.start)
+        start, longest = self.settled.start, max(map(len, scripts))
+        padded = [[*x, *[BLANK] * max(lags.values())] for x in (*scripts, [BLANK] * longest)]
+        if start.seed is not None:  # only scripts of one length get the same noise
+            padded = [[*x, *[BLANK] * (len(padded[-1]) - len(x))] for x in padded]
+        summarizer = Summarizer(self.model, list(lags), summarize)
+        # Among the others, the blank shares their noise, any rounding that an oscillation amplifies, and their work.
+        if start.seed is not None or self.settled.unsteady or any(x[0] == BLANK for x in scripts):
+            *shown, blank = play(summarizer, self.images, padded, start)
+        else:
+            shown, blank = play(summarizer, self.images, padded[:-1], start), self._steady_blank(padded[-1])
         results: list[Recording] = [{} for _ in scripts]
         for name, lag in lags.items():
             for result, script, own in zip(results, scripts, shown, strict=True):
@@ -79,10 +87,21 @@ class Experiment:
                 result |= own
         return [{name: result[name] for name in lags} for result in results]
 
+    def _steady_blank(self, script: Script) -> Recording:
+        """Return each layer's [trials, time] in the blank, from one run. The trials differ only in their signs."""
+        rests, signs = self._onset
+
+        def summarize(name: str, activity: Tensor, _: slice) -> Tensor:
+            return torch.stack([_signed_mean(activity, rests[name], own) for own in signs[name].split(1)], -1)
+
+        (blank,) = play(Summarizer(self.model, list(rests), summarize), self.images[:1], [script], self.settled.start)
+        return {name: x[0].T for name, x in blank.items()}
+
     @cached_property
     def _onset(self) -> tuple[Recording, Recording]:
         """Each layer's activity in the blank, and the [trials, ...] signs of its first responses to the image."""
-        lags, start = self.settled.lags, self.settled.start
+        lags = self.settled.lags
+        start = self.settled.start.reseeded(-2)  # signs that shared the responses' noise would rectify it
         rests: Recording = {}
         signs: Recording = {}
         for lag in set(lags.values()):
@@ -93,6 +112,8 @@ class Experiment:
             parts: dict[str, list[Tensor]] = {name: [] for name in blank}
             for images in self.images.split(recorder.shape_of_chunks(self.images[0, 0].numel(), frames)[0]):
                 (shown,) = play(recorder, images, [[IMAGE] * frames], start)
+                if start.seed is not None:
+                    (blank,) = play(recorder, images, [[BLANK] * frames], start)
                 for name, activity in shown.items():
                     evoked = activity.sub_(blank[name])
                     is_suppressed = evoked.amax(1) + evoked.amin(1) < -ROUNDING * rests[name].abs()

@@ -64,9 +64,13 @@ class Measurement:
                 for place, (value, low, high) in enumerate(self.indices.loc[name].to_numpy(), start=1):
                     if np.isfinite(value):
                         axes.errorbar(place, value, [[value - low], [high - value]], fmt="o", color=colours[place - 1])
+                    else:
+                        word, across = "undefined" if np.isnan(value) else "infinite", axes.get_xaxis_transform()
+                        axes.text(place, 0.03, word, transform=across, rotation=90, ha="center", color=plots.GREY)
                 axes.set(
                     title=name.replace("_", " ").capitalize().replace("Ssa", "SSA"),
                     xlabel="Layer, in order",
+                    ylabel=self.curve[axis].attrs.get("units", "") if name in self.times else "",
                     xlim=(0.5, len(layers) + 0.5),
                 )
                 axes.locator_params("x", integer=True, min_n_ticks=1)
@@ -77,7 +81,7 @@ class Measurement:
         text = f"{self.title}\n{self.indices.round(3)}"
         if "unsteady" in self.responses.coords and self.responses.unsteady.any():
             layers = ", ".join(self.responses.layer.values[self.responses.unsteady.values])
-            text += f"\nThese layers oscillate or drift in the blank, so their indices depend on `settling`: {layers}."
+            text += f"\nThese layers oscillate, drift or are noisy in the blank, so `settling` may matter: {layers}."
         return text
 
     def _estimate(self, summary: Summary, is_time: bool = False) -> xr.Dataset:

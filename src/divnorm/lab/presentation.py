@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from divnorm.arrays import as_tensor
+from divnorm.devices import device_of
 from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.lab.reductions import Reduce, check_reduce
 from divnorm.scan import Frames
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry, map_state
+from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.names import Layer
 
 Script = Sequence[int]
@@ -33,6 +36,15 @@ class Start(NamedTuple):
     frames: int = 0
     state: Any = None
     """What that left in a model that streams, for one sequence. Any other model is shown the blank each time."""
+    seed: int | None = None
+    """Only for a model that draws noise. Scripts of one length get the same noise, so that it cancels between them."""
+
+    def reseeded(self, key: int) -> "Start":
+        """Return the same start with other noise to follow, which the key decides."""
+        return self if self.seed is None else self._replace(seed=hash((self.seed, key)) % 2**32)
+
+    def drawing_noise(self, model: Model) -> AbstractContextManager[None]:
+        return nullcontext() if self.seed is None else keeping_generators(device_of(model), self.seed)
 
     def before(self, sequences: Tensor) -> Tensor:
         """Return [batch, time, ...] with the blank frames ahead of it."""
@@ -86,18 +98,22 @@ def play(
     """Do as `present` does, from any start."""
     stretch = _USUAL_STRETCH + (0 if recorder.streams else start.frames)
     count, span = recorder.shape_of_chunks(images[0, 0].numel(), stretch)
-    parts = []
-    with recorder.running():
+    groups = [scripts] if start.seed is None else [[script] for script in scripts]
+    parts: list[list[Recording]] = []
+    with recorder.running(), keeping_generators(device_of(recorder.module)):
         for first in range(0, len(images), count):
             trials = slice(first, first + count)
             if isinstance(recorder, Summarizer):
                 recorder.trials = trials
             show = partial(_show, recorder, images[trials], start)
-            if recorder.streams:
-                state = start.state_for(len(images[trials]))
-                parts.append(_play_forks(show, scripts, state, max(span // count, 20), last))
-            else:
-                parts.append([_finished([show(script, Carry(wanted=False))], last) for script in scripts])
+            state = start.state_for(len(images[trials])) if recorder.streams else None
+            parts.append([])
+            for group in groups:
+                with start.reseeded(first).drawing_noise(recorder.module):
+                    if recorder.streams:
+                        parts[-1] += _play_forks(show, group, state, max(span // count, 20), last)
+                    else:
+                        parts[-1] += [_finished([show(script, Carry(wanted=False))], last) for script in group]
     return [{name: _joined([x[name] for x in own], 0) for name in own[0]} for own in zip(*parts, strict=True)]
 
 

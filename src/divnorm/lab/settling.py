@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from divnorm.devices import CPU, device_of
 from divnorm.errors import ConvergenceError
 from divnorm.lab.courses import ROUNDING
 from divnorm.lab.presentation import Recording, Start, play
@@ -17,6 +18,7 @@ from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.lab.timing import MOST_FRAMES
 from divnorm.temporal import taps
 from divnorm.temporal.carry import Carry
+from divnorm.temporal.isolation import keeping_generators
 
 BLANK, IMAGE = 0, 1
 LONGEST_LAG = 256
@@ -34,7 +36,7 @@ class Settled(NamedTuple):
     lags: dict[str, int]
     """For each layer, the frames until it tells an image from the blank, or 0 if it never does."""
     unsteady: set[str]
-    """The layers that oscillate in the blank, or drift too slowly to wait for."""
+    """The layers that oscillate or are noisy in the blank, or drift too slowly to wait for."""
 
 
 def settle(model: Model, images: Tensor, layers: Names, frames: int | None = None, longest: int = 0) -> Settled:
@@ -42,12 +44,13 @@ def settle(model: Model, images: Tensor, layers: Names, frames: int | None = Non
 
     A lag is looked for up to `longest` frames, or up to `LONGEST_LAG` if that is more.
     """
-    start = Start(images[0, BLANK])
-    lags = _lags(Recorder(model, layers, _signature), images, start, longest)
+    recorder = Recorder(model, layers, _some_units)
+    start = Start(images[0, BLANK], seed=_seed_if_noisy(recorder, images))
+    lags = _lags(Recorder(model, [layer.name for layer in recorder.layers], _signature), images, start, longest)
     recorder = Recorder(model, list(lags), _some_units)
     unsteady: set[str] = set()
     if frames is None:
-        start, unsteady = _until_steady(recorder, images, lags)
+        start, unsteady = _until_steady(recorder, images, start, lags)
     else:
         start = _extended(recorder, start, frames)
     if start.frames and (steady := [name for name in lags if name not in unsteady]):  # a trough would pass for a lag
@@ -55,7 +58,15 @@ def settle(model: Model, images: Tensor, layers: Names, frames: int | None = Non
     return Settled(start, lags, unsteady)
 
 
-def _until_steady(recorder: Recorder, images: Tensor, lags: dict[str, int]) -> tuple[Start, set[str]]:
+def _seed_if_noisy(recorder: Recorder, images: Tensor) -> int | None:
+    """Return a seed that follows from torch's own, if the layers answer an image differently each time."""
+    start = Start(images[0, BLANK])
+    one, other = (play(recorder, images[:1], [[IMAGE] * _PROBE_FRAMES], start._replace(seed=x))[0] for x in range(2))
+    with keeping_generators(CPU):
+        return int(torch.randint(2**32, (), device=CPU)) if _changed(one, other, ROUNDING) else None
+
+
+def _until_steady(recorder: Recorder, images: Tensor, start: Start, lags: dict[str, int]) -> tuple[Start, set[str]]:
     """The response to an image is watched, since a layer that is silent in the blank shows nothing of what adapts."""
     script = [IMAGE] * (max(lags.values()) + _PROBE_FRAMES)
 
@@ -68,7 +79,6 @@ def _until_steady(recorder: Recorder, images: Tensor, lags: dict[str, int]) -> t
             )
         return activities
 
-    start = Start(images[0, BLANK])
     before = look(start)
     velocities: Recording = {}
     lasting: set[str] = set()
@@ -125,12 +135,12 @@ def _extended(recorder: Recorder, start: Start, frames: int) -> Start:
     if recorder.streams:
         recorder = Recorder(recorder.model, [layer.name for layer in recorder.layers], "mean")  # which costs least
         span = recorder.shape_of_chunks(start.blank.numel(), 1)[1]
-        with recorder.running():
+        with recorder.running(), keeping_generators(device_of(recorder.module)):
             for done in range(start.frames, frames, span):
                 count = min(span, frames - done)
-                with taps.lead_in(count):
+                with taps.lead_in(count), start.reseeded(-1).reseeded(done).drawing_noise(recorder.module):
                     recorder.play(start.blank.repeat(1, count, *[1] * start.blank.dim()), carry)
-    return Start(start.blank, frames, carry.state)
+    return start._replace(frames=frames, state=carry.state)
 
 
 def _lags(recorder: Recorder, images: Tensor, start: Start, longest: int) -> dict[str, int]:

@@ -60,14 +60,17 @@ def duration(
 
     for after in tails:
         total = lengths[-1] + after
-        scripts = [[_BLANK] * total, *([_IMAGE] * length + [_BLANK] * after for length in lengths)]
-        responses = _shown(experiment, scripts, "duration").assign_coords(
+        shown = _shown(experiment, [[_IMAGE] * length + [_BLANK] * after for length in lengths], "duration")
+        responses = xr.concat([xr.zeros_like(shown.isel(duration=[0])), shown], "duration").assign_coords(
             duration=clock.axis("duration", [0, *lengths]), time=clock.axis("time", range(total))
         )
         mean = responses.mean("trial", skipna=False)
         ends = mean.isel(duration=slice(1, None), time=xr.Variable("duration", np.add(lengths, after - 1)), drop=True)
         lingers = (after * ends > _UNFINISHED * abs(totals(mean))).any("duration") & (tail is None)
-        if not (lingers & ~responses.unsteady).any():
+        is_endless = responses.unsteady & (
+            experiment.settled.start.seed is None
+        )  # noise cancels, but a rhythm does not
+        if not (lingers & ~is_endless).any():
             break
 
     def held(x: xr.DataArray) -> xr.DataArray:
