@@ -122,6 +122,20 @@ def test_a_cued_stimulus_near_threshold_gets_what_a_long_run_of_single_moves_get
     assert default[0].item() == pytest.approx(lattice.respond(image, cue=cue, sweeps=3000)[0].item(), rel=0.02)
 
 
+def test_only_a_window_about_a_faint_stimulus_gets_the_longer_sampling(lattice, monkeypatch):
+    image, cue = 0.5 + 0.004 * gabor(300, 182.5, 14.5, 3.0)[:30], dn.Cue(182.5, 14.5, 30)
+    shapes, means = [], Chains.means
+    monkeypatch.setattr(Chains, "means", lambda self, sweeps: shapes.append(self.shape) or means(self, sweeps))
+    found = lattice.infer(image, cue=cue)
+    assert shapes[0] == (5, 50)
+    assert 21 <= shapes[1][1] < 30
+    whole = lattice.infer(image, cue=cue, sweeps=800, seed=1)
+    assert (abs(found.response - whole.response) < 0.02 + 3 * (found.error + whole.error)).all()
+    assert found.response.max() == pytest.approx(whole.response.max().item(), rel=0.02)
+    assert found.gate_right.isnull().equals(whole.gate_right.isnull())
+    np.testing.assert_allclose(found.attention, whole.attention, atol=1e-4)
+
+
 def test_shifts_of_blocks_leave_the_posterior_as_it_is(lattice):
     """With so few sites, single moves reach it too."""
     parameters = Parameters(lattice.covariance, lattice.gate_prior, lattice.mixer_prior)
@@ -240,6 +254,7 @@ def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
         (lambda lattice: dn.Lattice().infer(torch.rand(30, 30)), "not fitted"),
         (lambda lattice: dn.Lattice().fit(torch.rand(3, 30, 30)), "at least 8 square"),
         (lambda lattice: dn.load("mgsm-bsds500").half().respond(torch.rand(1, 21, 21)), "half precision"),
+        (lambda lattice: lattice.infer(torch.rand(6, 6), relevance=dn.Cue(orientation=20, tuning=2)), "too narrow"),
         (lambda lattice: dn.Cue(width=0), "positive width"),
     ],
 )

@@ -88,7 +88,7 @@ class Lattice(Fitted):
         Args:
             cue: Sets attention. At a strength of 1, it adds to each gate as much as a fully open one has.
             relevance: Says what matters to the task. Attention is then inferred, and goes where the image has that.
-            sweeps: For each of the `chains`, after half as many to warm up. By default 200, and then more on any image
+            sweeps: For each of the `chains`, after half as many to warm up. By default 200, and then more where needed,
                 until each standard error is under 5% near threshold and 10% elsewhere, where 1% is usual.
 
         Returns:
@@ -107,12 +107,14 @@ class Lattice(Fitted):
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
         basis = Basis.of(parameters.covariance, sites.noise_covariance(filters))
 
-        def sample(k: Tensor, sweeps: int, chains: int, in_blocks: bool) -> list[Tensor]:
-            y, generator = basis.inward(k), generator_for(seed)
-            cost = None if relevant is None else top_down.cost(k, noise, relevant)
+        def sample(which: list[int], window: list[slice], sweeps: int, chains: int, in_blocks: bool) -> list[Tensor]:
+            own = k[..., *window][which]
+            y, generator = basis.inward(own), generator_for(seed)
+            field = None if cued is None else cued[:, *window]
+            cost = None if relevant is None else top_down.cost(own, noise, relevant[:, *window])
             # The log-likelihood is averaged over the observation noise, which adds 1 to each square.
             start = starting_points(basis, y, chains, generator)
-            sampler = Chains(parameters, basis, y.square() + 1, start, generator, cued, cost, in_blocks)
+            sampler = Chains(parameters, basis, y.square() + 1, start, generator, field, cost, in_blocks)
             for _ in range(sweeps // 2):
                 sampler.sweep()
             return _summary(sampler.means(sweeps), basis, y)
@@ -122,7 +124,7 @@ class Lattice(Fitted):
         for number, part in enumerate(batch.split(at_a_time)):
             k = sites.coefficients(filters, part)
             faint = convergence.near_threshold(basis.inward(k))
-            found.append(convergence.sampled(sample, k, faint, cued, sweeps, chains, first=number * at_a_time))
+            found.append(convergence.sampled(sample, faint, cued, sweeps, chains, first=number * at_a_time))
         arrays = [torch.cat(x).cpu().numpy() for x in zip(*found, strict=True)]
         dataset = _labelled(arrays, *batch.shape[1:])
         return dataset if pixels.dim() == 3 else dataset.isel(image=0)
@@ -173,7 +175,9 @@ def _field(cues: list[Cue], rows: Any, columns: Any, device: torch.device) -> Te
 def _peaked(cue: Cue) -> Cue:
     """With its full strength at the nearest of the filters' orientations."""
     nearest = Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max()
-    return replace(cue, strength=cue.strength / max(float(nearest), 1e-6))
+    if nearest < 1e-6:
+        raise ValueError(f"This relevance is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
+    return replace(cue, strength=cue.strength / float(nearest))
 
 
 def _summary(means: Means, basis: Basis, y: Tensor) -> list[Tensor]:
