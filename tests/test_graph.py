@@ -91,6 +91,15 @@ def test_score_matching_recovers_the_couplings(base):
     assert fitted.weights.tolist() == pytest.approx(list(TERMS.values()), abs=0.08)
 
 
+@pytest.mark.parametrize(("scales", "offset"), [((1e9, 1e9), 1), ((1e-9, 1), 1), ((1e-5, 1e5), 1), ((1, 1), 1e4)])
+def test_a_gaussian_is_fitted_in_any_units(scales, offset):
+    data = (torch.randn(500, 1) + torch.randn(500, 2) + offset).double() * torch.tensor(scales)
+    precision = data.T.cov(correction=0).inverse()
+    expected = torch.cat([-precision @ data.mean(0), precision.diagonal() / 2, precision[0, 1:]])
+    fitted = dn.Graph(2, [0, 1, (0, 0), (1, 1), (0, 1)]).fit(data)
+    torch.testing.assert_close(fitted.weights, expected, rtol=1e-4, atol=0)
+
+
 def test_a_large_sparse_graph_is_sampled_and_fitted():
     truth = {(i, (i + 1) % 100, (i + 7) % 100): math.sin(i) for i in range(100)}
     data = dn.Graph(100, truth, dn.BaseMeasure(4)).sample(400, chains=32).values
@@ -136,6 +145,7 @@ def test_a_given_gate_sets_a_coupling_and_the_graph_saves(tmp_path):
         (lambda: dn.Graph("xy", ["xy"]), "no variable called 'xy'"),
         (lambda: dn.Graph("xyz", TERMS, BASES[2]).sample(given={"z": 2}), "from -1 to 1.5"),
         (lambda: dn.Graph("xyz", TERMS, BASES[0]).fit(torch.full((9, 3), math.nan)), "must be finite"),
+        (lambda: dn.Graph(3, [(0, 1)], dn.BaseMeasure(low=0, high=1)).fit(torch.eye(3)), "binary"),
         (lambda: dn.Graph("xyz", TERMS, BASES[0]).sample(10**9), "the limit is"),
     ],
 )
