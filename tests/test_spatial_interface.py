@@ -124,13 +124,15 @@ def test_arrays_may_run_backwards():
     [
         (dn.MGSM, "groups", [[0], [1]], "Make a new MGSM"),
         (dn.ThirdOrder, "gates", "learned", "Make a new ThirdOrder"),
-        (dn.ThirdOrder, "preserve_varience", True, "Did you mean 'preserve_variance'"),
-        (dn.Filters, "nosie", 0.1, "Did you mean 'noise'"),
-        (dn.ReynoldsHeeger, "sigam", 0.1, "Did you mean 'sigma'"),
+        (dn.ThirdOrder, "preserve_varience", True, "Did you mean preserve_variance"),
+        (dn.Filters, "nosie", 0.1, "Did you mean noise"),
+        (dn.Filters, "noise", torch.zeros(()), "must be positive"),
+        (dn.Filters, "kernels", torch.ones(2, 3), "size, height, width"),
+        (dn.ReynoldsHeeger, "sigam", 0.1, "Did you mean sigma"),
         (dn.ReynoldsHeeger, "sigma", -1, "must be positive"),
         (dn.ReynoldsHeeger, "sigma", torch.nn.Parameter(torch.ones(())), "cannot be learned"),
         (graph, "terms", [(0,)], "Make a new Graph"),
-        (graph, "beta", math.nan, "positive beta"),
+        (graph, "beta", math.nan, "beta must be positive"),
     ],
 )
 def test_an_assignment_that_could_not_work_is_refused(make, name, value, message):
@@ -145,9 +147,32 @@ def test_other_assignments_take_effect():
     assert model.label == "mine"
 
 
-def test_text_is_not_taken_for_a_flag():
+def test_an_assignment_takes_what_the_constructor_does():
+    front_end, model = dn.Filters(), graph()
+    front_end.noise, model.base = 0.01, {"power": 6}
+    assert torch.equal(front_end.noise, dn.Filters(0.01).noise)
+    assert model.base == dn.BaseMeasure(6)
+
+
+def test_a_mixture_with_changed_weights_is_still_a_density():
+    model = dn.load("mgsm-bsds500")
+    k = model.sample(5)
+    before, rest = model.log_prob(k) + model.responsibilities(k)[:, 1:].sum(1).log(), model.weights[1:].sum()
+    model.weights[0] = 0
+    torch.testing.assert_close(model.log_prob(k), before - rest.log())
+
+
+def test_a_gsm_takes_its_size_from_data_with_any_leading_axes():
+    k = torch.randn(3, 20, 2)
+    assert torch.equal(dn.GSM().fit(k).covariance, dn.GSM().fit(k.view(-1, 2)).covariance)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: dn.ThirdOrder(preserve_variance="False"), lambda: dn.BaseMeasure(4, isotropic="False")]
+)
+def test_text_is_not_taken_for_a_flag(make):
     with pytest.raises(TypeError, match="True or False"):
-        dn.ThirdOrder(preserve_variance="False")
+        make()
 
 
 def test_a_graph_follows_a_state_dict_with_other_terms():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from divnorm.arrays import as_tensor
-from divnorm.spatial.settings import CheckedSettings
+from divnorm.spatial.settings import CheckedSettings, positive_number
 
 
 @dataclass(frozen=True)
@@ -95,13 +95,7 @@ class ReynoldsHeeger(CheckedSettings):
         self.excitatory_tuning, self.suppressive_tuning = excitatory_tuning, suppressive_tuning
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._ASSIGNABLE:
-            if isinstance(value, Tensor) and value.requires_grad:
-                raise TypeError(f"{name} cannot be learned. Give a plain number.")
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive and finite, not {value}.")
-            value = float(value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, positive_number(name, value) if name in self._ASSIGNABLE else value)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, as saved with a model."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from divnorm.arrays import as_tensor
 from divnorm.spatial import geometry
-from divnorm.spatial.settings import CheckedSettings
+from divnorm.spatial.settings import CheckedSettings, positive_number
 
 ORIENTATIONS = (0, 45, 90, 135)
 """Of the preferred stripes, in degrees anticlockwise from vertical."""
@@ -43,10 +43,15 @@ class Filters(CheckedSettings):
 
     def __init__(self, noise: float = QUANTIZATION_NOISE, *, kernels: Any = None) -> None:
         super().__init__()
-        if not 0 < noise < math.inf:
-            raise ValueError(f"noise must be positive and finite, not {noise}.")
         self.register_buffer("kernels", _centre_surround().clone() if kernels is None else _checked(kernels))
-        self.register_buffer("noise", torch.tensor(noise, dtype=torch.float64))
+        self.register_buffer("noise", torch.tensor(positive_number("noise", noise), dtype=torch.float64))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "noise":
+            value = (value if isinstance(value, Tensor) else self.noise).new_tensor(positive_number(name, value))
+        elif name == "kernels":
+            value = _checked(value)
+        super().__setattr__(name, value)
 
     def forward(self, patches: Any) -> Tensor:
         """The coefficients of [n, 21, 21] patches, given as floats from 0 to 1 or as uint8.

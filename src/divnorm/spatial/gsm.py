@@ -40,8 +40,8 @@ class GSM(SpatialModel):
 
     def fit(self, coefficients: Any, *, tolerance: float = 1e-6) -> Self:
         """Maximize the likelihood by EM, to within `tolerance` nats a row."""
-        if self._sized_by_data and not self.is_fitted and as_tensor(coefficients).dim() == 2:
-            self.groups[:] = columns(as_tensor(coefficients).shape[1:])
+        if self._sized_by_data and not self.is_fitted and as_tensor(coefficients).dim() >= 2:
+            self.groups[:] = columns(as_tensor(coefficients).shape[-1:])
         k = self._training_rows(coefficients)
         covariance = k.T @ k / (2 * len(k))
 

@@ -24,7 +24,7 @@ class MGSM(SpatialModel):
     Attributes:
         own: Each group's covariance when it is alone.
         joint: The covariance of the centre and each surround group when they share a mixer.
-        weights: The components' prior probabilities.
+        weights: The components' prior probabilities. If you change them, they are taken relative to their sum.
     """
 
     _ASSIGNABLE = (*SpatialModel._ASSIGNABLE, "weights")
@@ -100,7 +100,7 @@ class MGSM(SpatialModel):
     def _centre_covariance(self) -> Tensor:
         size = len(self.groups[0])
         blocks = torch.stack([block[:size, :size] for block in (self.own[0], *self.joint)])
-        return (self.weights[:, None, None] * blocks).sum(0)
+        return (self.weights[:, None, None] * blocks).sum(0) / self.weights.sum()
 
     def _parts(self, k: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The coefficients of each group, and of each surround group with the centre."""
@@ -122,7 +122,7 @@ def _evidence(
     apart = torch.stack([evidence.log_prob() for evidence in alone], -1)
     shared = torch.stack([evidence.log_prob() for evidence in together], -1)
     gain = torch.cat([torch.zeros_like(apart[..., :1]), shared - apart[..., :1] - apart[..., 1:]], -1)
-    return alone, together, apart.sum(-1, keepdim=True) + gain + weights.log()
+    return alone, together, apart.sum(-1, keepdim=True) + gain + (weights / weights.sum()).log()
 
 
 def _updated(evidence: Evidence, shares: Tensor) -> Tensor:

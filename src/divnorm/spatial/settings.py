@@ -1,9 +1,11 @@
 """A module that refuses assignments which would have no effect."""
 
-from difflib import get_close_matches
+import math
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
+
+from divnorm.units.guards import suggestion
 
 
 class CheckedSettings(nn.Module):
@@ -17,6 +19,15 @@ class CheckedSettings(nn.Module):
         if name in self._FIXED and name in vars(self):
             raise AttributeError(f"A {kind} is built around its {name}, which cannot change. Make a new {kind}.")
         is_new = name not in known and not name.startswith("_") and not hasattr(self, name)
-        if is_new and (meant := get_close_matches(name, known, 1, cutoff=0.75)):
-            raise AttributeError(f"A {kind} has no setting called {name!r}. Did you mean {meant[0]!r}?")
+        if is_new and (question := suggestion(name, known)):
+            raise AttributeError(f"A {kind} has no setting called {name!r}.{question}")
         super().__setattr__(name, value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """Check a setting that is a plain number, and so cannot be learned."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} cannot be learned. Give a plain number.")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}.")
+    return float(value)

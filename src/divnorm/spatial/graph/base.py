@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from divnorm.units.guards import checked_flag
+
 
 @dataclass(frozen=True)
 class BaseMeasure:
@@ -21,6 +23,7 @@ class BaseMeasure:
     high: float = math.inf
 
     def __post_init__(self) -> None:
+        checked_flag("isotropic", self.isotropic)
         if self.power is not None and not 2 <= self.power < math.inf:
             raise ValueError(f"power must be at least 2, or None for a flat measure, not {self.power}.")
         if not (0 < self.scale < math.inf and self.low < self.high):

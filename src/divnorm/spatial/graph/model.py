@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from divnorm.spatial.graph.paths import Target
 from divnorm.spatial.graph.score_matching import matched_weights
 from divnorm.spatial.graph.terms import Products
 from divnorm.spatial.sampling import generator_for
-from divnorm.spatial.settings import CheckedSettings
+from divnorm.spatial.settings import CheckedSettings, positive_number
 
 Name = str | int
 Term = Name | Sequence[Name]
@@ -68,7 +68,7 @@ class Graph(CheckedSettings):
     ) -> None:
         super().__init__()
         self.variables = tuple(variables if isinstance(variables, Iterable) else range(variables))
-        self.base = base if isinstance(base, BaseMeasure) else BaseMeasure(**base or {})
+        self.base = cast(BaseMeasure, base)
         self._numbers, self.beta = {name: number for number, name in enumerate(self.variables)}, beta
         if not self.variables or len(self._numbers) < len(self.variables):
             raise ValueError("A graph needs at least one variable, and no name twice.")
@@ -91,11 +91,9 @@ class Graph(CheckedSettings):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "beta":
-            if isinstance(value, Tensor) and value.requires_grad:
-                raise TypeError("beta cannot be learned, since it only scales the weights. Give a plain number.")
-            if not 0 < value < math.inf:
-                raise ValueError(f"A graph needs a positive beta, not {value}.")
-            value = float(value)
+            value = positive_number(name, value)
+        elif name == "base" and not isinstance(value, BaseMeasure):
+            value = BaseMeasure(**value or {})
         super().__setattr__(name, value)
 
     @property
