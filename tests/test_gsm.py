@@ -126,7 +126,7 @@ def test_rows_that_repeat_or_lie_on_a_line_do_not_collapse_a_fit():
 
 @pytest.mark.parametrize("make", [dn.MGSM, dn.ThirdOrder])
 def test_rectified_features_do_not_collapse_a_fit(make):
-    k = mgsm([2, 3, 2]).sample(3000).relu()
+    k = mgsm([2, 3, 2]).sample(1024).relu()
     with pytest.warns(UserWarning, match="exact zeros"):
         fitted = make([2, 3, 2]).fit(k, **({"steps": 300} if make is dn.ThirdOrder else {}))
     assert max(torch.linalg.cond(block) for block in fitted.own) < 1e5

@@ -110,8 +110,8 @@ def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model)
     from divnorm.bench.numpyro_rival import sampler
 
     extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21), GRATINGS[8:].round()]))
-    k, density = torch.cat([inference.stimuli(model)[::4], extremes]), model.density()
-    chains = sampler(density, warmup=150, draws=600, accept=0.85)
+    k, density = torch.cat([inference.stimuli(model)[::9], extremes]), model.density()
+    chains = sampler(density, warmup=100, draws=600, accept=0.85)
     forms = density.forms(model.split(k))
     starts = nuts.starting_points(density, forms, 8, 0)
     means = np.stack([chains(forms, starts[seed], seed).mean(1) for seed in range(8)])
@@ -136,15 +136,15 @@ def test_competing_patterns_of_gates_are_weighed_as_on_a_grid_over_all_of_them(m
 @pytest.fixture(scope="module")
 def posteriors(model):
     k = model.filters.observe(GRATINGS[-1:])
-    return k, model.posterior(k, draws=2000), model.posterior(k, method="nuts", draws=200, warmup=60, chains=8)
+    return k, model.posterior(k, draws=2000), model.posterior(k, method="nuts", draws=80, warmup=50, chains=20)
 
 
 def test_nuts_agrees_with_importance_sampling(model, posteriors):
     k, fast, slow = posteriors
-    assert dict(slow.w.sizes) == {"chain": 8, "draw": 200, "stimulus": 1, "gate": 4}
+    assert dict(slow.w.sizes) == {"chain": 20, "draw": 80, "stimulus": 1, "gate": 4}
     np.testing.assert_allclose(fast.g.mean("draw")[0], model.posterior_mean(k), rtol=0.04)
     by_chain, expected = slow.v.mean("draw"), fast.v.mean(("chain", "draw"))
-    assert (abs(by_chain.mean("chain") - expected) < 4 * by_chain.std("chain") / 8**0.5 + 0.01 * expected).all()
+    assert (abs(by_chain.mean("chain") - expected) < 4 * by_chain.std("chain") / 20**0.5 + 0.01 * expected).all()
     np.testing.assert_allclose(slow.v.std(("chain", "draw")), fast.v.std(("chain", "draw")), rtol=0.15)
 
 

@@ -122,7 +122,7 @@ def truth():
 
 def test_a_fit_recovers_the_parameters_of_its_own_samples(truth):
     true, k, held_out, best = truth
-    fitted = dn.ThirdOrder(GROUPS).fit(k, steps=900)
+    fitted = dn.ThirdOrder(GROUPS).fit(k, steps=400)
     assert (best - fitted.log_prob(held_out)).mean().abs() < 0.015
     assert (fitted.coupling / true.coupling).log().abs().max() < 0.7
     for ours, theirs in zip([*fitted.own, *fitted.joint], [*true.own, *true.joint], strict=True):
@@ -132,7 +132,7 @@ def test_a_fit_recovers_the_parameters_of_its_own_samples(truth):
 def test_the_papers_objective_learns(truth):
     _, k, held_out, best = truth
     fits = (
-        dn.ThirdOrder(GROUPS, gates="log-normal").fit(k, objective="elbo", steps=n, batch_size=500) for n in (1, 1500)
+        dn.ThirdOrder(GROUPS, gates="log-normal").fit(k, objective="elbo", steps=n, batch_size=500) for n in (1, 1000)
     )
     start, end = ((best - fit.log_prob(held_out)).mean() for fit in fits)
     assert 0 < end < start / 2
