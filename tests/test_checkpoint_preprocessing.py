@@ -86,6 +86,8 @@ def test_integer_images_are_refused_and_the_generator_is_left_alone(tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
     with pytest.raises(TypeError, match="Divide 8-bit images by 255"):
         model(torch.zeros(1, *shape, dtype=torch.uint8))
+    with pytest.raises(ValueError, match="Divide them by 255"):
+        model(torch.full((1, *shape), 200.0))
 
 
 @pytest.mark.parametrize("replacement", [{}, {"classifier.1.weight": torch.zeros(7, 4)}])

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 _BRIGHTEST = 255
+from divnorm.scan import is_eager
+
+_BRIGHTEST = 16  # added noise may take an image past 1, but not so far
 
 
 @dataclass
@@ -31,6 +34,9 @@ class Standardize:
             raise TypeError(
                 f"This model takes floating-point images from 0 to 1, not {images.dtype}. Divide 8-bit images by 255."
             )
+        # A GPU is not asked, since the host would have to wait for it.
+        if images.is_cpu and is_eager(images) and (largest := float(images.detach().max())) > _BRIGHTEST:
+            raise ValueError(f"This model takes images from 0 to 1, but these reach {largest:.4g}. Divide them by 255.")
         mean, deviation = self._constants(images)
         return ((images.flip(-3) if self.reverses_channels else images) - mean) / deviation
 
