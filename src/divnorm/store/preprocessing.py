@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_BRIGHTEST = 255
 from divnorm.scan import is_eager
 
-_BRIGHTEST = 16  # added noise may take an image past 1, but not so far
+_BRIGHTEST = 255
+_MOST_OVERSHOOT = 16  # added noise may take an image past 1, but not so far
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Standardize:
                 f"This model takes floating-point images from 0 to 1, not {images.dtype}. Divide 8-bit images by 255."
             )
         # A GPU is not asked, since the host would have to wait for it.
-        if images.is_cpu and is_eager(images) and (largest := float(images.detach().max())) > _BRIGHTEST:
+        if images.is_cpu and is_eager(images) and (largest := float(images.detach().max())) > _MOST_OVERSHOOT:
             raise ValueError(f"This model takes images from 0 to 1, but these reach {largest:.4g}. Divide them by 255.")
         mean, deviation = self._constants(images)
         return ((images.flip(-3) if self.reverses_channels else images) - mean) / deviation
