@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -9,6 +10,20 @@ from divnorm.simd import checks
 
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers fill the cores, so each keeps to one, with all that it starts
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
 
 
 def pytest_addoption(parser):

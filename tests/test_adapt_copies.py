@@ -208,10 +208,11 @@ def test_a_chosen_module_that_cannot_be_reached_is_refused_by_name(frames):
     attention = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
     with pytest.raises(ValueError, match=r"self_attn\.out_proj did not run"):
         adapted(attention, torch.rand(1, 2, 3, 4), after=nn.Linear, rectify=False)
-    with warnings.catch_warnings(action="ignore"):
-        model.auxiliary = torch.jit.script(nn.ReLU())
-    with pytest.raises(ValueError, match="auxiliary is TorchScript"):
-        adapted(model, frames)
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        with warnings.catch_warnings(action="ignore"):
+            model.auxiliary = torch.jit.script(nn.ReLU())
+        with pytest.raises(ValueError, match="auxiliary is TorchScript"):
+            adapted(model, frames)
     assert_same([adapted(model, frames, after=["first", "second"])(frames)], [model.expected(frames)], 1e-6)
 
 

@@ -301,5 +301,6 @@ def test_on_a_device_that_poses_as_a_gpu(pytestconfig):
     if pytestconfig.getoption("posing"):
         pytest.skip("this is that run")
     command = [sys.executable, "-m", "pytest", __file__, "--posing", "-m", "not gpu", "-q", "-p", "no:cacheprovider"]
+    command += ["--override-ini", "addopts="]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-6000:]

@@ -150,7 +150,9 @@ def test_nuts_agrees_with_importance_sampling(model, posteriors):
 
 def test_arviz_reads_both_posteriors(posteriors):
     arviz, (_, fast, slow) = reference("arviz"), posteriors
-    assert slow.r_hat.item() == pytest.approx(float(arviz.rhat(np.log(slow[["v", "w"]])).to_array().max()), abs=0.05)
+    assert slow.r_hat.item() == pytest.approx(
+        float(arviz.rhat(np.log(slow[["v", "w"]])).to_dataarray().max()), abs=0.05
+    )
     assert float(arviz.ess(fast).v.min()) > 1000
     difference = abs(slow.v.mean(("chain", "draw")) - fast.v.mean(("chain", "draw")))
     assert (difference < 4 * arviz.mcse(slow).v + 0.01 * fast.v.mean(("chain", "draw"))).all()

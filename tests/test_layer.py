@@ -34,7 +34,7 @@ def test_any_shape_and_layout_matches_the_loop(kind, shape, data):
 
 
 @pytest.mark.parametrize("shape", [(3, 9, 32, 13, 11), (1, 700, 2100), (5, 3, 4096), (3000, 6, 3)])
-def test_work_split_over_tiles_and_threads_matches_the_loop(shape, launches):
+def test_work_split_over_tiles_and_threads_matches_the_loop(shape, launches, two_threads):
     assert_layer_matches_loop(dn.Additive(channels=shape[2]).double(), drive_of(*shape))
     assert [name for name, _ in launches] == ["kernels.forward", "kernels.backward"]
 

@@ -99,3 +99,9 @@ def test_a_subclass_that_pools_in_its_own_way_is_obeyed():
     assert Twice().why_not_fused()
     assert dn.Lateral(512).why_not_fused()
     assert_layer_matches_loop(Twice(100, 10).double(), sequence((2, 5, 5)))
+
+
+@pytest.mark.parametrize("make", [lambda: lateral(40), lambda: dn.PooledDivisive(20, 5).double()])
+def test_work_split_over_threads(make, launches, two_threads):
+    assert_layer_matches_loop(make(), sequence((40, 9, 9)))
+    assert len(launches) == 2

@@ -70,7 +70,7 @@ print(torch.backends.cpu.get_cpu_capability())
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
-def test_forked_data_loader_workers_can_run_a_layer():
+def test_forked_data_loader_workers_can_run_a_layer(two_threads):
     layer, drive = dn.Additive(learn=False), torch.rand(4, 5, 50_000)
     expected = layer(drive)  # the parent's threads exist before the fork
     loader = torch.utils.data.DataLoader(
@@ -83,7 +83,7 @@ def test_forked_data_loader_workers_can_run_a_layer():
     assert torch.equal(torch.cat(list(loader)), expected)
 
 
-def test_threads_give_the_same_answer_with_or_without_openmp(monkeypatch):
+def test_threads_give_the_same_answer_with_or_without_openmp(monkeypatch, two_threads):
     layer, drive = dn.Divisive(), torch.rand(4, 5, 50_000)
     expected = layer(drive)
     with ThreadPoolExecutor(3) as pool:
@@ -92,7 +92,7 @@ def test_threads_give_the_same_answer_with_or_without_openmp(monkeypatch):
     assert torch.equal(layer(drive), expected)
 
 
-def test_flushing_denormals_does_not_outlast_a_kernel():
+def test_flushing_denormals_does_not_outlast_a_kernel(two_threads):
     dn.Additive()(torch.rand(4, 5, 50_000))
     assert (torch.full((100_000,), 1e-37) / 100 > 0).all()
 

@@ -34,7 +34,7 @@ def small_network(*first):
 
 
 @pytest.mark.parametrize("kind", [lambda: None, dn.Additive, dn.Divisive])
-def test_the_thesis_networks_match_the_loop(kind):
+def test_the_thesis_networks_match_the_loop(kind, two_threads):
     assert_network_matches_loop(novel_object_network(kind()).double().eval(), video(1, 56, 56))
     assert_network_matches_loop(noise_network(kind()).double().eval(), video(3, 32, 32, runs=(1, 1, 1)), last=True)
 

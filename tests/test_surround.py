@@ -2,15 +2,14 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 import pytest
-import skimage.data
 
 import divnorm as dn
 from divnorm.cli import main
 from divnorm.errors import DataError
+from divnorm.stimuli import sample_photographs
 from divnorm.stimuli.cells import read_cells
 from divnorm.studies.surround import fits, measurements
 
@@ -75,7 +74,7 @@ def test_the_shipped_fits_meet_their_claims_and_names_stay_text(tmp_path):
 
 
 def test_own_images_are_split_fitted_once_and_tested(tmp_path, monkeypatch):
-    camera = (Path(skimage.data.__file__).parent / "camera.png").read_bytes()
+    camera = next(file for file in sample_photographs() if file.name == "camera.png").read_bytes()
     for number in range(10):
         (tmp_path / f"{number}.png").write_bytes(camera)
     fitting = replace(fits.Fitting.of(tmp_path, 0, quick=True), patches=2000, held_out_patches=200, steps=20)

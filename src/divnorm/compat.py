@@ -86,6 +86,18 @@ def may_have_children(module: nn.Module) -> bool:
     return bool(module._modules)
 
 
+@_falling_back_to(False)
+def is_scripted(module: nn.Module) -> bool:
+    """Whether this is a TorchScript module. Torch is removing TorchScript, and without it there are none."""
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+@_falling_back_to(False)
+def is_tracing() -> bool:
+    """Whether TorchScript is recording the operations."""
+    return torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     """Return the module's own hooks of every kind, from whichever tables torch keeps them in."""
     tables = (table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict))

@@ -8,18 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import skimage.data
 import torch
 from torch import Tensor
 
 from divnorm.bench.timing import OURS, Result, check_agreement, peaks, race
 from divnorm.lab.grating_protocols import CENTRE, size_displays, surround_displays
 from divnorm.spatial.third_order import nuts
-from divnorm.stimuli.photographs import random_patches
+from divnorm.stimuli.photographs import random_patches, sample_photographs
 from divnorm.store.models import load
 
 Method = Callable[[Tensor, int], Any]
@@ -30,7 +28,8 @@ _PHOTOGRAPHS = ("astronaut.png", "camera.png", "coffee.png", "chelsea.png")
 
 
 def _natural(count: int) -> Tensor:
-    return random_patches([Path(skimage.data.__file__).parent / name for name in _PHOTOGRAPHS], count)
+    files = {file.name: file for file in sample_photographs()}
+    return random_patches([files[name] for name in _PHOTOGRAPHS], count)
 
 
 def stimuli(model: Any) -> Tensor:

@@ -47,7 +47,7 @@ def is_eager(first: Tensor, *others: Tensor) -> bool:
     """Whether these are ordinary tensors on one device, and nothing needs to see torch's operations on them."""
     return (
         not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+        and not compat.is_tracing()
         and not compat.operations_are_watched()
         and all(_is_ordinary(x) and x.device == first.device for x in (first, *others))
         and not first.is_meta

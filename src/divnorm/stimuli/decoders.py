@@ -104,7 +104,8 @@ def _tiff(path: Path, stream: Any, most_pixels: int) -> Samples:
         if max(ends) > file.filehandle.size:
             raise ValueError("it is truncated. Copy or export it again")
         names_its_axes = file.is_imagej or file.is_ome or '"axes"' in page.description
-        if names_its_axes and (channels := file.series[0].sizes.get("channel", 1)) > page.samplesperpixel:
+        sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True)) if names_its_axes else {}
+        if (channels := sizes.get("C", 1)) > page.samplesperpixel:
             raise ValueError(f"it holds {channels} channels as pages. Export one of them, or merge them into RGB")
         photometric, bits = page.photometric.name, int(np.max(page.bitspersample))
         if photometric in ("MINISBLACK", "MINISWHITE", "RGB") and bits >= 8:

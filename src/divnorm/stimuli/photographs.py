@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from importlib import resources
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,9 @@ _CAMERA_DEPTHS = (8, 10, 12, 14)  # that are often saved in 16 bits without scal
 def sample_photographs() -> list[Path]:
     """Eight that scikit-image installs."""
     names = "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png coins.png brick.png"
-    return [Path(str(resources.files("skimage.data") / name)) for name in names.split()]
+    # Their folder differs between its releases, so they are looked up in the list of its installed files.
+    installed = {file.name: file for file in metadata.files("scikit-image") or () if file.parent.name == "data"}
+    return [Path(installed[name].locate()) for name in names.split()]
 
 
 def read_image(

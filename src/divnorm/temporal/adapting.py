@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm.compat import uncompiled
+from divnorm import compat
 from divnorm.temporal import layouts, probing, taps, verifying
 from divnorm.temporal.adapted import Adapted, Findings, Site, check_mechanism, check_positive
 from divnorm.temporal.base import Temporal, check_sequence
@@ -55,7 +55,9 @@ def adapt(
     if not example.numel():
         raise ValueError(f"The example has shape {list(example.shape)}. It needs at least one frame.")
     with torch.inference_mode(False), keeping_generators(example.device):
-        return _adapt(uncompiled(model), mechanism, after, example.detach(), None if rectify is None else bool(rectify))
+        return _adapt(
+            compat.uncompiled(model), mechanism, after, example.detach(), None if rectify is None else bool(rectify)
+        )
 
 
 def _adapt(
@@ -110,13 +112,13 @@ def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> list[str]:
     if not picked:
         raise ValueError("after is empty. Give it a module type or a name.")
     names = [name for name, module in model.named_modules() if module in picked]
-    if scripted := [name for name in names if isinstance(model.get_submodule(name), torch.jit.ScriptModule)]:
+    if scripted := [name for name in names if compat.is_scripted(model.get_submodule(name))]:
         raise ValueError(f"{scripted[0]} is TorchScript, which takes no hooks. Adapt the model before it is scripted.")
     return names
 
 
 def _is_of_type(module: nn.Module, kind: type) -> bool:
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    is_scripted = compat.is_scripted(module)
     return module.original_name == kind.__name__ if is_scripted else isinstance(module, kind)
 
 

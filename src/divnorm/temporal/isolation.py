@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from divnorm import compat
 from divnorm.devices import reseed
 from divnorm.temporal import hooking
 
@@ -70,7 +71,7 @@ def keeping_state(model: nn.Module) -> Iterator[None]:
     restorers: list[Callable[[], object]] = []
     empty: list[dict[Any, Any]] = []  # most of a module's attributes are empty tables, which need no copy
     for module in model.modules():
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin | torch.jit.ScriptModule):
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin) or compat.is_scripted(module):
             continue
         restorers.append(partial(_restore_dict, vars(module), dict(vars(module))))
         # Torch's own layers leave their weights alone, and those are most of the memory.

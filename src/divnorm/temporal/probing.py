@@ -92,7 +92,7 @@ def rehearsing(
 
 def hookable(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules that can take a hook, by the first name of each."""
-    return {name: x for name, x in model.named_modules() if not isinstance(x, torch.jit.ScriptModule)}
+    return {name: x for name, x in model.named_modules() if not compat.is_scripted(x)}
 
 
 def _calls(
