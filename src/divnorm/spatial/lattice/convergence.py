@@ -22,7 +22,7 @@ _TRACE = 1e-3  # of the noise's energy: a site with less has next to no response
 _HALO = 10  # sites. With 6, a faint stimulus under a wide cue responds 12% more than on a large blank.
 _MOST_COVERED = 0.8  # of an image, by its windows
 
-Sample = Callable[[list[int], list[slice], int, int, bool], list[Tensor]]
+Sample = Callable[[list[int], tuple[slice, slice], int, int, bool], list[Tensor]]
 """(images, rows and columns, sweeps, chains, whether to shift blocks) -> maps, beginning with responses and errors."""
 
 
@@ -98,6 +98,9 @@ def _windows(pending: NDArray[np.bool_], whole: _Window) -> list[_Window]:
     return [_Window(*(tuple(range(axis.start, axis.stop) for axis in box) for box in pair)) for pair in boxes]
 
 
-def _index(box: tuple[range, ...], fineness: int = 1, corner: Sequence[int] = (0, 0)) -> list[slice]:
+def _index(box: tuple[range, ...], fineness: int = 1, corner: Sequence[int] = (0, 0)) -> tuple[slice, slice]:
     """Return a box's slices, in a map that begins at the site `corner` and has `fineness` values along each site."""
-    return [slice(fineness * (x.start - at), fineness * (x.stop - at)) for x, at in zip(box, corner, strict=True)]
+    down, across = (
+        slice(fineness * (x.start - at), fineness * (x.stop - at)) for x, at in zip(box, corner, strict=True)
+    )
+    return down, across

@@ -107,7 +107,9 @@ class Lattice(Fitted):
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
         basis = Basis.of(parameters.covariance, sites.noise_covariance(filters))
 
-        def sample(which: list[int], window: list[slice], sweeps: int, chains: int, in_blocks: bool) -> list[Tensor]:
+        def sample(
+            which: list[int], window: tuple[slice, slice], sweeps: int, chains: int, in_blocks: bool
+        ) -> list[Tensor]:
             own = k[..., *window][which]
             y, generator = basis.inward(own), generator_for(seed)
             field = None if cued is None else cued[:, *window]
