@@ -39,23 +39,26 @@ class Randomness(NamedTuple):
 
 
 def weighted_draws(
-    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int
+    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int, for_gains: bool
 ) -> Draws:
     """`forms` is [forms, stimuli, copies]. The mean weight of a copy estimates its p(k)."""
     z, log_proposal = proposal.place(randomness.gates)
-    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, thorough=effort >= _THOROUGH_EFFORT)
+    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, effort >= _THOROUGH_EFFORT, for_gains)
     draws.log_weight.sub_(log_proposal)
     return draws
 
 
-def adapted_proposal(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> GateProposal:
+def adapted_proposal(
+    density: Density, forms: Tensor, effort: int, generator: torch.Generator, for_gains: bool
+) -> GateProposal:
     """A proposal for each stimulus. Each level of `effort` adds a round, and doubles the draws in all of them."""
     forms = forms[..., : 2 ** (1 + effort)]
     stimuli, copies = forms.shape[1:]
     proposal = GateProposal.wide(stimuli, density.gates, forms.device)
     for number, size in enumerate((*_PILOTS, *_PILOTS[-1:] * effort)):
         randomness = Randomness.draw(density, (1, copies, (size << effort) // copies), generator)
-        proposal = proposal.refitted(weighted_draws(density, forms, proposal, randomness, effort), first=number == 0)
+        draws = weighted_draws(density, forms, proposal, randomness, effort, for_gains)
+        proposal = proposal.refitted(draws, first=number == 0)
     return proposal
 
 
@@ -75,15 +78,20 @@ def draws_per_copy(effort: int) -> int:
 
 
 def summarize(
-    density: Density, forms: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
+    density: Density,
+    forms: Tensor,
+    effort: int,
+    generator: torch.Generator,
+    mirrored: Tensor | None = None,
+    for_gains: bool = True,
 ) -> Summary:
     """Estimates from each copy. For stimuli that are `mirrored`, both halves of the copies get the same draws."""
-    proposal, copies = adapted_proposal(density, forms, effort, generator), forms.shape[2]
+    proposal, copies = adapted_proposal(density, forms, effort, generator, for_gains), forms.shape[2]
     randomness = Randomness.draw(density, (1, copies, draws_per_copy(effort)), generator)
     if mirrored is not None and mirrored.any():
         twins = (part[:, :, : copies // 2].repeat(1, 1, 2, 1) for part in randomness)
         randomness = Randomness(*map(torch.where, [mirrored[:, None, None]] * 2, twins, randomness))
-    draws = weighted_draws(density, forms, proposal, randomness, effort)
+    draws = weighted_draws(density, forms, proposal, randomness, effort, for_gains)
 
     # A ratio of means is biased by order 1/draws, and that term is removed.
     weights, w = draws.log_weight.softmax(-1), density.prior.gates(draws.z)
@@ -112,9 +120,9 @@ def resampled(
         effort = min(1 + spent // (4 * max(_POOL_BLOCK, draws)), _THOROUGH_EFFORT)
         if effort > last_effort:
             pool, last_effort = [], effort
-        proposal = adapted_proposal(density, copies, effort, generator)
+        proposal = adapted_proposal(density, copies, effort, generator, for_gains=True)
         randomness = Randomness.draw(density, (1, 1, _POOL_BLOCK), generator)
-        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort))
+        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort, for_gains=True))
         weights = torch.cat([part.log_weight.flatten() for part in pool]).double().softmax(0)
         if (effective := 1 / float(weights.square().sum())) >= 2 * draws:
             chosen = choose(weights, draws, generator)

@@ -15,6 +15,7 @@ from divnorm.spatial.third_order.density import GivenGates
 
 _NEWTON_STEPS, _THOROUGH_STEPS = 3, 20
 _FREEDOM = 10  # the t's; a mixer's posterior has an exponential tail in log v
+_BRIDGED = 0.2  # of the draws
 
 
 def standard_draws(groups: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -47,13 +48,15 @@ class Peak(NamedTuple):
             log_v = log_v.addcdiv(step, step.abs().amax(0).clamp_min(1))
         return Peak.at(log_v, precision, slope)
 
-    def widened(self, target: GivenGates) -> "Peak":
-        """Twice as wide. For a group of one, it also spans the flat stretch of log v down to log |k|."""
-        reach = ((self.mode - 0.5 * target.energy.log()).clamp_min(0) / 2).where(target.power == 0, 0)
-        variance = 4 / self.root_precision.square() + reach.square()
-        if (target.power == 0).any():  # so far from the peak, the others no longer follow
-            return Peak.at(self.mode - reach, 1 / (variance + 0.25), torch.zeros_like(self.slope))
-        return Peak.at(self.mode, 1 / variance, self.slope)
+    def widened(self) -> "Peak":
+        """Twice as wide."""
+        return Peak.at(self.mode, self.root_precision.square() / 4, self.slope)
+
+    def stretched(self, to: Tensor) -> "Peak":
+        """Wide enough to span all the way to another point. Mixers that go far no longer follow each other."""
+        reach = (to - self.mode) / 2
+        slope = self.slope * (-reach[:1].abs() - reach[1:].abs()).exp()
+        return Peak.at(self.mode + reach, 1 / (2 / self.root_precision.square() + reach.square()), slope)
 
     def log_mass(self, target: GivenGates) -> Tensor:
         return target.log_joint(self.mode) - self.log_scale
@@ -80,28 +83,40 @@ class MixerProposal:
 
     Where a peak is about to split, there is a plateau that Newton's method crosses slowly, and that is wider than
     its curvature says. A `thorough` proposal takes more steps, and widens the second peak.
+
+    A few faint coefficients hardly hold their mixer down, so its posterior has a long tail to their own size. A
+    `bridged` proposal takes some of its draws from a third part, which spans that tail.
     """
 
-    def __init__(self, target: GivenGates, thorough: bool = False) -> None:
+    def __init__(self, target: GivenGates, thorough: bool, bridged: bool) -> None:
         steps, least = (_THOROUGH_STEPS, 0.3) if thorough else (_NEWTON_STEPS, 1e-6)
-        self.first, self.second = (Peak.above(target, start, steps) for start in _starts(target))
+        apart, *starts = _starts(target)
+        self.first, self.second = (Peak.above(target, start, steps) for start in starts)
         odds = self.second.log_mass(target) - self.first.log_mass(target)
         self.chance = odds.where(~odds.isnan(), 0).sigmoid().clamp(least, 1 - least)  # of the second
+        self.bridge = self.second.stretched(apart.minimum(target.energy.sqrt()).log()) if bridged else None
         if thorough:
-            self.second = self.second.widened(target)
+            self.second = self.second.widened()
 
     def place(self, standard: Tensor) -> Tensor:
         """log v for some `standard_draws`."""
-        return self.second.place(standard[:-1]).where(standard[-1] < self.chance, self.first.place(standard[:-1]))
+        offsets, choice = standard[:-1], standard[-1] if self.bridge is None else standard[-1] / (1 - _BRIDGED)
+        log_v = self.second.place(offsets).where(choice < self.chance, self.first.place(offsets))
+        return log_v if self.bridge is None else log_v.where(choice < 1, self.bridge.place(offsets))
 
     def log_prob(self, log_v: Tensor) -> Tensor:
-        first, second = self.first.log_prob(log_v), self.second.log_prob(log_v)
-        top = first.maximum(second)
-        return top + ((1 - self.chance) * (first - top).exp() + self.chance * (second - top).exp()).log()
+        peaks = _mixed(self.first.log_prob(log_v), self.second.log_prob(log_v), self.chance)
+        return peaks if self.bridge is None else _mixed(peaks, self.bridge.log_prob(log_v), _BRIDGED)
 
 
-def _starts(target: GivenGates) -> tuple[Tensor, Tensor]:
-    """Mixers that meet only where that surely pays, and mixers that meet where it might."""
+def _mixed(first: Tensor, second: Tensor, chance: Tensor | float) -> Tensor:
+    """The log density of a mixture, given those of its parts and the `chance` of the second."""
+    top = first.maximum(second)
+    return top + ((1 - chance) * (first - top).exp() + chance * (second - top).exp()).log()
+
+
+def _starts(target: GivenGates) -> tuple[Tensor, Tensor, Tensor]:
+    """Mixers that stay apart, mixers that meet only where that surely pays, and mixers that meet where it might."""
     power, stiffness, total = target.power, target.stiffness, target.stiffness.sum(0, keepdim=True)
 
     def mode(confinement: Tensor | float) -> Tensor:
@@ -123,7 +138,8 @@ def _starts(target: GivenGates) -> tuple[Tensor, Tensor]:
         (stiffness * (1 - ratio).clamp_min(0).square()).sum(0, keepdim=True),
         stiffness * (1 - 1 / ratio).clamp_min(0).square(),
     ]
-    return met(mode(1 + torch.cat(drag)), 1), met(alone, 1.5)
+    apart = mode(1 + torch.cat(drag))
+    return apart, met(apart, 1), met(alone, 1.5)
 
 
 def _newton(target: GivenGates, log_v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,6 +13,7 @@ from divnorm.spatial.third_order.mixers import MixerProposal
 from divnorm.spatial.third_order.prior import Prior
 
 _MOST_COMPILED = 10_000  # products in the Schur complement; larger ones gain little, and compile slowly
+_TAIL_HAS_MASS, _TAIL_HAS_GAIN = 1, 3  # the largest groups whose mixers have such a tail
 
 
 class Draws(NamedTuple):
@@ -21,9 +22,14 @@ class Draws(NamedTuple):
     log_weight: Tensor
 
 
-def draw_mixers(density: Density, forms: Tensor, z: Tensor, standard: Tensor, thorough: bool = False) -> Draws:
-    """Mixers for these gates, and log p(k, log v, z) less the log density of proposing them."""
-    result = _run(_draw_mixers, density, forms, z, standard, thorough=thorough)
+def draw_mixers(
+    density: Density, forms: Tensor, z: Tensor, standard: Tensor, thorough: bool = False, for_gains: bool = False
+) -> Draws:
+    """Mixers for these gates, and log p(k, log v, z) less the log density of proposing them.
+
+    Draws `for_gains` also cover tails that have little mass, but much of E[1/v].
+    """
+    result = _run(_draw_mixers, density, forms, z, standard, thorough=thorough, for_gains=for_gains)
     # A draw far out in the tails can overflow, and has no weight.
     return Draws(z, result[1:].nan_to_num_(0).clamp_(-60, 60), result[0].nan_to_num_(-1e30, -1e30, -1e30))
 
@@ -33,9 +39,12 @@ def weigh_mixers(density: Density, forms: Tensor, z: Tensor, log_v: Tensor) -> T
     return _run(_weigh_mixers, density, forms, z, log_v)[0].nan_to_num_(-1e30, -1e30, -1e30)
 
 
-def _run(function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False) -> Tensor:
+def _run(
+    function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False, for_gains: bool = False
+) -> Tensor:
     terms = density.terms
-    settings, shared = (terms.sizes, terms.prior.preserve_variance, thorough), (*terms.prior[:2], *terms[2:])
+    bridged = min(terms.sizes) <= (_TAIL_HAS_GAIN if for_gains else _TAIL_HAS_MASS)
+    settings, shared = (terms.sizes, terms.prior.preserve_variance, thorough, bridged), (*terms.prior[:2], *terms[2:])
     # Thorough work is too rare to repay its compilation.
     compiled = terms.outer_products.numel() <= _MOST_COMPILED and not thorough
     return run(function, settings, shared, inputs, compiled=compiled)
@@ -53,14 +62,16 @@ def run(
     return simd.samplewise(function, settings, shared, inputs, compiled=compiled and kernels_apply(*inputs))
 
 
-def _terms(settings: tuple[tuple[int, ...], bool, bool], coupling: Tensor, gate: Tensor, *tables: Tensor) -> Terms:
+def _terms(
+    settings: tuple[tuple[int, ...], bool, bool, bool], coupling: Tensor, gate: Tensor, *tables: Tensor
+) -> Terms:
     return Terms(settings[0], Prior(coupling, gate, settings[1]), *tables)
 
 
 def _draw_mixers(settings: Any, *tensors: Tensor) -> Tensor:
     *shared, forms, z, standard = tensors
     target = _terms(settings, *shared).given_gates(forms, z)
-    proposal = MixerProposal(target, thorough=settings[2])
+    proposal = MixerProposal(target, *settings[2:])
     log_v = proposal.place(standard)
     return torch.cat([(target.log_joint(log_v) - proposal.log_prob(log_v))[None], log_v])
 
@@ -68,4 +79,4 @@ def _draw_mixers(settings: Any, *tensors: Tensor) -> Tensor:
 def _weigh_mixers(settings: Any, *tensors: Tensor) -> Tensor:
     *shared, forms, z, log_v = tensors
     target = _terms(settings, *shared).given_gates(forms, z)
-    return (target.log_joint(log_v) - MixerProposal(target).log_prob(log_v))[None]
+    return (target.log_joint(log_v) - MixerProposal(target, *settings[2:]).log_prob(log_v))[None]
