@@ -112,13 +112,13 @@ def test_both_peaks_of_the_mixers_are_found():
         torch.testing.assert_close(gain[[0, 8]], (-log_v).exp() @ joint.softmax(0), rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize("sizes", [[1, 3], [2, 3], [3, 1]])
+@pytest.mark.parametrize("sizes", [[1, 3], [2, 3], [3, 1], [4, 4]])
 def test_a_small_group_of_faint_coefficients_gets_the_mean_of_quadrature(sizes):
     """Its mixer's posterior has a long tail down to the coefficients' own size."""
-    model = third_order(sizes, coupling=10, gates="constant")
+    model = third_order(sizes, coupling=5, gates="constant")
     density, grid = model.density(), torch.linspace(-12, 2.5, 200, dtype=torch.float64)
     log_v = torch.cartesian_prod(grid, grid).T
-    scales = [pair for x in (0.1, 0.01, 0.001) for pair in ((x, 1), (1, x), (x, 0.3))]
+    scales = [pair for x in (0.1, 0.035, 0.01, 0.001) for pair in ((x, 1), (1, x), (x, 0.3))]
     k = torch.randn(1, sum(sizes)).double() * torch.tensor(scales).repeat_interleave(torch.tensor(sizes), 1)
     with dn.reference_loop():
         gains = (model.posterior_mean(k) / k)[:, [0, -1]]

@@ -13,7 +13,7 @@ from divnorm.spatial.third_order.mixers import MixerProposal
 from divnorm.spatial.third_order.prior import Prior
 
 _MOST_COMPILED = 10_000  # products in the Schur complement; larger ones gain little, and compile slowly
-_TAIL_HAS_MASS, _TAIL_HAS_GAIN = 1, 3  # the largest groups whose mixers have such a tail
+_TAIL_HAS_MASS, _TAIL_HAS_GAIN = 1, 7  # the largest groups whose mixers have such a tail
 
 
 class Draws(NamedTuple):
