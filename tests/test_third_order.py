@@ -122,8 +122,12 @@ def test_a_small_group_of_faint_coefficients_gets_the_mean_of_quadrature(sizes):
     k = torch.randn(1, sum(sizes)).double() * torch.tensor(scales).repeat_interleave(torch.tensor(sizes), 1)
     with dn.reference_loop():
         gains = (model.posterior_mean(k) / k)[:, [0, -1]]
-    for forms, gain in zip(density.forms(model.split(k)).T, gains, strict=True):
-        exact = (-log_v).exp() @ density.log_joint(forms[:, None], log_v, log_v.new_zeros(1, 1)).softmax(0)
+        log_probs = model.log_prob(k)
+    for forms, gain, log_prob in zip(density.forms(model.split(k)).T, gains, log_probs, strict=True):
+        joint = density.log_joint(forms[:, None], log_v, log_v.new_zeros(1, 1))
+        integral = joint.logsumexp(0) + 2 * (grid[1] - grid[0]).log() + 0.5 * math.log(2 * math.pi)
+        assert log_prob.item() == pytest.approx(integral.item(), abs=0.04)
+        exact = (-log_v).exp() @ joint.softmax(0)
         torch.testing.assert_close(gain * forms[:2].sqrt(), exact * forms[:2].sqrt(), rtol=0.03, atol=0.015)
 
 

@@ -80,10 +80,17 @@ def adapted():
     return dn.adapt(model, dn.Additive, example=pattern(2, 3, 1, 4, 4)).double()
 
 
+def joint_density(model):
+    """Unlike `log_prob`, this is exact, and does not depend on a sampler's draws."""
+    density = model.density()
+    return density.log_joint(density.forms(model.split(pattern(3, 4) - 0.4)), -pattern(2, 3), pattern(1, 3))
+
+
 NETWORKS = {"sequential": sequential, "own": own, "adapted": adapted}
 ANSWERS = {
     **dict.fromkeys([*NETWORKS, "delayed"], lambda model: model(pattern(2, 3, 1, 4, 4))),
-    **dict.fromkeys(["gsm", "mgsm", "third-order"], lambda model: model.log_prob(pattern(3, 4) - 0.4)),
+    **dict.fromkeys(["gsm", "mgsm"], lambda model: model.log_prob(pattern(3, 4) - 0.4)),
+    "third-order": joint_density,
     "graph": lambda model: model.energy(pattern(3, 3)),
     "reynolds-heeger": lambda model: model(pattern(2, 3, 3)),
 }

@@ -39,25 +39,23 @@ class Randomness(NamedTuple):
 
 
 def weighted_draws(
-    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int, for_gains: bool
+    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int
 ) -> Draws:
     """`forms` is [forms, stimuli, copies]. The mean weight of a copy estimates its p(k)."""
     z, log_proposal = proposal.place(randomness.gates)
-    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, effort >= _THOROUGH_EFFORT, for_gains)
+    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, effort >= _THOROUGH_EFFORT, all_tails=True)
     draws.log_weight.sub_(log_proposal)
     return draws
 
 
-def adapted_proposal(
-    density: Density, forms: Tensor, effort: int, generator: torch.Generator, for_gains: bool
-) -> GateProposal:
+def adapted_proposal(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> GateProposal:
     """A proposal for each stimulus. Each level of `effort` adds a round, and doubles the draws in all of them."""
     forms = forms[..., : 2 ** (1 + effort)]
     stimuli, copies = forms.shape[1:]
     proposal = GateProposal.wide(stimuli, density.gates, forms.device)
     for number, size in enumerate((*_PILOTS, *_PILOTS[-1:] * effort)):
         randomness = Randomness.draw(density, (1, copies, (size << effort) // copies), generator)
-        draws = weighted_draws(density, forms, proposal, randomness, effort, for_gains)
+        draws = weighted_draws(density, forms, proposal, randomness, effort)
         proposal = proposal.refitted(draws, first=number == 0)
     return proposal
 
@@ -83,15 +81,14 @@ def summarize(
     effort: int,
     generator: torch.Generator,
     mirrored: Tensor | None = None,
-    for_gains: bool = True,
 ) -> Summary:
     """Estimates from each copy. For stimuli that are `mirrored`, both halves of the copies get the same draws."""
-    proposal, copies = adapted_proposal(density, forms, effort, generator, for_gains), forms.shape[2]
+    proposal, copies = adapted_proposal(density, forms, effort, generator), forms.shape[2]
     randomness = Randomness.draw(density, (1, copies, draws_per_copy(effort)), generator)
     if mirrored is not None and mirrored.any():
         twins = (part[:, :, : copies // 2].repeat(1, 1, 2, 1) for part in randomness)
         randomness = Randomness(*map(torch.where, [mirrored[:, None, None]] * 2, twins, randomness))
-    draws = weighted_draws(density, forms, proposal, randomness, effort, for_gains)
+    draws = weighted_draws(density, forms, proposal, randomness, effort)
 
     # A ratio of means is biased by order 1/draws, and that term is removed.
     weights, w = draws.log_weight.softmax(-1), density.prior.gates(draws.z)
@@ -120,9 +117,9 @@ def resampled(
         effort = min(1 + spent // (4 * max(_POOL_BLOCK, draws)), _THOROUGH_EFFORT)
         if effort > last_effort:
             pool, last_effort = [], effort
-        proposal = adapted_proposal(density, copies, effort, generator, for_gains=True)
+        proposal = adapted_proposal(density, copies, effort, generator)
         randomness = Randomness.draw(density, (1, 1, _POOL_BLOCK), generator)
-        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort, for_gains=True))
+        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort))
         weights = torch.cat([part.log_weight.flatten() for part in pool]).double().softmax(0)
         if (effective := 1 / float(weights.square().sum())) >= 2 * draws:
             chosen = choose(weights, draws, generator)

@@ -151,7 +151,7 @@ class ThirdOrder(SpatialModel):
             # Rows that shared their draws would share their errors, which a mean would not shrink.
             generator = generator_for(seed, round_number, int(which[0]))
             forms = density.forms(self.split(k[which, None])).expand(-1, -1, self._pairs(effort))
-            summary = importance.summarize(density, forms, effort, generator, for_gains=False)
+            summary = importance.summarize(density, forms, effort, generator)
             return Block(summary.log_prob[..., None, None], summary.trusted)
 
         found = until_precise(

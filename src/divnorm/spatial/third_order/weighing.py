@@ -23,13 +23,13 @@ class Draws(NamedTuple):
 
 
 def draw_mixers(
-    density: Density, forms: Tensor, z: Tensor, standard: Tensor, thorough: bool = False, for_gains: bool = False
+    density: Density, forms: Tensor, z: Tensor, standard: Tensor, thorough: bool = False, all_tails: bool = False
 ) -> Draws:
     """Mixers for these gates, and log p(k, log v, z) less the log density of proposing them.
 
-    Draws `for_gains` also cover tails that have little mass, but much of E[1/v].
+    Inference takes `all_tails`, including those that have little mass but much of E[1/v]. Fits do without them.
     """
-    result = _run(_draw_mixers, density, forms, z, standard, thorough=thorough, for_gains=for_gains)
+    result = _run(_draw_mixers, density, forms, z, standard, thorough=thorough, all_tails=all_tails)
     # A draw far out in the tails can overflow, and has no weight.
     return Draws(z, result[1:].nan_to_num_(0).clamp_(-60, 60), result[0].nan_to_num_(-1e30, -1e30, -1e30))
 
@@ -40,10 +40,10 @@ def weigh_mixers(density: Density, forms: Tensor, z: Tensor, log_v: Tensor) -> T
 
 
 def _run(
-    function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False, for_gains: bool = False
+    function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False, all_tails: bool = False
 ) -> Tensor:
     terms = density.terms
-    bridged = min(terms.sizes) <= (_TAIL_HAS_GAIN if for_gains else _TAIL_HAS_MASS)
+    bridged = min(terms.sizes) <= (_TAIL_HAS_GAIN if all_tails else _TAIL_HAS_MASS)
     settings, shared = (terms.sizes, terms.prior.preserve_variance, thorough, bridged), (*terms.prior[:2], *terms[2:])
     # Thorough work is too rare to repay its compilation.
     compiled = terms.outer_products.numel() <= _MOST_COMPILED and not thorough
