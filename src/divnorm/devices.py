@@ -45,6 +45,12 @@ def device_of(model: object, otherwise: torch.device = CPU) -> torch.device:
     return next((x.device for x in tensors), otherwise)
 
 
+def precision_of(model: torch.nn.Module, otherwise: torch.dtype) -> torch.dtype:
+    """That of a model's weights. Filters and matrices come first, since a mechanism is never in half precision."""
+    weights = (x for least in (2, 0) for x in model.parameters() if x.dim() >= least and x.is_floating_point())
+    return next((x.dtype for x in weights), otherwise)
+
+
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Within the block, torch's generators for the CPU and for this device start from a seed."""

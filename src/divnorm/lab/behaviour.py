@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from divnorm.devices import device_of
+from divnorm.devices import device_of, precision_of
 from divnorm.stimuli import Batch, Task, batches
 from divnorm.temporal import Sequential, evaluating
 from divnorm.temporal.isolation import keeping_generators
@@ -33,7 +33,7 @@ def answers(model: nn.Module, batch: Batch) -> Tensor:
     """The model's logits at the frames that have labels."""
     frames = batch.frames.to(device_of(model, batch.frames.device))
     if frames.is_floating_point():
-        frames = frames.to(next(model.parameters(), frames).dtype)
+        frames = frames.to(precision_of(model, frames.dtype))
     if batch.labels.dim() > 1:
         return activation(model(frames))
     return model(frames, last=True) if type(model).forward is Sequential.forward else activation(model(frames))[:, -1]

@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from divnorm.scan import without_autocast
+
 Reduce = Literal["mean", "magnitude", "channels"] | Callable[[Tensor], Tensor] | None
 
 _PLACES = ("z", "y", "x")
@@ -39,7 +41,8 @@ class Reduction:
             return reduced.clone()
         rows = magnitudes(rows) if self.reduce == "magnitude" else rows
         if self.fields is not None:
-            means = self._weights.to(rows) @ by_place(rows, self.channel_axis)
+            with without_autocast(rows):
+                means = self._weights.to(rows) @ by_place(rows, self.channel_axis)
             return means if self.reduce == "channels" else means.mean(-1)
         if self.reduce is None or rows.dim() == 1:
             return rows.clone()  # the next layer may work in place

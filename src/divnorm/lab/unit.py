@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.arrays import as_tensor
-from divnorm.devices import device_of
+from divnorm.devices import device_of, precision_of
 from divnorm.lab.courses import ROUNDING
 from divnorm.lab.experiment import checked_images
 from divnorm.lab.presentation import Start
@@ -52,6 +52,7 @@ class Unit:
         settling: The frames of mid-grey to start with, if not as many as the model needs.
     """
 
+    @torch.inference_mode(False)  # the receptive field is found from a gradient
     def __init__(
         self,
         model: nn.Module,
@@ -162,7 +163,7 @@ class Unit:
     def _noise(self) -> Tensor:
         """Return four frames of noise, in the precision of the model."""
         noise = torch.rand(4, *self.frame_shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-        return noise.to(next(self.model.parameters(), noise).dtype)
+        return noise.to(precision_of(self.model, noise.dtype))
 
     def _field(self, start: Start) -> tuple[list[float], float]:
         """The centre and width of the gradient's energy, for all channels at the unit's place, in noise."""

@@ -9,16 +9,19 @@ import torch
 from torch import nn
 
 from divnorm.compat import hooks_of
+from divnorm.devices import device_of
 from divnorm.runs.fingerprint import PYTHON, fingerprint
 from divnorm.runs.folder import differences
 from divnorm.stimuli import Task
 from divnorm.store.files import check_savable, digest, json_digest
 from divnorm.store.settings import layer_differences, layer_settings, mechanism_settings
+from divnorm.temporal import taps
 from divnorm.units import RangedParameters
 
 FirstStep = dict[str, Any]
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SINCE_0_3 = ("images", "modules in evaluation mode")
+_INTERVENED = "under an intervention"
 _ROUNDING = 1e-5  # relative, as between one process and several
 
 
@@ -47,7 +50,9 @@ class Provenance:
         has_whole_repr = not ("..." in repr(task) or _ADDRESS.search(repr(task)))
         hooks = [hook for module in model.modules() for hook in hooks_of(module)]
         others = fingerprint([hooks, type(task) if has_whole_repr else task], packages)
-        self._surroundings = json_digest([PYTHON if self._code else None, values, others])
+        self._surroundings = json_digest([PYTHON if self._code else None, values, others, _autocast(model)])
+        if any(map(taps.on, model.modules())):  # only the first step tells one intervention from another
+            self._surroundings = _INTERVENED
         self.first_step: FirstStep | None = None
 
     def details(self) -> dict[str, Any]:
@@ -70,11 +75,14 @@ class Provenance:
         if not changes and (edited := [name for name in code | self._code if code.get(name) != self._code.get(name)]):
             changes = f"the code of {', '.join(edited[:4])} has changed"
         self.first_step = details["first step"]
-        if changes or self.first_step is None or details["surroundings"] == self._surroundings:
+        if changes or self.first_step is None or details["surroundings"] == self._surroundings != _INTERVENED:
             return changes
         if _is_same_step(self.first_step, self._replay()):
             return ""
-        return "a hook, the task's code or a value that the model reads has changed, and with it the first step"
+        return (
+            "a hook, an intervention, autocast, the task's code or a value that the model reads has changed, "
+            "and with it the first step"
+        )
 
     def _changes_since_0_3(self, stored: dict[str, Any]) -> str:
         """That release recorded less, and its list of layers has the mechanisms as it printed them."""
@@ -88,6 +96,13 @@ class Provenance:
         if not (changes := _differences(before, now)):
             self.first_step = self._replay()
         return changes
+
+
+def _autocast(model: nn.Module) -> str | None:
+    """Return the precision of autocast, if it is on for the model's device."""
+    kind = device_of(model).type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return str(torch.get_autocast_dtype(kind)) if is_on else None
 
 
 def _differences(*configurations: dict[str, Any]) -> str:

@@ -103,6 +103,7 @@ class _Scorer(nn.Module):
 
 def _score(model: nn.Module, batch: Batch) -> tuple[Tensor, float, float]:
     """The loss, its value and the accuracy. Only here does the host wait for a GPU."""
+    torch.clear_autocast_cache()  # within one block, autocast would go on using its casts of the old weights
     logits = answers(model, batch).flatten(0, -2)
     labels = batch.labels.flatten().to(logits.device)
     try:

@@ -145,6 +145,8 @@ def _train(model: nn.Module, task: Task, plan: _Plan, team: Team, path: Path | N
     """Only the leader's `path` and `label` count."""
     with ExitStack() as stack:
         stack.enter_context(team.together())
+        stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.clear_autocast_cache)  # it holds casts of the weights before the last step
         if team.size > 1:
             _check_same_training(model, task, plan, team)
             model.to(team.own_device(device_of(model)))
