@@ -347,6 +347,17 @@ def test_a_mechanism_or_a_module_can_be_replaced(frames):
         dn.adapt(model, dn.Additive(rectify=False), example=frames, rectify=True)
 
 
+def test_two_sites_share_parameters_but_not_a_mechanism(frames):
+    net = adapted(Two(), frames)
+    first, second = net.mechanisms.values()
+    with pytest.raises(ValueError, match="already follows"):
+        net.mechanisms["second"] = first
+    net.mechanisms["first"] = first
+    second.raw_alpha = first.raw_alpha
+    first.alpha = 0.25
+    assert net.mechanisms["second"].alpha == 0.25
+
+
 def test_each_network_has_notes_of_its_own(frames):
     for make in dn.Sequential, partial(adapted, Two(), frames):
         net = make()

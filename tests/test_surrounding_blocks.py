@@ -45,6 +45,14 @@ def test_under_autocast_each_step_and_later_calls_use_the_newest_weights():
         assert torch.equal(train(network())(frames), expected)
 
 
+def test_float16_weights_must_be_frozen():
+    model = network().half()
+    with pytest.raises(ValueError, match="float16"):
+        train(model)
+    model[1::2].requires_grad_(False)
+    assert train(model)[2].beta != 1
+
+
 def test_training_works_in_inference_mode():
     model = network()
     with torch.inference_mode():

@@ -76,6 +76,11 @@ def train(
         raise ValueError(f"learning_rate must be finite and not negative, not {learning_rate}.")
     if not any(weights.requires_grad for weights in model.parameters()):
         raise ValueError("This model has no weights to learn. Unfreeze some, or give a mechanism learn=True.")
+    if any(weights.requires_grad and weights.dtype == torch.float16 for weights in model.parameters()):
+        raise ValueError(
+            "In float16, Adam's squared gradients round to zero, and its steps become far too large. "
+            "Train model.float(), within torch.autocast if you like, or freeze the float16 weights."
+        )
     counts = map(operator.index, (epochs, epoch_size, batch_size, seed))
     plan, team = _Plan(float(learning_rate), *counts), current_team() if ddp else Team()
     if team.has_helpers:

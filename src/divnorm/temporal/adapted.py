@@ -230,6 +230,11 @@ class _Mechanisms(MutableMapping[str, Any]):
         """The mechanism itself goes in, once it has the site's device, channel axis and treatment of signs."""
         site = self._site(name)
         check_mechanism(mechanism)
+        if any(held is mechanism and key != site.key for key, held in self._held.items()):
+            raise ValueError(  # a recording or an intervention could not tell its two sites apart
+                f"This mechanism already follows another module. Give {name} a copy. To share a parameter, assign "
+                "the raw one, as in second.raw_alpha = first.raw_alpha."
+            )
         if mechanism.channels not in (None, channels := site.count_channels(mechanism.channel_dim)):
             raise ValueError(
                 f"The mechanism has {mechanism.channels} channels, and {name} has {channels}. To size each one for "
