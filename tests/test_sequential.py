@@ -266,3 +266,23 @@ def test_a_vectorized_jacobian_matches_the_loop():
 def test_a_users_layer_that_mixes_the_batch_does_not_see_the_future(function, training):
     network = small_network(type("Mixing", (nn.Module,), {"forward": function})()).train(training)
     assert_network_matches_loop(network, video(2, 12, 12))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_mixing_behind_a_gain_that_starts_at_zero_is_found(adapted):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return x - self.gain * x.mean(0)
+
+    frames, network = torch.rand(2, 4, 3), dn.Sequential(Gated(), dn.Additive())
+    if adapted:
+        network = dn.adapt(nn.Sequential(Gated(), nn.ReLU()), dn.Additive(), example=frames)
+    network(frames)
+    gain = next(x for name, x in network.named_parameters() if name.endswith("gain"))
+    assert gain == 0
+    nn.init.ones_(gain)
+    assert_same([network(frames)], [dn.Additive()(frames - frames.mean(0))], 1e-6)

@@ -1,7 +1,9 @@
 """A network of ordinary layers and mechanisms, over sequences."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -204,8 +206,11 @@ def _mixes_batch(layer: nn.Module, rows: Tensor, time: int) -> bool:
         return False
     known = _mixing.setdefault(layer, {})
     if rows.shape[1:] not in known and not kinds.is_watched(layer):
-        found = probing.survey(layer, rows[0], may_fail=True)
-        known[rows.shape[1:]] = (False, False) if found.failure else mixes_frames(layer, found, [], rows[0].detach())
+        twin = layer
+        with suppress(Exception):  # the trial changes the layer for a moment, and another thread may be using it
+            twin = copy.deepcopy(layer)
+        found = probing.survey(twin, rows[0], may_fail=True)
+        known[rows.shape[1:]] = (False, False) if found.failure else mixes_frames(twin, found, [], rows[0].detach())
     always, in_training = known.get(rows.shape[1:], (False, False))
     return always or (in_training and any(part.training for part in layer.modules()))
 

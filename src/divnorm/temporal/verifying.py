@@ -72,13 +72,25 @@ def mixes_frames(model: nn.Module, survey: Survey, chosen: list[str], frame: Ten
     """
     own = [module for module in model.modules() if not is_torch_layer(module)]
     alike, mixed = _batches(frame)
-    run = partial(_middle_results, model, survey, chosen)
+    run = partial(_middle_results, model, _opened_gains(model), survey, chosen)
     alone, mixed_in_training = run(alike, ()), run(mixed, own)
     if _agree(alone, mixed_in_training):  # the usual case, in which two runs answer for both modes
         return False, False
     # If it refuses these frames, running frame by frame is right for any model. In training it may just need targets.
     in_training = bool(own) and mixed_in_training is not None and not _agree(run(alike, own), mixed_in_training)
     return not own or not _agree(alone, run(mixed, ())), in_training
+
+
+def _opened_gains(model: nn.Module) -> dict[str, Tensor]:
+    """Return stand-ins for the weights that are still about zero. They hide a branch, which training will open."""
+    return {
+        name: torch.full_like(weights.detach(), 1 / weights[0].numel() if weights.dim() > 1 else 0.5)
+        for name, weights in model.named_parameters()
+        if weights.is_floating_point()
+        and weights.numel()
+        and "bias" not in name
+        and weights.detach().abs().max() < 1e-3
+    }
 
 
 def _batches(frame: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +111,12 @@ def _batches(frame: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _middle_results(
-    model: nn.Module, survey: Survey, chosen: list[str], batch: Tensor, training: Sequence[nn.Module]
+    model: nn.Module,
+    gains: dict[str, Tensor],
+    survey: Survey,
+    chosen: list[str],
+    batch: Tensor,
+    training: Sequence[nn.Module],
 ) -> dict[Any, Tensor] | None:
     """Return the activations and the outputs for the second of three frames, or None if the model raises."""
     results: dict[Any, Tensor] = {}
@@ -119,7 +136,7 @@ def _middle_results(
     probes = [taps.Tap(model.get_submodule(x), probe=partial(watcher, x)) for x in chosen]
     try:
         with rehearsing(model, batch.device, probes, training):
-            output = model(batch.clone())
+            output = torch.func.functional_call(model, gains, batch.clone()) if gains else model(batch.clone())
     except Exception:
         return None
     for path, leaf in leaves_by_path(output).items():
