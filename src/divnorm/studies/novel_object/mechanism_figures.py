@@ -120,7 +120,7 @@ def _swap(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe, seed: 
         for axes, onset in zip(row[2:], ONSETS, strict=True):
             own = table[(table.model == model) & (table.onset == onset) & (table.frame >= onset)]
             for (swapped, name), rows in own.groupby(["swapped", "object"]):
-                label = f"{name.capitalize()} object{', swapped' * swapped}"
+                label = f"{name.capitalize()} object{', swapped' if swapped else ''}"
                 axes.plot(rows.frame, rows.percent, "-" if swapped else "--", color=_OBJECTS[name], label=label)
             diagrams.accuracy_axes(axes, f"Onset {onset}")
             axes.set(xlim=(0, 19), ylabel="Named (%)" if onset == ONSETS[0] else "")
