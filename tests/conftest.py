@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from divnorm.simd import checks
+from divnorm._kernels.simd import checks
 
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
@@ -85,7 +85,7 @@ def outside_trials(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch, outside_trials):
     """The name and the arguments of each kernel that is launched."""
-    from divnorm import simd
+    from divnorm._kernels import simd
 
     calls, launch = outside_trials(), simd.launch
 
@@ -94,14 +94,14 @@ def launches(monkeypatch, outside_trials):
         launch(kernel, *constants, **arguments)
 
     monkeypatch.setattr(simd, "launch", spy)
-    monkeypatch.setattr(sys.modules["divnorm.simd.samplewise"], "launch", spy)
+    monkeypatch.setattr(sys.modules["divnorm._kernels.simd.samplewise"], "launch", spy)
     return calls
 
 
 @pytest.fixture
 def triton_launches(monkeypatch, outside_trials):
     """The name of each Triton kernel that is launched."""
-    from divnorm.scan.gpu import launch
+    from divnorm._kernels.triton import launch
 
     names, run = outside_trials(), launch._run
 
@@ -117,8 +117,8 @@ def triton_launches(monkeypatch, outside_trials):
 def interpreter(monkeypatch):
     """Every device gets the GPU's kernels, and Triton's interpreter runs them."""
     tl = pytest.importorskip("triton.language")
-    from divnorm.scan import dispatch
-    from divnorm.scan.gpu import launch
+    from divnorm._kernels import dispatch
+    from divnorm._kernels.triton import launch
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # Triton's own sum chose the compiler when it was imported, which other tests need.
@@ -133,7 +133,7 @@ def interpreter(monkeypatch):
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     """A device that runs the GPU's kernels."""
-    from divnorm.scan import dispatch
+    from divnorm._kernels import dispatch
 
     if request.param == "interpreter":
         request.getfixturevalue("interpreter")

@@ -22,7 +22,7 @@ RUN = """
 import sys
 from functools import partial
 from divnorm.cli import main
-from divnorm.runs import training
+from divnorm.training import loop as training
 from divnorm.studies import noise_suppression as study
 training.SECONDS_PER_CHECKPOINT, training.STEPS_PER_ROW = 0, 2
 study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=3200), 64

@@ -11,9 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import divnorm as dn
 from divnorm.cli import main
-from divnorm.runs import training
 from divnorm.stimuli import NoiseTask, load_dataset
 from divnorm.store import files
+from divnorm.training import loop as training
 
 # Each epoch has batches of 7, 7 and 1, so that shares are uneven, and then too small to split.
 BUDGET = {"epochs": 2, "batch_size": 7, "progress": None}

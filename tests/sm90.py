@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import torch
 
-from divnorm.scan import dispatch
-from divnorm.scan.gpu import launch
-from divnorm.simd import checks
+from divnorm._kernels import dispatch
+from divnorm._kernels.simd import checks
+from divnorm._kernels.triton import launch
 
 
 def compile_instead_of_launching(replace):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import xarray as xr
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 
 VALUES = [0.1, 0.2, 0.3]
 

@@ -6,7 +6,8 @@ import torch
 from helpers import assert_same, with_gradients
 
 import divnorm as dn
-from divnorm.bench import layers, rivals
+from divnorm._bench import baselines as rivals
+from divnorm._bench import layers
 from divnorm.cli import main
 from divnorm.temporal.networks import noise_network, novel_object_network
 

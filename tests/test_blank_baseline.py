@@ -111,7 +111,7 @@ def test_a_layer_that_never_settles_says_so(monkeypatch):
     assert lab.alternation(dn.Additive(1 - 2e-5, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # a slow drift
     with pytest.raises(ConvergenceError, match="not finite after"):
         lab.duration(dn.Additive(0.5, -3), CHANNELS, blank=0.5)
-    monkeypatch.setattr("divnorm.lab.settling.MOST_FRAMES", 1000)
+    monkeypatch.setattr("divnorm.lab.protocols.settling.MOST_FRAMES", 1000)
     with pytest.raises(ConvergenceError, match="still growing"):
         lab.duration(dn.Additive(0.5, -1), CHANNELS, blank=0.5)
 

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from divnorm.data import datasets, formats
 from divnorm.errors import DataError
-from divnorm.stimuli import datasets, datasets_in, formats, load_dataset
+from divnorm.stimuli import datasets_in, load_dataset
 
 RNG = np.random.default_rng(0)
 GREY, COLOUR = (RNG.integers(256, size=(12, *shape), dtype=np.uint8) for shape in ((1, 28, 28), (3, 32, 32)))

@@ -21,9 +21,10 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import devices, lab
-from divnorm.runs import audits, image_fits
-from divnorm.scan import dispatch
-from divnorm.scan.gpu import launch
+from divnorm._kernels import dispatch
+from divnorm._kernels.triton import launch
+from divnorm.fitting import images as image_fits
+from divnorm.lab.audit import report as audits
 from divnorm.stimuli import (
     TASKS,
     AugmentedTask,
@@ -39,9 +40,9 @@ from divnorm.stimuli import (
 )
 from divnorm.studies import noise_suppression, object_networks
 from divnorm.studies.pretrained import subject
-from divnorm.studies.sweeps import cell
-from divnorm.studies.sweeps.grid import cells_of
-from divnorm.studies.sweeps.settings import checked
+from divnorm.sweeps import cell
+from divnorm.sweeps.grid import cells_of
+from divnorm.sweeps.settings import checked
 from divnorm.temporal.networks import noise_network
 
 _install = cache(posing.install)

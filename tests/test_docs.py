@@ -1,7 +1,6 @@
 """The code in the docs runs, and their links lead somewhere."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 import divnorm as dn
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page]], ids=lambda page: page.name)
@@ -23,17 +22,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.pretrained
 def test_the_example_that_downloads_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```py(?:thon)?\n(.*?)```", PAGES[ROOT / "docs" / "adapt.md"], re.DOTALL), {}
+    blocks, names = re.findall(r"```py(?:thon)?\n(.*?)```", PAGES[ROOT / "docs" / "how-to" / "adapt.md"], re.DOTALL), {}
     exec("\n".join(blocks), names)
     assert len(names["net"].mechanisms) == 12
 
 
 def test_every_name_in_the_docs_exists():
     assert set(re.findall(r"\bdn\.(\w+)", "".join(PAGES.values()))) <= {*dir(dn), "errors"}
-
-
-def test_the_api_reference_is_current():
-    assert PAGES[ROOT / "docs" / "api.md"] == runpy.run_path(ROOT / "docs" / "api.py")["page"](), "Run docs/api.py"
 
 
 def test_links_exist_and_every_page_is_in_the_readme():

@@ -11,7 +11,7 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.lab.courses import recovery_time
+from divnorm.lab.protocols.courses import recovery_time
 from divnorm.stimuli import Batch, Grating, display
 
 CHANNELS = torch.eye(3)

@@ -14,17 +14,17 @@ import ranks
 import torch
 
 import divnorm as dn
-from divnorm.runs import training
-from divnorm.runs.sweeps.cells import CellFolder, Job
-from divnorm.runs.sweeps.local import run_locally
 from divnorm.store import files
+from divnorm.sweeps.cell_folders import CellFolder, Job
+from divnorm.sweeps.local import run_locally
+from divnorm.training import loop as training
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
 # A worker whose cells count their attempts, and die in as many as they are asked to.
 WORKER = """
 import os, signal, time
-from divnorm.runs.sweeps.local import serve
+from divnorm.sweeps.local import serve
 
 def work(folder, request):
     print("a line that is no reply")
@@ -56,7 +56,7 @@ def test_training_that_is_killed_at_random_moments_ends_in_the_same_files(tmp_pa
     """Forks are cheap enough for many kills. With a checkpoint at every step, some fall inside a write."""
     code = f"""
 import os, random, signal, time, pathlib, torch, faults, test_faults
-from divnorm.runs import training
+from divnorm.training import loop as training
 torch.set_num_threads(1)
 training.STEPS_PER_ROW, training.SECONDS_PER_CHECKPOINT = 1, 0
 home, rng, progress = pathlib.Path({str(tmp_path)!r}), random.Random(0), {{}}
@@ -116,7 +116,7 @@ def test_a_cell_on_a_full_disk_tells_its_cause_and_is_not_finished(tmp_path, mon
 def test_a_killed_worker_is_replaced_but_not_for_ever(tmp_path, monkeypatch):
     (tmp_path / "worker.py").write_text(WORKER)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("divnorm.runs.sweeps.local.ATTEMPTS", 2)
+    monkeypatch.setattr("divnorm.sweeps.local.ATTEMPTS", 2)
     jobs = [Job(CellFolder(tmp_path / str(deaths)), {}, {"deaths": deaths}) for deaths in (1, 2, 0)]
     causes = [cause for _, cause in run_locally("worker", jobs, 1, 1)]
     assert [job.result() and job.result()["attempts"] for job in jobs] == [2, None, 1]
@@ -130,7 +130,7 @@ def test_a_worker_does_not_outlive_its_sweep(ending, tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     code = f"""
 import pathlib, signal, sys
-from divnorm.runs.sweeps.local import CellFolder, Job, run_locally
+from divnorm.sweeps.local import CellFolder, Job, run_locally
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.path.append({str(tmp_path)!r})
 list(run_locally("worker", [Job(CellFolder(pathlib.Path(sys.path[-1])), {{}}, {{"deaths": 0, "seconds": 300}})], 1, 1))

@@ -16,11 +16,11 @@ from test_own_mechanism import FUSED
 from torch import nn
 
 import divnorm as dn
-from divnorm import bench
-from divnorm.bench import gpu, networks
+from divnorm import _bench as bench
+from divnorm._bench import gpu, networks
+from divnorm._kernels import dispatch
+from divnorm._kernels.triton import launch
 from divnorm.cli import main
-from divnorm.scan import dispatch
-from divnorm.scan.gpu import launch
 
 triton = pytest.importorskip("triton")
 SHAPE = (1, 20, 32, 52, 52)

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import divnorm as dn
-from divnorm.scan.gpu import launch
-from divnorm.simd.operations import OPERATIONS
+from divnorm._kernels.simd.operations import OPERATIONS
+from divnorm._kernels.triton import launch
 
 BOTH_WAYS = ["scan_forward", "scan_backward"]
 

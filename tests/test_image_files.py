@@ -12,9 +12,9 @@ import tifffile
 import torch
 from PIL import Image
 
+from divnorm.data.image_folders import image_files
 from divnorm.errors import DataError
 from divnorm.stimuli import random_patches, read_frames, read_image
-from divnorm.stimuli.image_folders import image_files
 
 RNG = np.random.default_rng(0)
 SHADES = np.concatenate([np.zeros((1, 25, 3)), RNG.uniform(size=(31, 25, 3)), np.ones((1, 25, 3))])

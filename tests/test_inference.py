@@ -6,9 +6,10 @@ import torch
 from references import reference
 
 import divnorm as dn
-from divnorm.bench import inference
+from divnorm._bench import inference
 from divnorm.errors import ConvergenceError
-from divnorm.spatial.third_order import mixers, nuts, weighing
+from divnorm.spatial.third_order import log_weights as weighing
+from divnorm.spatial.third_order import mixers, nuts
 from divnorm.stimuli import Grating, display
 
 NAMES = ["gsm-bsds500", "mgsm-bsds500", "third-order-bsds500"]
@@ -107,7 +108,7 @@ def test_the_work_in_hand_does_not_grow_with_the_number_of_stimuli(model, launch
 
 
 def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model):
-    from divnorm.bench.numpyro_rival import sampler
+    from divnorm._bench.numpyro_baseline import sampler
 
     extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21), GRATINGS[8:].round()]))
     k, density = torch.cat([inference.stimuli(model)[::9], extremes]), model.density()

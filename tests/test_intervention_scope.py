@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.temporal import taps
+from divnorm._hooks import taps
 
 FRAMES = torch.rand(3, 6, 4, generator=torch.Generator().manual_seed(0)) + 0.5
 

@@ -8,9 +8,9 @@ from helpers import assert_layer_matches_loop, assert_network_matches_loop, asse
 from torch import nn
 
 import divnorm as dn
-from divnorm import compat, simd
-from divnorm.scan.gpu import launch as gpu_launch
-from divnorm.simd import checks
+from divnorm._kernels import compat, simd
+from divnorm._kernels.simd import checks
+from divnorm._kernels.triton import launch as gpu_launch
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def sabotage(monkeypatch):
                 arguments[result].mul_(1.01)
 
         monkeypatch.setattr(simd, "launch", faulty)
-        monkeypatch.setattr(sys.modules["divnorm.simd.samplewise"], "launch", faulty)
+        monkeypatch.setattr(sys.modules["divnorm._kernels.simd.samplewise"], "launch", faulty)
 
     return install
 

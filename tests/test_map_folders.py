@@ -19,7 +19,7 @@ from divnorm.errors import RunError
 def _in_a_folder_and_without_drawing(tmp_path, monkeypatch):
     """An overview takes far longer than these small maps do."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("divnorm.runs.map_pictures.overview", lambda *_: Figure(figsize=(0.1, 0.1)))
+    monkeypatch.setattr("divnorm.maps.pictures.overview", lambda *_: Figure(figsize=(0.1, 0.1)))
 
 
 def save(*names):

@@ -12,7 +12,7 @@ from torch import nn
 import divnorm as dn
 from divnorm.cli import main
 from divnorm.errors import DataError, RunError
-from divnorm.runs import map_pictures
+from divnorm.maps import pictures as map_pictures
 from divnorm.stimuli import read_image, sample_photographs
 
 ANGLES = [0, 30, 60, 90, 120, 150]
@@ -102,7 +102,7 @@ def test_a_preview_that_fails_its_check_gives_way_to_exact_inference(tmp_path, m
 
     command = ["respond", "grating.png", "--preview", "--stride", "3"]
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("divnorm.spatial.maps._MOST_ERROR", math.inf)
+        unchecked.setattr("divnorm.maps.tiling._MOST_ERROR", math.inf)
         assert main(command) == 0
     assert main(command) == main(command) == 0
     said = capsys.readouterr().out.splitlines()
@@ -135,9 +135,9 @@ def test_every_kind_of_array_gives_the_same_map(image):
 def test_a_preview_is_mended_where_a_grating_is_set_into_a_photograph(monkeypatch):
     picture = read_image(sample_photographs()[1])[100:].clone()
     picture[40:70, 200:230] = 0.5 + 0.25 * waves((30, 30), 135, 0.25)[0].real
-    monkeypatch.setattr("divnorm.spatial.maps._SUSPECTS", 10)
+    monkeypatch.setattr("divnorm.maps.tiling._SUSPECTS", 10)
     mended = respond(picture, preview=True, stride=2)
-    monkeypatch.setattr("divnorm.spatial.maps._SUSPECTS", 0)
+    monkeypatch.setattr("divnorm.maps.tiling._SUSPECTS", 0)
     plain = respond(picture, preview=True, stride=2)
     assert (plain.method, mended.method) == ("preview", "preview")
     assert mended.mended_locations == (mended.response != plain.response).any("orientation").sum()

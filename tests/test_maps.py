@@ -8,7 +8,7 @@ from PIL import Image
 import divnorm as dn
 from divnorm.cli import main
 from divnorm.errors import DataError, RunError
-from divnorm.spatial import maps
+from divnorm.maps import tiling as maps
 from divnorm.stimuli import read_image, sample_photographs
 from divnorm.stimuli.displays import border_display, search_display
 from divnorm.studies import run_study
@@ -95,7 +95,7 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     other.coupling /= 30
     image, fitted = photograph[:100, 150:250], []
     monkeypatch.setattr(
-        "divnorm.runs.image_maps.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
+        "divnorm.maps.responses.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
     )
     own, again = (respond(image, other, preview=True, stride=12) for _ in range(2))
     shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"), stride=12)

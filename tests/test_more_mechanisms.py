@@ -13,7 +13,7 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.scan import programs
+from divnorm._kernels import programs
 from divnorm.stimuli import Grating
 
 

@@ -34,8 +34,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _few_images_for_each_probe(monkeypatch):
-    monkeypatch.setattr("divnorm.lab.auditing._FOR_LAYERS", 2)
-    monkeypatch.setattr("divnorm.lab.auditing._FOR_CONTESTS", 8)
+    monkeypatch.setattr("divnorm.lab.audit._FOR_LAYERS", 2)
+    monkeypatch.setattr("divnorm.lab.audit._FOR_CONTESTS", 8)
     monkeypatch.setattr("divnorm.studies.audits._SEQUENCES", 8)
     monkeypatch.setattr(novel_object, "ACTIVITY_IMAGES", 4)
     monkeypatch.setattr(novel_object, "PROBE_IMAGES", 6)

@@ -5,7 +5,7 @@ from helpers import python
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from divnorm.runs.progress import share_done
+from divnorm.report.progress import share_done
 
 CELL = """
 import sys
@@ -17,7 +17,7 @@ try:
     load_dataset("cifar10", download=False)
 except DataError:
     pass
-from divnorm.runs.progress import share_done, tracked
+from divnorm.report.progress import share_done, tracked
 for _ in tracked({"a": 1, "b": 2}, "Counting"):
     pass
 with share_done(None) as done:
@@ -46,7 +46,7 @@ def test_the_first_bar_leaves_pythons_generator_alone():
     code = """
 import random
 before = random.getstate()
-from divnorm.runs.progress import share_done
+from divnorm.report.progress import share_done
 with share_done("Working") as done:
     done(1)
 print(random.getstate() == before)

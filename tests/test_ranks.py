@@ -11,10 +11,9 @@ import torch
 from faults import torchrun
 
 import divnorm as dn
-from divnorm.errors import RunError
-from divnorm.runs import training
-from divnorm.runs.causes import described
-from divnorm.runs.team import Team, _unused_part
+from divnorm.errors import RunError, described
+from divnorm.training import loop as training
+from divnorm.training.ranks import Ranks, _unused_part
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -135,7 +134,7 @@ def test_restarted_ranks_find_each_other_and_nothing_of_the_dead_ones():
 
 @pytest.mark.parametrize(("local_rank", "visible", "expected"), [(3, 4, 3), (3, 1, 0)])
 def test_a_rank_takes_its_own_gpu(local_rank, visible, expected, monkeypatch):
-    team, chosen = Team(), []
+    team, chosen = Ranks(), []
     team.size = 4
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
@@ -151,7 +150,7 @@ def test_an_error_without_a_message_is_not_lost(error, monkeypatch):
         raise error
 
     with pytest.raises(type(error)):
-        Team().from_leader(fail)
-    monkeypatch.setattr(Team, "gather", lambda _, own: [own, described(error)])
+        Ranks().from_leader(fail)
+    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, described(error)])
     with pytest.raises(RunError, match=f"On rank 1: {type(error).__name__}$"):
-        Team().agree(None)
+        Ranks().agree(None)

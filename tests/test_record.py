@@ -12,8 +12,8 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
+from divnorm._hooks import taps
 from divnorm.lab import recorder, recording
-from divnorm.temporal import taps
 
 LEFT, RIGHT = np.s_[:, :8], np.s_[:, 8:]
 MASK = torch.arange(14) < 7

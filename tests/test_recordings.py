@@ -7,12 +7,12 @@ import torch
 from scipy import ndimage
 
 import divnorm as dn
-from divnorm.bench import fits
+from divnorm._bench import fits
 from divnorm.cli import main
+from divnorm.data.time_courses import read_time_courses
 from divnorm.errors import DataError
-from divnorm.lab.fitting import usual_models
-from divnorm.lab.fitting.problem import Problem
-from divnorm.stimuli.time_courses import read_time_courses
+from divnorm.fitting.areas import usual_models
+from divnorm.fitting.problem import Problem
 
 T = np.arange(160)
 STIMULI = {

@@ -7,7 +7,7 @@ from stored.write import task
 
 import divnorm as dn
 from divnorm.errors import RunError
-from divnorm.runs import provenance
+from divnorm.training import provenance
 
 CELL = '''
 from dataclasses import dataclass

@@ -9,8 +9,8 @@ import torch
 from submitit.core.utils import DelayedSubmission
 
 from divnorm.errors import RunError
-from divnorm.runs.sweeps import slurm
-from divnorm.runs.sweeps.cells import CellFolder, Job
+from divnorm.sweeps import slurm
+from divnorm.sweeps.cell_folders import CellFolder, Job
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell"),

@@ -10,9 +10,10 @@ from stored import write
 from stored.write import ANSWERS, BUDGET, HERE, NETWORKS
 
 import divnorm as dn
+from divnorm import sweeps
 from divnorm.errors import ModelFileError, RunError
-from divnorm.runs.folder import run_folder
-from divnorm.studies import dynamics, sweeps
+from divnorm.report.folder import run_folder
+from divnorm.studies import dynamics
 
 EXPECTED = json.loads((HERE / "answers.json").read_bytes())
 BY_HAND = {"own": write.own, "adapted": write.adapted, "reynolds-heeger": lambda: dn.ReynoldsHeeger(1, 2)}

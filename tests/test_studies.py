@@ -13,8 +13,8 @@ import torch
 import divnorm as dn
 from divnorm import lab
 from divnorm.cli import main
-from divnorm.runs.claims import Claim
-from divnorm.runs.report import Findings, write_report
+from divnorm.report.claims import Claim
+from divnorm.report.page import Findings, write_report
 from divnorm.stimuli import NoiseTask, load_dataset
 from divnorm.studies import Options, noise_suppression
 
@@ -27,9 +27,9 @@ from divnorm.cli import main
 from divnorm.studies import noise_suppression as study
 torch.set_num_threads({threads})  # sums depend on that
 with (
-    patch.multiple("divnorm.runs.training", SECONDS_PER_CHECKPOINT=0, STEPS_PER_ROW=10),
+    patch.multiple("divnorm.training.loop", SECONDS_PER_CHECKPOINT=0, STEPS_PER_ROW=10),
     patch.multiple(study, NoiseSuppression=partial(study.NoiseSuppression, epoch_size=1920), QUICK_TEST_IMAGES=64),
-    patch("divnorm.lab.auditing._FOR_LAYERS", 4),
+    patch("divnorm.lab.audit._FOR_LAYERS", 4),
     patch("divnorm.temporal.mechanism._FEWEST_FUSED", 0),
 ):
     assert main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", {out!r}]) == 0

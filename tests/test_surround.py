@@ -8,9 +8,9 @@ import pytest
 
 import divnorm as dn
 from divnorm.cli import main
+from divnorm.data.cells import read_cells
 from divnorm.errors import DataError
 from divnorm.stimuli import sample_photographs
-from divnorm.stimuli.cells import read_cells
 from divnorm.studies.surround import fits, measurements
 
 CELLS = """dataset,condition,x_name,x,y

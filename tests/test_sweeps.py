@@ -11,18 +11,17 @@ import torch
 from scipy import stats
 
 import divnorm as dn
-from divnorm import lab
+from divnorm import lab, sweeps
 from divnorm.cli import main
 from divnorm.errors import DataError, RunError
-from divnorm.runs.folder import run_folder
+from divnorm.report.folder import run_folder
 from divnorm.stimuli import TASKS, Dataset, LabelledImages, NoiseTask, load_dataset
 from divnorm.store.files import digest
-from divnorm.studies import sweeps
-from divnorm.studies.sweeps import mechanisms, report
-from divnorm.studies.sweeps.cell import initial_network, train_and_score
-from divnorm.studies.sweeps.designs import DESIGNS
-from divnorm.studies.sweeps.grid import cells_of
-from divnorm.studies.sweeps.settings import checked, read_settings
+from divnorm.sweeps import mechanisms, report
+from divnorm.sweeps.cell import initial_network, train_and_score
+from divnorm.sweeps.designs import DESIGNS
+from divnorm.sweeps.grid import cells_of
+from divnorm.sweeps.settings import checked, read_settings
 from divnorm.temporal.networks import noise_network
 
 ODD = "=<b>$x$"
@@ -270,7 +269,7 @@ def test_a_sweep_is_inspected_and_gathered_without_its_data_set(has_folder, tmp_
             sweeps.sweep_status(grid, out)
 
     with monkeypatch.context() as patch, run_folder(out, {"sweep": 1}):
-        patch.setattr("divnorm.studies.sweeps.grid.load_dataset", elsewhere)
+        patch.setattr("divnorm.sweeps.grid.load_dataset", elsewhere)
         job = cells_of(checked(grid, Path()), out)[0].job
         job.request()
         result = {"scores": [["task", None, 0.25]], "parameters": [], "history": [[], [], []]}

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from divnorm.data.tables import read_table
+from divnorm.data.time_courses import read_time_courses
 from divnorm.errors import DataError
-from divnorm.stimuli.tables import read_table
-from divnorm.stimuli.time_courses import read_time_courses
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from torch import nn
 
 import divnorm as dn
 from divnorm.errors import RunError
-from divnorm.runs import training
-from divnorm.runs.folder import run_folder
+from divnorm.report.folder import run_folder
 from divnorm.stimuli import NoiseTask, load_dataset
 from divnorm.store.files import PARTIAL, digest, read_tensors
+from divnorm.training import loop as training
 
 
 def network(mechanism=dn.Additive, seed=0):

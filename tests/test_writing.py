@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from divnorm.errors import RunError
-from divnorm.runs.folder import run_folder
+from divnorm.report.folder import run_folder
 from divnorm.store import files
 from divnorm.store.files import write_atomically
 

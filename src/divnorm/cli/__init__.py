@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from divnorm.cli import bench, models, studies  # noqa: F401 (each adds its commands)
+from divnorm.cli import bench, models, studies, sweeps  # noqa: F401, since importing them registers their commands
 from divnorm.cli.app import app
-from divnorm.errors import DivnormError
-from divnorm.runs.causes import described
+from divnorm.errors import DivnormError, described
 from divnorm.store.launcher import is_one_of_several
 
 
@@ -20,9 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not is_one_of_several():
         return _command(arguments)
-    from divnorm.runs.team import current_team
+    from divnorm.training.ranks import current_ranks
 
-    return current_team().lead(lambda: _command(arguments)) or 0
+    return current_ranks().lead(lambda: _command(arguments)) or 0
 
 
 def _command(arguments: Sequence[str] | None) -> int:

@@ -15,6 +15,6 @@ def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
         out: A CSV file for the results.
         quick: Time fewer rounds, and leave out torch.compile and NUTS, which take minutes.
     """
-    from divnorm.bench import run_benchmarks
+    from divnorm._bench import run_benchmarks
 
     run_benchmarks(cases, quick=quick, out=out)

@@ -100,7 +100,7 @@ def audit(
         seed: Decides the sequences.
         out: A folder for a report.
     """
-    from divnorm.runs.audits import audit_file
+    from divnorm.lab.audit.report import audit_file
 
     source = {"task": task, "dataset": dataset, "data": data, "layers": layers, "baseline": baseline}
     print(audit_file(model, sequences=sequences, seed=seed, out=out, **source))  # type: ignore[arg-type]
@@ -137,7 +137,7 @@ def respond(
         seed: Decides the sampler's random numbers.
         bits: How many bits of each sample are in use, for files that do not say so. With 12, white is 4095.
     """
-    from divnorm.runs.map_files import write_maps
+    from divnorm.maps.files import write_maps
 
     cues = {name: _cue(text) for name, text in {"cue": cue, "relevance": relevance}.items() if text is not None}
     write_maps(images, out, model, print, bits, size=size, preview=preview, stride=stride, seed=seed, **cues)

@@ -1,18 +1,18 @@
 """Measurements of any model that takes images or sequences."""
 
-from divnorm.lab.aftereffects import discriminability, morph_aftereffect, tilt_aftereffect
-from divnorm.lab.auditing import Audit, Finding, audit
+from divnorm.lab.audit import Audit, Finding, audit
 from divnorm.lab.behaviour import Accuracy, accuracy, answers
 from divnorm.lab.fields import receptive_fields
-from divnorm.lab.grating_protocols import contrast_response, cross_orientation, size_tuning, surround_orientation
-from divnorm.lab.indices import c50, summation_field, suppression_index
 from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
-from divnorm.lab.measurement import Measurement
 from divnorm.lab.presentation import present
+from divnorm.lab.protocols.adaptation import alternation, duration, oddball, repetition
+from divnorm.lab.protocols.aftereffects import discriminability, morph_aftereffect, tilt_aftereffect
+from divnorm.lab.protocols.gratings import contrast_response, cross_orientation, size_tuning, surround_orientation
+from divnorm.lab.protocols.indices import c50, summation_field, suppression_index
+from divnorm.lab.protocols.measurement import Measurement
+from divnorm.lab.protocols.subtraction import subtraction_weight
+from divnorm.lab.protocols.unit import Unit
 from divnorm.lab.recording import record
-from divnorm.lab.subtraction import subtraction_weight
-from divnorm.lab.temporal_protocols import alternation, duration, oddball, repetition
-from divnorm.lab.unit import Unit
 from divnorm.temporal import evaluating
 
 __all__ = [

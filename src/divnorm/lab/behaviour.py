@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from divnorm._hooks.isolation import keeping_generators
+from divnorm._hooks.outputs import activation
 from divnorm.devices import device_of, precision_of
 from divnorm.stimuli import Batch, Task, batches
 from divnorm.temporal import Sequential, evaluating
-from divnorm.temporal.isolation import keeping_generators
-from divnorm.temporal.outputs import activation
 
 
 class Accuracy(NamedTuple):

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
-from divnorm.devices import device_of
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._hooks.isolation import keeping_generators, keeping_state
+from divnorm.devices import as_tensor, device_of
 from divnorm.lab.recorder import Model, Names, Recorder
-from divnorm.temporal import taps
 from divnorm.temporal.base import check_sequence
-from divnorm.temporal.carry import Carry
-from divnorm.temporal.isolation import keeping_generators, keeping_state
 from divnorm.temporal.names import mechanisms_in
 
 _MOST_COLOURS = 4

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from divnorm.arrays import as_tensor
-from divnorm.compat import uncompiled
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._hooks.layouts import channel_axis
+from divnorm._kernels import Frames, joined
+from divnorm._kernels.compat import uncompiled
+from divnorm.devices import as_tensor
 from divnorm.lab.fields import mask_of
 from divnorm.lab.reductions import by_place, magnitudes
-from divnorm.scan import Frames, joined
-from divnorm.temporal import taps
-from divnorm.temporal.carry import Carry
-from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import Layer, find, listed, mechanisms_in
 
 Names = str | Iterable[str]

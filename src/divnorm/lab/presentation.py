@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
-from divnorm.devices import device_of
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry, map_state
+from divnorm._hooks.isolation import keeping_generators
+from divnorm._kernels import Frames
+from divnorm.devices import as_tensor, device_of
 from divnorm.lab.recorder import Model, Names, Recorder
 from divnorm.lab.reductions import Reduce, check_reduce
-from divnorm.scan import Frames
-from divnorm.temporal import taps
-from divnorm.temporal.carry import Carry, map_state
-from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.names import Layer
 
 Script = Sequence[int]

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm.arrays import as_tensor
-from divnorm.compat import uncompiled
-from divnorm.devices import CPU, device_of
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._hooks.layouts import channel_axis
+from divnorm._hooks.outputs import activation
+from divnorm._kernels import Frames, joined
+from divnorm._kernels.compat import uncompiled
+from divnorm.devices import CPU, as_tensor, device_of
 from divnorm.lab.reductions import Reduce, Reduction
-from divnorm.scan import Frames, joined
-from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal, evaluating, taps
+from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal, evaluating
 from divnorm.temporal import layers as kinds
-from divnorm.temporal.carry import Carry
-from divnorm.temporal.layouts import channel_axis
 from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
-from divnorm.temporal.outputs import activation
 
 Model = Callable[[Tensor], Any]
 """Anything that takes [batch, time, ...]."""

@@ -9,15 +9,16 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._hooks.isolation import keeping_generators, keeping_state
 from divnorm.devices import device_of
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.recorder import Model, Names, Recorder, check_output
 from divnorm.lab.reductions import Reduce, check_reduce
 from divnorm.stimuli import Task, batches
-from divnorm.temporal import Temporal, taps
+from divnorm.temporal import Temporal
 from divnorm.temporal.base import check_sequence
-from divnorm.temporal.carry import Carry
-from divnorm.temporal.isolation import keeping_generators, keeping_state
 from divnorm.temporal.names import listed
 
 MOST_BYTES = 16 << 30

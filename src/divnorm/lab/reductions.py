@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from divnorm.scan import without_autocast
+from divnorm._kernels import without_autocast
 
 Reduce = Literal["mean", "magnitude", "channels"] | Callable[[Tensor], Tensor] | None
 

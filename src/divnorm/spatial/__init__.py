@@ -2,7 +2,7 @@
 
 from divnorm.spatial.attention import Cue, ReynoldsHeeger
 from divnorm.spatial.filters import Filters
-from divnorm.spatial.fitted import Fitted
+from divnorm.spatial.fitted import ImageModel
 from divnorm.spatial.graph import BaseMeasure, Graph
 from divnorm.spatial.gsm import GSM
 from divnorm.spatial.lattice import Lattice
@@ -17,8 +17,8 @@ __all__ = [
     "BaseMeasure",
     "Cue",
     "Filters",
-    "Fitted",
     "Graph",
+    "ImageModel",
     "Lattice",
     "Normalization",
     "ReynoldsHeeger",

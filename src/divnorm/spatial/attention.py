@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.spatial.settings import CheckedSettings, positive_number
 
 

@@ -60,7 +60,7 @@ class Precision(NamedTuple):
 
 
 @contextmanager
-def ordinary_torch(*, gradients: bool = False) -> Iterator[None]:
+def no_grad_full_precision(*, gradients: bool = False) -> Iterator[None]:
     """Full precision and ordinary tensors, whatever autocast or inference mode the caller is in."""
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), ExitStack() as stack:
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.spatial import geometry
 from divnorm.spatial.settings import CheckedSettings, positive_number
 

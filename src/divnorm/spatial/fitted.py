@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 import torch
 
+from divnorm.notes import HasNotes
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.settings import CheckedSettings
 
 
-class Fitted(CheckedSettings):
+class ImageModel(CheckedSettings, HasNotes):
     """Until it is fitted, its covariances hold NaN. So a state dict says for itself whether it is a fit."""
 
     _ASSIGNABLE: ClassVar[tuple[str, ...]] = ("filters", "notes")
@@ -18,8 +19,6 @@ class Fitted(CheckedSettings):
         if not isinstance(filters, Filters | None):
             raise TypeError(f"filters must be a dn.Filters, not a {type(filters).__name__}. Use dn.Filters(kernels=).")
         self.filters = filters
-        self.notes: dict[str, Any] = {}
-        """How the model was made. It is saved with it."""
 
     @property
     def is_fitted(self) -> bool:

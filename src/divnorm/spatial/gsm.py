@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.spatial import rayleigh
 from divnorm.spatial.em import converge
 from divnorm.spatial.filters import GROUPS, Filters

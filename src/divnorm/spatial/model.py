@@ -9,13 +9,13 @@ import xarray as xr
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.errors import DataError
 from divnorm.spatial import filters as front_end
 from divnorm.spatial import geometry
-from divnorm.spatial.estimation import MOST_DRAWS, Block, Precision, Responses, ordinary_torch, until_precise
+from divnorm.spatial.estimation import MOST_DRAWS, Block, Precision, Responses, no_grad_full_precision, until_precise
 from divnorm.spatial.filters import Filters, in_precision_of
-from divnorm.spatial.fitted import Fitted
+from divnorm.spatial.fitted import ImageModel
 from divnorm.spatial.groups import Groups, columns
 from divnorm.spatial.sampling import generator_for
 
@@ -35,7 +35,7 @@ class Inferred(NamedTuple):
     """[stimuli]"""
 
 
-class SpatialModel(Fitted):
+class SpatialModel(ImageModel):
     """A density of coefficients k = v g, where each group of Gaussian variables g is scaled by a mixer v.
 
     Args:
@@ -108,7 +108,7 @@ class SpatialModel(Fitted):
     def forward(self, patches: Any) -> Tensor:
         return self.respond(patches)
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def estimate(
         self,
         patches: Any,

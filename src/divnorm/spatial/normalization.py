@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from divnorm import scan
-from divnorm.scan import Reach
-from divnorm.units import Numbers, Positive, RangedParameters, checked_flag, checked_reach, power
+from divnorm import _kernels
+from divnorm._kernels import Reach
+from divnorm.parameters import Numbers, Positive, RangedParameters, checked_flag, checked_reach, power
 
 _FEWEST_FUSED = 4096  # units
 
@@ -59,17 +59,17 @@ class Normalization(RangedParameters):
                 f"{list(drive.shape)}. Change channels or channel_dim, or put the layer in a dn.Sequential."
             )
         if len(drive) == 1 and torch.is_grad_enabled():
-            drive = scan.row_major(drive)  # a batch norm may lie before or after this layer
+            drive = _kernels.row_major(drive)  # a batch norm may lie before or after this layer
         dtype = torch.promote_types(drive.dtype, torch.float32)  # powers overflow half precision
         exponent, sigma = (
             x.to(dtype).view(-1, *[1] * (drive.dim() - 1 - axis)) for x in self.natural_values().values()
         )
-        mixing, units = scan.Mixing(axis, self.space, self.features, hollow=not self.include_self), drive.to(dtype)
+        mixing, units = _kernels.Mixing(axis, self.space, self.features, hollow=not self.include_self), drive.to(dtype)
         parameters = exponent, sigma.pow(exponent).clamp_min(torch.finfo(dtype).tiny ** 0.5)
         step = partial(_step, mixing)
         is_worth_a_kernel = drive.numel() >= _FEWEST_FUSED and mixing.has_kernels()
-        if is_worth_a_kernel and scan.kernels_apply(units, *parameters) and (program := _program(dtype)):
-            response = scan.mixed_scan(step, program, mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
+        if is_worth_a_kernel and _kernels.kernels_apply(units, *parameters) and (program := _program(dtype)):
+            response = _kernels.mixed_scan(step, program, mixing, 1, units[:, None], None, parameters)[0].squeeze(1)
         else:
             response, _ = step(units, (), parameters)
         return response.to(drive.dtype) if drive.is_floating_point() else response
@@ -79,15 +79,15 @@ class Normalization(RangedParameters):
 
 
 def _step(
-    mixing: scan.Mixing, x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]
+    mixing: _kernels.Mixing, x: Tensor, state: Sequence[Tensor], p: Sequence[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """As a scan of one frame, with no state. The parameters are n and σ^n."""
     raised = power(x.relu(), p[0])
-    return raised / (p[1] + scan.mix(raised, mixing)), state
+    return raised / (p[1] + _kernels.mix(raised, mixing)), state
 
 
 @cache
-def _program(dtype: torch.dtype) -> scan.Program | None:
+def _program(dtype: torch.dtype) -> _kernels.Program | None:
     """It is the same for every pool."""
-    program = scan.mixed_program(partial(_step, scan.Mixing(1)), (), 1, 2, dtype)
-    return program if isinstance(program, scan.Program) else None
+    program = _kernels.mixed_program(partial(_step, _kernels.Mixing(1)), (), 1, 2, dtype)
+    return program if isinstance(program, _kernels.Program) else None

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from divnorm.units.guards import suggestion
+from divnorm.parameters import suggestion
 
 
 class CheckedSettings(nn.Module):

@@ -1,14 +1,14 @@
 """Images, gratings, the sequences that tasks make, and readers of users' files."""
 
+from divnorm.data.datasets import DATASETS, datasets_in, load_dataset
+from divnorm.data.labelled_images import Dataset, LabelledImages
+from divnorm.data.photographs import random_patches, read_frames, read_image, sample_photographs
 from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
 from divnorm.stimuli.catalogue import TASKS
-from divnorm.stimuli.datasets import DATASETS, datasets_in, load_dataset
 from divnorm.stimuli.displays import border_display, gabor, search_display
 from divnorm.stimuli.gratings import Grating, display
-from divnorm.stimuli.images import Dataset, LabelledImages
 from divnorm.stimuli.noise import NoiseTask, QuadrantNoiseTask
 from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObjectProbe
-from divnorm.stimuli.photographs import random_patches, read_frames, read_image, sample_photographs
 from divnorm.stimuli.replacement import ReplacementTask
 from divnorm.stimuli.scenes import Scene, SceneTask, quadrant_mask
 from divnorm.stimuli.task import Batch, Task, batch_on, batches

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from divnorm.data.labelled_images import LabelledImages
 from divnorm.devices import CPU, Device, upload
-from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.scenes import BACKGROUND, Scene, SceneTask, Whole
 from divnorm.stimuli.task import normal
 

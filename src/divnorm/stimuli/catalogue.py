@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from divnorm.data.labelled_images import LabelledImages
 from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
-from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.noise import NoiseTask
 from divnorm.stimuli.novel_object import NovelObjectTask
 from divnorm.stimuli.replacement import ReplacementTask

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 
 FREQUENCY = 0.25  # cycles per pixel
 PITCH, SCORED = 8, 7

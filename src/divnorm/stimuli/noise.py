@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from divnorm.data.labelled_images import LabelledImages
 from divnorm.devices import CPU, Device, upload
-from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.scenes import BACKGROUND
 from divnorm.stimuli.task import Batch
 

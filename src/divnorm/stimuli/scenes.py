@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from divnorm._kernels import result_memory
+from divnorm.data.labelled_images import LabelledImages
 from divnorm.devices import CPU, Device, upload
-from divnorm.scan import result_memory
-from divnorm.stimuli.images import LabelledImages
 from divnorm.stimuli.task import Batch, in_order
 
 BACKGROUND = 0.5

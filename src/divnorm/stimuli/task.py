@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from divnorm.data.labelled_images import LabelledImages
 from divnorm.devices import CPU, Device, upload
-from divnorm.stimuli.images import LabelledImages
 
 
 class Batch(NamedTuple):

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from divnorm.spatial import GSM, MGSM, Filters, Fitted, Graph, Lattice, Normalization, ReynoldsHeeger, ThirdOrder
-from divnorm.store.settings import as_tuples, replaced_methods
+from divnorm.notes import as_tuples
+from divnorm.parameters import RangedParameters
+from divnorm.spatial import GSM, MGSM, Filters, Graph, ImageModel, Lattice, Normalization, ReynoldsHeeger, ThirdOrder
+from divnorm.store.settings import replaced_methods
 from divnorm.temporal import (
     Additive,
     DelayedNormalization,
@@ -20,7 +22,6 @@ from divnorm.temporal import (
     Sequential,
     layers,
 )
-from divnorm.units import RangedParameters
 
 _KINDS: dict[str, type[nn.Module]] = {
     **{
@@ -84,7 +85,7 @@ def _describe(module: nn.Module) -> dict[str, Any]:
         return {**description, "arguments": {**module.settings(), "learn": module.learned}}
     if isinstance(module, Graph | ReynoldsHeeger):
         return {**description, "arguments": module.settings()}
-    if isinstance(module, Fitted):
+    if isinstance(module, ImageModel):
         kernels = None if module.filters is None else list(module.filters.kernels.shape)
         return {**description, "arguments": module.settings(), "kernels": kernels}
     signature = inspect.signature(type(module)).parameters.values()
@@ -111,7 +112,7 @@ def _build(description: dict[str, Any], limits: dict[str, int]) -> nn.Module:
     else:
         arguments = {name: as_tuples(value) for name, value in description["arguments"].items()}
         _check_arguments(arguments, limits)
-        if issubclass(kind, Fitted):
+        if issubclass(kind, ImageModel):
             arguments["filters"] = description["kernels"] and Filters(kernels=torch.empty(description["kernels"]))
         if arguments.get("bias", ...) == arguments.get("affine"):
             del arguments["bias"]  # it follows by default, and the norms of older releases of torch do not take it

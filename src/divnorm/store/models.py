@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm.compat import uncompiled
+from divnorm import notes
+from divnorm._kernels.compat import uncompiled
 from divnorm.errors import ModelFileError
-from divnorm.spatial import Fitted
-from divnorm.store import architecture, files, notes
+from divnorm.spatial import ImageModel
+from divnorm.store import architecture, files
 from divnorm.store.settings import as_json, layer_differences, layer_settings, mechanism_settings
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
@@ -28,7 +29,7 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
         raise ValueError(f"dn.load takes {path!r} for a shipped model. Save yours as '{path}.safetensors'.")
     model = uncompiled(model)
     files.check_savable(tensors := model.state_dict())
-    if any(isinstance(part, Fitted) and not part.is_fitted for part in model.modules()):
+    if any(isinstance(part, ImageModel) and not part.is_fitted for part in model.modules()):
         raise ValueError("This model is not fitted, so there is nothing to save. Call its fit first.")
     details: dict[str, Any] = {
         "mechanisms": mechanism_settings(model),

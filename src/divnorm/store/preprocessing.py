@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from divnorm.scan import is_eager
+from divnorm._kernels import is_eager
 
 _BRIGHTEST = 255
 _MOST_OVERSHOOT = 16  # added noise may take an image past 1, but not so far

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from divnorm.spatial import Fitted, Graph, ReynoldsHeeger
-from divnorm.temporal.hooking import is_ours
-from divnorm.units import RangedParameters
+from divnorm._hooks.hooking import is_ours
+from divnorm.parameters import RangedParameters
+from divnorm.spatial import Graph, ImageModel, ReynoldsHeeger
 
 _NOT_SETTINGS = ("self", "device", "dtype", "inplace")
 _FOR_TRAINING = ("dropout", "momentum")
@@ -22,7 +22,7 @@ def mechanism_settings(model: nn.Module) -> dict[str, Any]:
     found = {
         name: {"type": type(module).__name__, **_plain_attributes(module), **module.settings()}
         for name, module in model.named_modules()
-        if isinstance(module, RangedParameters | Fitted | Graph)
+        if isinstance(module, RangedParameters | ImageModel | Graph)
     }
     return json.loads(json.dumps(found, default=lambda x: x.tolist() if hasattr(x, "tolist") else repr(x)))
 
@@ -50,7 +50,7 @@ def _arguments(module: Any) -> dict[str, Any] | None:
     """Return the settings that a layer was made with, or None if the module is no layer."""
     home = type(module).__module__
     if home.startswith("divnorm."):
-        return module.settings() if isinstance(module, RangedParameters | Fitted | Graph | ReynoldsHeeger) else None
+        return module.settings() if isinstance(module, RangedParameters | ImageModel | Graph | ReynoldsHeeger) else None
     ignored = (*_FOR_TRAINING, "p") if home == nn.Dropout.__module__ else _FOR_TRAINING
     names = [name for name in _constructor_arguments(type(module)) if name in vars(module) and name not in ignored]
     holds_others = next(module.children(), None) is not None
@@ -96,11 +96,6 @@ def _constructor_arguments(kind: type) -> list[str]:
 def as_json(value: Any) -> Any:
     """Return plain data as it would come back from JSON. Anything else is a `TypeError`."""
     return json.loads(json.dumps(value, default=_plain_number))
-
-
-def as_tuples(value: Any) -> Any:
-    """Return a value from JSON with tuples for its lists, at any depth."""
-    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 def _plain_number(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from divnorm.errors import RunError
 
 if TYPE_CHECKING:
-    from divnorm.runs.report import Findings
+    from divnorm.report.page import Findings
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,15 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list["Find
     if chosen.bits is not None and getattr(chosen, photographs) is None:
         raise RunError(f"--bits is for your own photographs. Give their folder as --{photographs}, or leave it out.")
 
-    from divnorm.runs.team import current_team
+    from divnorm.training.ranks import current_ranks
 
-    return current_team().lead(lambda: _run(name, Path(out).expanduser(), chosen)) or []
+    return current_ranks().lead(lambda: _run(name, Path(out).expanduser(), chosen)) or []
 
 
 def _run(name: str, folder: Path, chosen: Options) -> list["Findings"]:
-    from divnorm.lab.plots import style
-    from divnorm.runs.folder import run_folder
-    from divnorm.runs.report import write_report
+    from divnorm.report.folder import run_folder
+    from divnorm.report.page import write_report
+    from divnorm.report.plots import style
 
     study: Study = import_module(f"divnorm.studies.{name.replace('-', '_')}").prepare(chosen)
     with run_folder(folder, {"study": name, **study.configuration}), style():

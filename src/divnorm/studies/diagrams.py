@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor, nn
 
-from divnorm.lab import plots
+from divnorm.report import plots
 from divnorm.studies.models import MODELS
 from divnorm.temporal import Mechanism
 

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 
-from divnorm.lab import plots
-from divnorm.runs.claims import Claim
-from divnorm.runs.report import Findings, Plate
+from divnorm.report import plots
+from divnorm.report.claims import Claim
+from divnorm.report.page import CaptionedFigure, Findings
 from divnorm.studies import Options
 from divnorm.temporal import Divisive
 
@@ -116,16 +116,16 @@ def _stimulus_axes(axes: Axes) -> None:
     axes.legend(loc="upper right")
 
 
-def _response_plate(course: pd.DataFrame) -> Plate:
+def _response_plate(course: pd.DataFrame) -> CaptionedFigure:
     figure, (axes,) = plots.panels(1, 1, height=3)
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")
     _stimulus_axes(axes)
     caption = "The input is on in the shaded spans. G has not decayed when it returns, so the second peak is lower."
-    return Plate("dynamics", "Response and feedback (Figure 1.1)", caption, figure)
+    return CaptionedFigure("dynamics", "Response and feedback (Figure 1.1)", caption, figure)
 
 
-def _sweep_plate(sweeps: dict[str, dict[float, pd.DataFrame]]) -> Plate:
+def _sweep_plate(sweeps: dict[str, dict[float, pd.DataFrame]]) -> CaptionedFigure:
     figure, both = plots.panels(1, 2, height=3.3)
     for axes, (name, sweep) in zip(both, sweeps.items(), strict=True):
         for (value, course), colour in zip(sweep.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True):
@@ -134,4 +134,4 @@ def _sweep_plate(sweeps: dict[str, dict[float, pd.DataFrame]]) -> Plate:
         axes.set_title(f"Varying {_SYMBOLS[name]}")
         _stimulus_axes(axes)
     caption = "Solid lines are R and dashed lines G. K scales the whole response; σ also sets how fast it adapts."
-    return Plate("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)
+    return CaptionedFigure("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from divnorm.lab import plots
-from divnorm.runs.claims import Claim
+from divnorm.report import plots
+from divnorm.report.claims import Claim
 from divnorm.temporal import Additive, Divisive, Lateral, Mechanism
 
 

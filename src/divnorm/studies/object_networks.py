@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
+from divnorm.data.datasets import title_of
 from divnorm.devices import CPU, default_device, seeded
 from divnorm.errors import RunError
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
-from divnorm.runs.training import STEPS_PER_ROW, train
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import TASKS, Dataset, LabelledImages, SceneTask, load_dataset
-from divnorm.stimuli.datasets import title_of
 from divnorm.store.files import digest
 from divnorm.store.models import load, save
 from divnorm.studies import Options
 from divnorm.studies.models import EPOCH_SIZE, MODELS, THESIS_MODELS
 from divnorm.temporal import Sequential
 from divnorm.temporal.networks import novel_object_network
+from divnorm.training.loop import STEPS_PER_ROW, train
 
 SHIPPED_DATASET = "fashion-mnist"
 QUICK_EPOCH_SIZE, QUICK_TEST_IMAGES = 6_400, 500
@@ -147,12 +147,12 @@ def training_table(networks: Networks) -> pd.DataFrame:
     return pd.concat(x.melt(["model", "step", "epoch"], var_name="quantity") for x in tables)
 
 
-def training_plate(table: pd.DataFrame) -> Plate:
+def training_plate(table: pd.DataFrame) -> CaptionedFigure:
     caption = (
         "Accuracy is on the training sequences, with dropout on. A curve that still moves would go on with more epochs."
     )
     is_whole = (table.step % STEPS_PER_ROW == 0) | (table.step < STEPS_PER_ROW)  # a short last row is noisy
-    return Plate("training", "The course of training", caption, _training(table[is_whole]))
+    return CaptionedFigure("training", "The course of training", caption, _training(table[is_whole]))
 
 
 def _training(table: pd.DataFrame) -> Figure:

@@ -8,8 +8,8 @@ import pandas as pd
 
 from divnorm import lab
 from divnorm.devices import device_of
-from divnorm.runs.claims import Claim
-from divnorm.runs.progress import progress_bar
+from divnorm.report.claims import Claim
+from divnorm.report.progress import progress_bar
 from divnorm.stimuli import SceneTask
 from divnorm.studies.models import MODELS
 from divnorm.studies.object_networks import Networks

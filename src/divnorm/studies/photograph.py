@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from divnorm.lab import plots
-from divnorm.runs import map_pictures
-from divnorm.runs.image_maps import respond
-from divnorm.runs.report import Findings, Plate
+from divnorm.maps import pictures
+from divnorm.maps.responses import respond
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure, Findings
 from divnorm.stimuli import read_image, sample_photographs
 
 
@@ -25,17 +25,17 @@ class Photograph:
         image = read_image(next(file for file in sample_photographs() if file.stem == "camera"))
         maps = respond(image, preview=True, seed=self.seed, progress=None)
         figure, axes = plots.panels(1, 3, height=3.7)
-        map_pictures.photograph(axes[0], image)
+        pictures.photograph(axes[0], image)
         for panel, name in zip(axes[1:], ("salience", "gate"), strict=True):
-            map_pictures.draw(panel, maps, name)
-        caption = f"{map_pictures.description(maps)}. The photograph is by Lav Varshney (CC0), from scikit-image."
+            pictures.draw(panel, maps, name)
+        caption = f"{pictures.description(maps)}. The photograph is by Lav Varshney (CC0), from scikit-image."
         findings = Findings(
             title="A whole photograph",
             summary="Where the centre and its surround have like contrast, as in the sky, the gates open, and at "
             "outlines they close. An open gate makes the two share one estimate of contrast. That lowers the response "
             "if the surround has more contrast than the centre, and raises it if the surround has less.",
             method={"Command": "divnorm respond --preview IMAGE"},
-            plates=[Plate("photograph", "Salience and gates", caption, figure)],
+            plates=[CaptionedFigure("photograph", "Salience and gates", caption, figure)],
             tables={"preview-error": pd.DataFrame([maps.attrs])},
         )
         return [findings]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from divnorm.runs.report import Findings
+from divnorm.report.page import Findings
 from divnorm.studies import Options, Study, dynamics, noise_suppression, photograph, surround
 
 

@@ -10,9 +10,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from divnorm.lab import plots
-from divnorm.runs.claims import Claim
-from divnorm.runs.report import Findings, Plate
+from divnorm.report import plots
+from divnorm.report.claims import Claim
+from divnorm.report.page import CaptionedFigure, Findings
 from divnorm.spatial import BaseMeasure, Graph
 from divnorm.studies import Options
 
@@ -42,7 +42,7 @@ class Transistor:
                 "Sampling": f"Hamiltonian Monte Carlo, R-hat at most {table.r_hat.max():.3f}, seed {self.seed}",
             },
             plates=[
-                Plate(
+                CaptionedFigure(
                     "transistor",
                     "The density and its graph (Figure 1A, B)",
                     f"A: Contours of x and y at z = ±{_DRAWN}, at 80, 40 and 10% of each peak. B: The square is "

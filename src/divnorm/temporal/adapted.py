@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from divnorm import scan
-from divnorm.scan import Frames
+from divnorm import _kernels
+from divnorm._hooks import probing, taps
+from divnorm._hooks.carry import Carry, NetworkState, divide
+from divnorm._hooks.isolation import is_torch_layer
+from divnorm._hooks.layouts import Layout
+from divnorm._hooks.outputs import has_axes, last_frame, leaves_by_path, map_leaves, map_with_paths
+from divnorm._kernels import Frames
+from divnorm.notes import HasNotes
 from divnorm.temporal import layers as kinds
-from divnorm.temporal import probing, taps
 from divnorm.temporal.base import Temporal, check_sequence
-from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.copying import Copier
-from divnorm.temporal.isolation import is_torch_layer
-from divnorm.temporal.layouts import Layout
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.outputs import has_axes, last_frame, leaves_by_path, map_leaves, map_with_paths
 
 _NUMBERS_AT_A_TIME = 1 << 24  # in the widest activation, when no gradients are kept
 _FEWEST_FRAMES = 8  # with fewer, passing the state on would cost more than the frames themselves
@@ -65,7 +66,7 @@ class Findings:
     mixes_frames_in_training: bool
 
 
-class Adapted(Temporal):
+class Adapted(Temporal, HasNotes):
     """A model for [batch, ...] turned into one for [batch, time, ...]. Its outputs gain the time axis too."""
 
     State = NetworkState
@@ -76,8 +77,6 @@ class Adapted(Temporal):
         super().__init__()
         self.model = model
         self.adaptation = nn.ModuleDict()
-        self.notes: dict[str, Any] = {}
-        """Plain data that is saved with the network."""
         self._sites = {site.name: site for site in mechanisms}
         self._findings = findings
         self._rectify = rectify
@@ -114,7 +113,7 @@ class Adapted(Temporal):
             )
         if 0 in frames.shape[:2]:
             raise ValueError(f"There are no frames in a sequence of shape {list(frames.shape)}.")
-        output = scan.outside_compiler(self._respond, frames, carry or Carry(wanted=False), options)
+        output = _kernels.outside_compiler(self._respond, frames, carry or Carry(wanted=False), options)
         return last_frame(output) if last else output
 
     def mixes_frames(self) -> bool:
@@ -188,7 +187,7 @@ class Adapted(Temporal):
         if len(frames.rows) > 1 or not torch.is_grad_enabled():
             return Frames.of(mechanism(frames.sequence(), carry=carry))
         # A lone image has ambiguous strides, which mislead the backward pass of torch's batch norm.
-        return Frames.of(scan.row_major(mechanism(scan.row_major(frames.sequence()), carry=carry)))
+        return Frames.of(_kernels.row_major(mechanism(_kernels.row_major(frames.sequence()), carry=carry)))
 
     def _survey(
         self, chunk: Tensor, options: dict[str, Any], layers: Set[str] = frozenset(), outputs: Set[str] = frozenset()

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm import compat
-from divnorm.temporal import layouts, probing, taps, verifying
+from divnorm._hooks import layouts, probing, taps
+from divnorm._hooks.isolation import keeping_generators
+from divnorm._hooks.outputs import activation
+from divnorm._kernels import compat
+from divnorm.temporal import verifying
 from divnorm.temporal.adapted import Adapted, Findings, Site, check_mechanism, check_positive
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.copying import Copier
-from divnorm.temporal.isolation import keeping_generators
 from divnorm.temporal.mechanism import Mechanism
 from divnorm.temporal.names import OUTPUT, matching
-from divnorm.temporal.outputs import activation
 
 Choice = str | type[nn.Module]
 

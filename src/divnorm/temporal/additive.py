@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
+from divnorm.parameters import Fraction, Numbers
 from divnorm.temporal.mechanism import Mechanism, Options, known
-from divnorm.units import Fraction, Numbers
 
 
 class Additive(Mechanism):

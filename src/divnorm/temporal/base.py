@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from divnorm.temporal import taps
-from divnorm.temporal.carry import Carry, has_memories
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry, has_memories
 
 
 class Temporal(nn.Module):

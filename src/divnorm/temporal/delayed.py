@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
+from divnorm.parameters import Numbers, Positive, power
 from divnorm.temporal.mechanism import Mechanism, Options, known
-from divnorm.units import Numbers, Positive, power
 
 
 class DelayedNormalization(Mechanism):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor, nn
 
+from divnorm.parameters import Fraction, Numbers, Positive, checked_flag, power
 from divnorm.temporal.mechanism import Mechanism, Options, known
-from divnorm.units import Fraction, Numbers, Positive, checked_flag, power
 
 
 class Divisive(Mechanism):

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from divnorm._hooks import layouts, probing, taps
 from divnorm.temporal import layers as kinds
-from divnorm.temporal import layouts, probing, taps
 from divnorm.temporal.base import Temporal
 from divnorm.temporal.mechanism import Mechanism
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from divnorm import scan
-from divnorm.scan import Frames, Window
+from divnorm import _kernels
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._kernels import Frames, Window
 from divnorm.temporal import layers as kinds
-from divnorm.temporal import taps
-from divnorm.temporal.carry import Carry
 from divnorm.temporal.mechanism import Mechanism
 
 _THIN_FILTER = 100  # weights: up to this, convolving again costs less than storing the result
@@ -47,7 +47,7 @@ def fuse(layers: Sequence[nn.Module], frames: Frames, carries: Sequence[Carry], 
 def _in_full_precision(convolution: Any, images: Tensor) -> bool:
     weights = [x for x in (convolution.weight, convolution.bias) if x is not None]
     return (
-        scan.kernels_apply(images, *weights)
+        _kernels.kernels_apply(images, *weights)
         and all(x.dtype == images.dtype for x in weights)
         and (convolution.bias is None or convolution.bias.shape == convolution.weight.shape[:1])
         and images.dtype in (torch.float32, torch.float64)
@@ -55,7 +55,7 @@ def _in_full_precision(convolution: Any, images: Tensor) -> bool:
     )
 
 
-def _program(layer: nn.Module, drive: Tensor) -> scan.Program | None:
+def _program(layer: nn.Module, drive: Tensor) -> _kernels.Program | None:
     """That of a mechanism which can run without being called."""
     if not isinstance(layer, Mechanism) or kinds.is_watched(layer) or taps.stands_in_for(layer):
         return None
@@ -64,7 +64,7 @@ def _program(layer: nn.Module, drive: Tensor) -> scan.Program | None:
 
 
 def _adapt(
-    program: scan.Program,
+    program: _kernels.Program,
     layers: Sequence[nn.Module],
     frames: Frames,
     frame: tuple[int, ...],
@@ -80,8 +80,8 @@ def _adapt(
         return Fused(mechanism.run_fused(program, frames, frame, carry, **options), 1)
     if summary is None:
         return Fused(mechanism.run_fused(program, frames, frame, carry, window=window, **options), 2)
-    sums = frames.rows.new_empty(frames.batch * frames.time, frame[0], dtype=scan.working_type(frames.rows))
-    totals = scan.Totals(sums, absolute=summary == "magnitudes")
+    sums = frames.rows.new_empty(frames.batch * frames.time, frame[0], dtype=_kernels.working_type(frames.rows))
+    totals = _kernels.Totals(sums, absolute=summary == "magnitudes")
     pooled = mechanism.run_fused(program, frames, frame, carry, window=window, totals=totals, **options)
     taps.tap_output(mechanism, Frames(sums[..., None, None] / (frame[1] * frame[2]), frames.batch, frames.time))
     return Fused(pooled, 2)
@@ -97,7 +97,7 @@ def _convolve_and_pool(layers: Sequence[nn.Module], frames: Frames, maps: tuple[
     if window is None or not kinds.is_plain(relu, nn.ReLU):
         return None
     images = _padded(frames.rows, convolution)
-    pooled = scan.pooled_convolution(images, convolution.weight, convolution.bias, convolution.stride, window)
+    pooled = _kernels.pooled_convolution(images, convolution.weight, convolution.bias, convolution.stride, window)
     return Fused(frames._replace(rows=pooled), 3)
 
 

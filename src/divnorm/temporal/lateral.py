@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from divnorm.scan import Mixing, mix
+from divnorm._kernels import Mixing, mix
+from divnorm.parameters import learned_names
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.units import learned_names
 
 
 class Lateral(Mechanism):

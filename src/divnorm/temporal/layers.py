@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from divnorm import compat, scan
-from divnorm.scan import Window
-from divnorm.temporal import hooking
+from divnorm import _kernels
+from divnorm._hooks import hooking
+from divnorm._kernels import Window, compat
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh)
 DETERMINISTIC = (
@@ -57,20 +57,20 @@ def is_known(layer: nn.Module) -> bool:
 def in_suitable_layout(layer: nn.Module, batch: int, fast: bool) -> Callable[[Tensor], Any]:
     """Return a function that calls the layer with its input in a memory layout that is quick and safe for it."""
     if fast and is_plain(layer, nn.Conv2d):
-        return lambda rows: layer(scan.channels_last(rows))
+        return lambda rows: layer(_kernels.channels_last(rows))
     if batch == 1 and (isinstance(layer, BATCH_NORMS) or not is_known(layer)):
         return partial(_call_in_row_major, layer)
     if isinstance(layer, nn.GroupNorm) and torch.is_grad_enabled():
         # With the channels last, torch's backward pass crashes if only the weights need a gradient.
-        return lambda rows: layer(rows if rows.requires_grad and is_known(layer) else scan.row_major(rows))
+        return lambda rows: layer(rows if rows.requires_grad and is_known(layer) else _kernels.row_major(rows))
     if fast and not is_known(layer):
         return lambda rows: layer(rows.contiguous())  # other people's code may call view()
     return layer
 
 
 def _call_in_row_major(layer: nn.Module, rows: Tensor) -> Any:
-    output = layer(scan.row_major(rows))
-    return scan.row_major(output) if isinstance(output, Tensor) else output
+    output = layer(_kernels.row_major(rows))
+    return _kernels.row_major(output) if isinstance(output, Tensor) else output
 
 
 def is_repeatable(layer: nn.Module) -> bool:

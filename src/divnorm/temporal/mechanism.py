@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from divnorm import compat, scan
+from divnorm import _kernels
+from divnorm._hooks import taps
+from divnorm._hooks.carry import Carry
+from divnorm._kernels import Frames, compat
 from divnorm.devices import device_of
-from divnorm.scan import Frames
-from divnorm.temporal import taps
+from divnorm.parameters import Numbers, RangedParameters, Real, checked_flag, names_in_code_of, suggestion
 from divnorm.temporal.base import Temporal, check_sequence
-from divnorm.temporal.carry import Carry
 from divnorm.temporal.time_axis import check_time_axis
-from divnorm.units import Numbers, RangedParameters, Real, checked_flag
-from divnorm.units.guards import names_in_code_of, suggestion
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _FEWEST_FUSED = 1 << 14  # units in a lone frame: up to this, torch's own operations beat a launch on the CPU
@@ -146,16 +145,16 @@ class Mechanism(RangedParameters, Temporal):
             dtypes.reverse()
         # The input decides the precision, so a kernel may have failed in the one that the parameters lack.
         own, other = (self._program(dtype, device_of(self)) for dtype in dtypes)
-        if isinstance(own, scan.NotFusable):
+        if isinstance(own, _kernels.NotFusable):
             return str(own)
-        return str(other) if isinstance(other, scan.KernelFailure) else None
+        return str(other) if isinstance(other, _kernels.KernelFailure) else None
 
     def forward(self, drive: Tensor, *, carry: Carry | None = None) -> Tensor:
         if taps.is_bypassed(self):
             return taps.through(self, partial(Mechanism.forward, self), drive, carry=carry)
         if carry is None:
             self._check_bare(drive)
-        return scan.outside_compiler(self._respond, drive, carry or Carry(wanted=False))
+        return _kernels.outside_compiler(self._respond, drive, carry or Carry(wanted=False))
 
     def stream(self, chunk: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         self._check_bare(chunk)
@@ -163,23 +162,23 @@ class Mechanism(RangedParameters, Temporal):
 
     def _respond(self, drive: Tensor, carry: Carry) -> Tensor:
         if drive.shape[:2] == (1, 1) and torch.is_grad_enabled():
-            drive = scan.row_major(drive)  # a batch norm may lie before or after this layer
+            drive = _kernels.row_major(drive)  # a batch norm may lie before or after this layer
         if drive.is_complex():
             raise TypeError("A mechanism takes real numbers. Pass the magnitude, or the two parts as channels.")
         if not drive.is_floating_point():
             drive = drive.to(torch.get_default_dtype())
-        worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED or not scan.kernels_apply(drive)
+        worth_a_kernel = drive.shape[1] > 1 or drive.numel() > _FEWEST_FUSED or not _kernels.kernels_apply(drive)
         if worth_a_kernel and (program := self.program(drive)):
             in_place = carry.may_overwrite and not torch.is_grad_enabled()
             return self.run_fused(program, Frames.of(drive), drive.shape[2:], carry, in_place=in_place).sequence()
 
-        dtype, shape = scan.working_type(drive), (drive.shape[0], *drive.shape[2:])
+        dtype, shape = _kernels.working_type(drive), (drive.shape[0], *drive.shape[2:])
         state = self._given_state(carry.state, shape, drive)
         if (mixing := self._mixing()) and self.channel_dim is not None:
             self._channel_axis(drive.dim())
         if worth_a_kernel and mixing and (program := self._mixed_program(drive, mixing)):
             arguments = drive.to(dtype), state, self._aligned(shape[1:], dtype), carry.wanted
-            response, kept = scan.mixed_scan(self._step, program, mixing, 2 - self.rectify, *arguments)
+            response, kept = _kernels.mixed_scan(self._step, program, mixing, 2 - self.rectify, *arguments)
             carry.state = kept and self._packed(kept)
             return response.to(drive.dtype)
 
@@ -187,49 +186,51 @@ class Mechanism(RangedParameters, Temporal):
         state = state or [torch.full_like(like, value, dtype=dtype) for value in self._rest()]
         if not self._is_built_in:  # a user's step may write to its state, which `freeze` or the caller uses again
             state = [x.clone() for x in state]
-        with scan.without_autocast(drive):
+        with _kernels.without_autocast(drive):
             parameters = self._aligned(shape[1:], dtype)
             with self._running_step(is_probe=False):
-                response, final = scan.loop(self._step, drive.to(dtype), state, parameters)
+                response, final = _kernels.loop(self._step, drive.to(dtype), state, parameters)
         if self.takes_signed_drive and not self._is_built_in:  # it may have kept the caller's own memory
             final = [x.clone() for x in final]
         carry.state = self._packed([x.expand(shape) for x in final])
         return response.to(drive.dtype)
 
-    def program(self, drive: Tensor) -> scan.Program | None:
+    def program(self, drive: Tensor) -> _kernels.Program | None:
         """The traced step for `run_fused`, if the kernels can take this drive."""
         if self._mixing() or not drive.is_floating_point():
             return None
-        if not scan.scans_apply(drive, *self.parameters(), *self.buffers()):
+        if not _kernels.scans_apply(drive, *self.parameters(), *self.buffers()):
             return None
-        program = self._program(scan.working_type(drive), drive.device)
-        return program if isinstance(program, scan.Program) else None
+        program = self._program(_kernels.working_type(drive), drive.device)
+        return program if isinstance(program, _kernels.Program) else None
 
     def run_fused(
-        self, program: scan.Program, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any
+        self, program: _kernels.Program, frames: Frames, frame: Sequence[int], carry: Carry, **options: Any
     ) -> Frames:
-        """Run on the kernels, with the options of `scan.fused`. `frame` is the shape of one frame of drive."""
-        dtype = scan.working_type(frames.rows)
+        """Run on the kernels, with the options of `_kernels.fused`. `frame` is the shape of one frame of drive."""
+        dtype = _kernels.working_type(frames.rows)
         state = self._given_state(carry.state, (frames.batch, *frame), frames.rows)
         parameters = self._aligned(frame, dtype)
-        with scan.without_autocast(frames.rows):
-            response, final = scan.fused(
+        with _kernels.without_autocast(frames.rows):
+            response, final = _kernels.fused(
                 self._step, program, frames, state, parameters, keep_state=carry.wanted, **options
             )
         carry.state = final and self._packed(final)
         return response
 
-    def _mixing(self) -> scan.Mixing | None:
-        """That which the step passes to `scan.mix`, if it calls that."""
+    def _mixing(self) -> _kernels.Mixing | None:
+        """That which the step passes to `_kernels.mix`, if it calls that."""
         return None
 
-    def _mixed_program(self, drive: Tensor, mixing: scan.Mixing) -> scan.Program | None:
+    def _mixed_program(self, drive: Tensor, mixing: _kernels.Mixing) -> _kernels.Program | None:
         if not (
-            drive.dim() > 2 and mixing.has_kernels() and scan.kernels_apply(drive, *self.parameters(), *self.buffers())
+            drive.dim() > 2
+            and mixing.has_kernels()
+            and _kernels.kernels_apply(drive, *self.parameters(), *self.buffers())
         ):
             return None
-        program = self._program(scan.working_type(drive), drive.device)
-        return program if isinstance(program, scan.Program) else None
+        program = self._program(_kernels.working_type(drive), drive.device)
+        return program if isinstance(program, _kernels.Program) else None
 
     def _step(
         self, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
@@ -256,16 +257,16 @@ class Mechanism(RangedParameters, Temporal):
         half = len(state) // 2
         return self.State(*state) if self.rectify else Signed(self.State(*state[:half]), self.State(*state[half:]))
 
-    def _program(self, dtype: torch.dtype, device: torch.device) -> scan.Program | scan.NotFusable:
+    def _program(self, dtype: torch.dtype, device: torch.device) -> _kernels.Program | _kernels.NotFusable:
         if reason := self._reason_not_to_probe():
-            return scan.NotFusable(reason)
+            return _kernels.NotFusable(reason)
         parameters = len(self.ranges) + len(self.derived)
         identity = self._identity()
         mixings = 2 - self.rectify if self._mixing() else 0
         with self._running_step(is_probe=True):
             if mixings:
-                return scan.mixed_program(self._step, self._rest(), mixings, parameters, dtype, identity=identity)
-            return scan.program_for(self._step, self._rest(), parameters, dtype, device, identity=identity)
+                return _kernels.mixed_program(self._step, self._rest(), mixings, parameters, dtype, identity=identity)
+            return _kernels.program_for(self._step, self._rest(), parameters, dtype, device, identity=identity)
 
     def _identity(self) -> Hashable:
         """Return all that the step depends on. That is known only of a built-in one that nobody has replaced."""
@@ -322,7 +323,7 @@ class Mechanism(RangedParameters, Temporal):
                 f"The state has shape {list(state[0].shape)}, but this chunk needs {list(shape)}. "
                 "Pass state=None to start new sequences."
             )
-        return [x.to(drive.device, scan.working_type(drive)) for x in state]
+        return [x.to(drive.device, _kernels.working_type(drive)) for x in state]
 
     def _check_bare(self, drive: Tensor) -> None:
         check_sequence(drive)

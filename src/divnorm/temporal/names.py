@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from divnorm.compat import uncompiled
+from divnorm._kernels.compat import uncompiled
 from divnorm.temporal.adapted import Adapted
 from divnorm.temporal.base import Temporal
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from divnorm.scan import Mixing, Reach, mix
+from divnorm._kernels import Mixing, Reach, mix
+from divnorm.parameters import Numbers, checked_reach
 from divnorm.temporal.divisive import Divisive
-from divnorm.units import Numbers, checked_reach
 
 
 class PooledDivisive(Divisive):

@@ -8,8 +8,8 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from divnorm.parameters import Fraction, Numbers
 from divnorm.temporal.mechanism import Mechanism, Options, known
-from divnorm.units import Fraction, Numbers
 
 _SLOWEST, _FASTEST = 0.96, 0.75
 

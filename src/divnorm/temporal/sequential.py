@@ -11,19 +11,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from divnorm import scan
-from divnorm.scan import Frames
+from divnorm import _kernels
+from divnorm._hooks import probing, taps
+from divnorm._hooks.carry import Carry, NetworkState, divide
+from divnorm._hooks.isolation import is_torch_layer
+from divnorm._hooks.layouts import Layout
+from divnorm._kernels import Frames
+from divnorm.notes import HasNotes
+from divnorm.parameters import RangedParameters
 from divnorm.temporal import layers as kinds
-from divnorm.temporal import probing, taps
 from divnorm.temporal.base import Temporal, check_sequence
-from divnorm.temporal.carry import Carry, NetworkState, divide
 from divnorm.temporal.following import Follower
 from divnorm.temporal.fusion import fuse
-from divnorm.temporal.isolation import is_torch_layer
-from divnorm.temporal.layouts import Layout
 from divnorm.temporal.mechanism import Mechanism
 from divnorm.temporal.verifying import mixes_frames
-from divnorm.units import RangedParameters
 
 _MAY_RETURN_INPUT = (nn.Identity, nn.Flatten, nn.Unflatten, *kinds.DROPOUTS)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -31,7 +32,7 @@ _probed: WeakKeyDictionary[nn.Module, dict[torch.Size, Layout | None]] = WeakKey
 _mixing: WeakKeyDictionary[nn.Module, dict[torch.Size, tuple[bool, bool]]] = WeakKeyDictionary()
 
 
-class Sequential(nn.Sequential, Temporal):
+class Sequential(nn.Sequential, Temporal, HasNotes):
     """Like `nn.Sequential`, for [batch, time, ...]. It gives what a loop over the frames would, sooner.
 
     Ordinary layers see time folded into the batch. Where nobody could tell the difference, neighbouring
@@ -40,11 +41,6 @@ class Sequential(nn.Sequential, Temporal):
 
     State = NetworkState
 
-    def __init__(self, *layers: Any) -> None:
-        super().__init__(*layers)
-        self.notes: dict[str, Any] = {}
-        """Plain data that is saved with the network. Studies note here how they trained it."""
-
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None) -> Tensor:
         """The output at every frame, or with `last` only `output[:, -1]`, which takes less work."""
         if taps.is_bypassed(self):
@@ -52,7 +48,7 @@ class Sequential(nn.Sequential, Temporal):
         check_sequence(frames)
         if last and frames.shape[1] == 0:
             raise ValueError("A sequence of no frames has no last frame.")
-        return scan.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
+        return _kernels.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
 
     def __add__(self, other: nn.Sequential) -> "Sequential":
         return Sequential(*super().__add__(other))
@@ -70,11 +66,11 @@ class Sequential(nn.Sequential, Temporal):
         held = dict(zip(temporal, divide(carry, len(temporal)), strict=True))
         carries = [held.get(position, carry) for position in range(len(layers))]
         if len(sequence) == 1 and sequence.requires_grad:
-            sequence = scan.row_major(sequence)  # the gradient may go on to a batch norm outside this network
+            sequence = _kernels.row_major(sequence)  # the gradient may go on to a batch norm outside this network
         if _may_write_to_input(layers):
             sequence = sequence.clone()
         follower = Follower(self, layers, tapped) if taps.are_attached() else None
-        frames, fast = Frames.of(sequence), scan.scans_apply(sequence)
+        frames, fast = Frames.of(sequence), _kernels.scans_apply(sequence)
         if fast and _can_skip_repeats(layers, sequence):
             frames = frames.without_repeats()
         # From this layer on, nothing looks at any frame but the last.
@@ -150,7 +146,7 @@ def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
 
     On a GPU, the host would have to wait to learn how many differ.
     """
-    if not scan.kernels_apply(sequence):
+    if not _kernels.kernels_apply(sequence):
         return False
     needs_gradient = sequence.requires_grad and torch.is_grad_enabled()
     return sequence.shape[1] > 1 and not needs_gradient and bool(layers) and kinds.is_repeatable(layers[0])
@@ -201,7 +197,7 @@ def _mixes_batch(layer: nn.Module, rows: Tensor, time: int) -> bool:
     if (
         time == 1
         or all(is_torch_layer(x) or isinstance(x, RangedParameters) for x in kinds.parts(layer))
-        or not scan.is_eager(rows)
+        or not _kernels.is_eager(rows)
     ):
         return False
     known = _mixing.setdefault(layer, {})

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from divnorm.temporal import taps
-from divnorm.temporal.isolation import is_torch_layer
-from divnorm.temporal.layouts import Layout
-from divnorm.temporal.outputs import activation, leaves_by_path, tensors_in
-from divnorm.temporal.probing import Survey, hookable, rehearsing
+from divnorm._hooks import taps
+from divnorm._hooks.isolation import is_torch_layer
+from divnorm._hooks.layouts import Layout
+from divnorm._hooks.outputs import activation, leaves_by_path, tensors_in
+from divnorm._hooks.probing import Survey, hookable, rehearsing
 
 _UNUSUAL_SEED = 918_273  # the example may itself be noise from seed 0
 _SHARING = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from divnorm.units.guards import checked_flag
+from divnorm.parameters import checked_flag
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.spatial.filters import in_precision_of
 from divnorm.spatial.graph import modes
 from divnorm.spatial.graph.base import BaseMeasure

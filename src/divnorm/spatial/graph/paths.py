@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm import simd
-from divnorm.simd import Builder, Value
-from divnorm.simd.elementary import constant_power
+from divnorm._kernels import simd
+from divnorm._kernels.simd import Builder, Value
+from divnorm._kernels.simd.elementary import constant_power
 from divnorm.spatial.graph.base import BaseMeasure
 
 

@@ -9,12 +9,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.errors import DataError
 from divnorm.spatial.attention import Cue, Cues, listed, sum_of
-from divnorm.spatial.estimation import ordinary_torch
+from divnorm.spatial.estimation import no_grad_full_precision
 from divnorm.spatial.filters import ORIENTATIONS, Filters, in_precision_of, luminance
-from divnorm.spatial.fitted import Fitted
+from divnorm.spatial.fitted import ImageModel
 from divnorm.spatial.lattice import convergence, sites, top_down
 from divnorm.spatial.lattice.density import Basis, Parameters
 from divnorm.spatial.lattice.fitting import fit_parameters
@@ -25,7 +25,7 @@ MOST_PIXELS = 4_000_000
 _MIXERS_AT_A_TIME = 1 << 16  # over images and chains
 
 
-class Lattice(Fitted):
+class Lattice(ImageModel):
     """A GSM for each orientation at each site of 6x6 pixels, with gates to the same orientation next door.
 
     Attributes:
@@ -34,7 +34,7 @@ class Lattice(Fitted):
         mixer_prior: p and c, for cardinal and for oblique filters.
     """
 
-    _ASSIGNABLE = (*Fitted._ASSIGNABLE, "covariance", "gate_prior", "mixer_prior")
+    _ASSIGNABLE = (*ImageModel._ASSIGNABLE, "covariance", "gate_prior", "mixer_prior")
 
     covariance: Tensor
     gate_prior: Tensor
@@ -50,7 +50,7 @@ class Lattice(Fitted):
         """The orientation of each column of `respond`, in degrees anticlockwise from vertical."""
         return ORIENTATIONS
 
-    @ordinary_torch(gradients=True)
+    @no_grad_full_precision(gradients=True)
     def fit(
         self, images: Any, *, steps: int | None = None, seed: int = 0, progress: Callable[[float], None] | None = None
     ) -> Self:
@@ -72,7 +72,7 @@ class Lattice(Fitted):
         self.notes = {"pieces": len(pixels), "steps": steps, "seed": seed}
         return self
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def infer(
         self,
         images: Any,

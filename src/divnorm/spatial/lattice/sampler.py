@@ -11,7 +11,7 @@ from torch.nn import functional
 from divnorm.spatial.lattice import top_down
 from divnorm.spatial.lattice.density import Basis, Evidence, Parameters, Prior
 from divnorm.spatial.lattice.sites import halves, joined
-from divnorm.spatial.third_order.weighing import run
+from divnorm.spatial.third_order.log_weights import run
 
 _REACHES = (1.2, 0.5)  # of the proposals for u at each visit: for a faint site, and for a clear one
 _LONGEST_SHIFT = 0.4  # of u, for a square of mixers. The shortest that is proposed is a tenth of the longest.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.devices import CPU, seeded
-from divnorm.spatial.estimation import ordinary_torch
+from divnorm.spatial.estimation import no_grad_full_precision
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order.density import features
@@ -59,7 +59,7 @@ def _sizes(cells: int, gates: int) -> tuple[int, int]:
     return 4 * gates + 1 + cells, cells + gates
 
 
-@ordinary_torch(gradients=True)
+@no_grad_full_precision(gradients=True)
 def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callable[[float], None]) -> nn.Sequential:
     """Regress on rough samples of the posteriors. Half of the `progress` is the sampling."""
     parts, targets = patches.split(_PER_SEED), []

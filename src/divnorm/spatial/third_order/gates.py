@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm.spatial.third_order.weighing import Draws, run
+from divnorm.spatial.third_order.log_weights import Draws, run
 
 COMPONENTS = 8
 """Of equal weight. The first stays wider than the prior, which bounds the importance weights."""

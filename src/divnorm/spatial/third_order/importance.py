@@ -15,7 +15,7 @@ from divnorm.spatial.sampling import choose
 from divnorm.spatial.third_order import mixers
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.gates import GateProposal
-from divnorm.spatial.third_order.weighing import Draws, draw_mixers
+from divnorm.spatial.third_order.log_weights import Draws, draw_mixers
 
 _PILOTS = (512, 384)  # draws in each round of adaptation
 _THOROUGH_EFFORT = 3

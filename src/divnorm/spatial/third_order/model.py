@@ -8,13 +8,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from divnorm.parameters import checked_flag
 from divnorm.spatial.blocks import Blocks
 from divnorm.spatial.estimation import (
     MOST_DRAWS,
     Block,
     Precision,
     Responses,
-    ordinary_torch,
+    no_grad_full_precision,
     out_of_draws,
     until_precise,
 )
@@ -26,7 +27,6 @@ from divnorm.spatial.third_order import fitting, importance, nuts
 from divnorm.spatial.third_order.density import Density
 from divnorm.spatial.third_order.prior import FAMILIES, Prior
 from divnorm.spatial.third_order.symmetry import Symmetry
-from divnorm.units.guards import checked_flag
 
 MOST_GATES, WIDEST_CENTRE, WIDEST_GROUP = 8, 64, 256
 
@@ -82,7 +82,7 @@ class ThirdOrder(SpatialModel):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "gates": self.gates, "preserve_variance": self.preserve_variance}
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def density(self) -> Density:
         """The joint density of coefficients and latent variables, which fitting and all inference use."""
         self._check_fitted()
@@ -120,7 +120,7 @@ class ThirdOrder(SpatialModel):
         if min(steps, batch_size) < 1:
             raise ValueError("steps and batch_size must be at least 1.")
         k = self._training_rows(coefficients)
-        with ordinary_torch(gradients=True):
+        with no_grad_full_precision(gradients=True):
             symmetry = Symmetry(self.filters.kernels, self.groups) if symmetric and self.filters else None
             found = fitting.fit_density(
                 self.split(k),
@@ -140,7 +140,7 @@ class ThirdOrder(SpatialModel):
         self.notes["symmetric"] = symmetry is not None
         return self
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def log_prob(
         self, coefficients: Any, *, tolerance: float = 0.05, max_draws: int = MOST_DRAWS, seed: int = 0
     ) -> Tensor:
@@ -159,7 +159,7 @@ class ThirdOrder(SpatialModel):
         )
         return self._like(coefficients, found.value[:, 0, 0])
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def posterior_mean(
         self, coefficients: Any, *, tolerance: float = 0.01, max_draws: int = MOST_DRAWS, seed: int = 0
     ) -> Tensor:
@@ -180,7 +180,7 @@ class ThirdOrder(SpatialModel):
         )
         return self._like(coefficients, k * self._spread(found.value[..., 0] / lengths))
 
-    @ordinary_torch()
+    @no_grad_full_precision()
     def posterior(
         self,
         coefficients: Any,
@@ -229,7 +229,7 @@ class ThirdOrder(SpatialModel):
         _check_method(method)
         if method == "importance":
             return super().estimate(patches, **options)
-        with ordinary_torch():
+        with no_grad_full_precision():
             return nuts.responses(self, self._front_end(), self._centre_pairs(), patches, **options)
 
     def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm.arrays import as_tensor
+from divnorm.devices import as_tensor
 from divnorm.errors import ConvergenceError
 from divnorm.spatial import no_u_turn
 from divnorm.spatial.estimation import MOST_DRAWS, Responses

@@ -10,7 +10,7 @@ from divnorm.devices import CPU, seeded
 from divnorm.spatial.sampling import choose
 from divnorm.spatial.third_order import mixers
 from divnorm.spatial.third_order.density import Density, features
-from divnorm.spatial.third_order.weighing import draw_mixers, weigh_mixers
+from divnorm.spatial.third_order.log_weights import draw_mixers, weigh_mixers
 
 _PROPOSALS = 5  # for each move of a chain
 _BURN_IN = 12  # moves on first meeting a row

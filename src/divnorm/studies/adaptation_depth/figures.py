@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from divnorm import lab
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import Dataset, SceneTask
 from divnorm.studies import diagrams
 from divnorm.studies.models import ADAPTING, MODELS
@@ -19,28 +19,28 @@ _TIMES = range(0, 20, 2)
 
 def plates(
     networks: Networks, tables: Mapping[str, pd.DataFrame], task: SceneTask, data: Dataset, seed: int
-) -> list[Plate]:
+) -> list[CaptionedFigure]:
     return [
-        Plate(
+        CaptionedFigure(
             "depth-task",
             "The task and the network (Figure 3.4a, b)",
             "At each frame, every object is rotated, moved, scaled, sheared, made noisy, and changed in brightness "
             "and contrast. Each adaptation layer has parameters of its own.",
             task_and_network(task, networks["additive"], data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "depth-accuracy",
             "Accuracy (Figure 3.4c)",
             "Bands are 95% intervals, and the dotted line is chance.",
             _accuracy(tables),
         ),
-        Plate(
+        CaptionedFigure(
             "depth-maps",
             "One feature map of each layer (Figure 3.4d)",
             "The map that varies most over space, after adaptation. Each row has one scale.",
             _maps(networks, task, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "depth-activity",
             "Activity by layer (Figure 3.4e–h)",
             "One augmented object. Activity is a layer's mean, with its first frame as 1. g, h: Each layer in turn is "

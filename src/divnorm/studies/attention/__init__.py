@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from divnorm.runs.progress import tracked
-from divnorm.runs.report import Findings
+from divnorm.report.page import Findings
+from divnorm.report.progress import tracked
 from divnorm.store.models import load
 from divnorm.studies import Options
 from divnorm.studies.attention import bottom_up, cueing, figures

@@ -13,10 +13,10 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
+from divnorm.maps.tiling import patches_at
 from divnorm.spatial import MGSM, Cue, Lattice
 from divnorm.spatial.filters import ORIENTATIONS
 from divnorm.spatial.lattice import sites
-from divnorm.spatial.maps import patches_at
 from divnorm.stimuli.displays import PITCH, Border, Search, border_display, search_display
 from divnorm.studies.attention.claims import LATTICE, POINT, POOLED
 

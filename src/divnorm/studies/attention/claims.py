@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from divnorm.runs.claims import Claim
+from divnorm.report.claims import Claim
 
 LATTICE, REFERENCE = "Lattice", "Reynolds & Heeger"
 POINT, POOLED = "point", "pooled"

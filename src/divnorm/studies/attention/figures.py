@@ -5,10 +5,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.patches import Circle
 
-from divnorm.lab import plots
-from divnorm.runs.image_maps import respond
-from divnorm.runs.map_pictures import draw, photograph
-from divnorm.runs.report import Plate
+from divnorm.maps.pictures import draw, photograph
+from divnorm.maps.responses import respond
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.spatial import Cue
 from divnorm.stimuli.displays import PITCH, SCORED, Search
 from divnorm.studies.attention import bottom_up
@@ -21,7 +21,7 @@ _READOUTS = {POINT: "At one position", POOLED: "Pooled (post hoc)"}
 _FOUND = "Target most salient (%)"
 
 
-def pop_out(observers: Observers, table: pd.DataFrame) -> Plate:
+def pop_out(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
     figure, axes = plots.panels(1, 4, height=3.1)
     [display] = bottom_up.singleton_displays(observers.seed, 1, 90)
     _search(axes[0], display)
@@ -38,10 +38,10 @@ def pop_out(observers: Observers, table: pd.DataFrame) -> Plate:
         "root mean square over 3×3 filter positions. Plain division is by that over 7×7, within each orientation. "
         "Bands are 95% intervals, and the dotted line is the criterion."
     )
-    return Plate("attention-pop-out", "Pop-out", caption, figure)
+    return CaptionedFigure("attention-pop-out", "Pop-out", caption, figure)
 
 
-def grouping(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) -> Plate:
+def grouping(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) -> CaptionedFigure:
     figure, axes = plots.panels(2, 3, height=6)
     scores = areas.set_index(["borders", "model"]).area
     for row, (kind, [display]) in zip(
@@ -59,10 +59,10 @@ def grouping(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) ->
         "lattice's score is its gates' closure, the MGSM's the probability that no surround is shared, and filter "
         "energy's the distance between the two sites' log energies."
     )
-    return Plate("attention-grouping", "Grouping", caption, figure)
+    return CaptionedFigure("attention-grouping", "Grouping", caption, figure)
 
 
-def cueing(curves: pd.DataFrame, effects: pd.DataFrame) -> Plate:
+def cueing(curves: pd.DataFrame, effects: pd.DataFrame) -> CaptionedFigure:
     figure, axes = plots.panels(2, len(CONDITIONS), height=5, sharey="row")
     cells, found = (
         [(model, cue) for model in (LATTICE, REFERENCE) for cue in CONDITIONS],
@@ -84,10 +84,10 @@ def cueing(curves: pd.DataFrame, effects: pd.DataFrame) -> Plate:
         "SD 3 on one of SD 5. Right two: a cue to an orientation, everywhere. Contrast gain shifts a curve left, and "
         "response gain scales it. Each panel names the one that fits better, and the change in the mean response."
     )
-    return Plate("attention-cueing", "Cueing", caption, figure)
+    return CaptionedFigure("attention-cueing", "Cueing", caption, figure)
 
 
-def guided_search(observers: Observers, table: pd.DataFrame) -> Plate:
+def guided_search(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
     figure, axes = plots.panels(1, 4, height=3.1)
     [display] = bottom_up.mixed_displays(observers.seed, 4)[0]
     maps = _maps(observers, display, relevance=Cue(orientation=0))
@@ -104,7 +104,7 @@ def guided_search(observers: Observers, table: pd.DataFrame) -> Plate:
         "orientation is relevant, and infers where to attend. For filter energy, that orientation is simply doubled. "
         "Bars are 95% intervals."
     )
-    return Plate("attention-guided", "Attention inferred from relevance", caption, figure)
+    return CaptionedFigure("attention-guided", "Attention inferred from relevance", caption, figure)
 
 
 def _maps(observers: Observers, display: Any, **options: Any) -> Any:

@@ -6,12 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from divnorm.data.datasets import SOURCES, title_of
 from divnorm.devices import CPU, default_device, seeded
 from divnorm.errors import DataError
-from divnorm.runs.report import Findings
-from divnorm.runs.training import train
+from divnorm.report.page import Findings
 from divnorm.stimuli import Dataset, NoiseTask, datasets_in, load_dataset
-from divnorm.stimuli.datasets import SOURCES, title_of
 from divnorm.store.models import save
 from divnorm.studies import Options
 from divnorm.studies.audits import Audits
@@ -20,6 +19,7 @@ from divnorm.studies.noise_suppression import figures, measurements
 from divnorm.studies.noise_suppression.claims import claims
 from divnorm.temporal import Sequential
 from divnorm.temporal.networks import noise_network
+from divnorm.training.loop import train
 
 THESIS_EPOCHS = 20  # section 2.1, for both data sets
 CONTROL = "lateral"

@@ -10,25 +10,25 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from torch import nn
 
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
-from divnorm.runs.training import STEPS_PER_ROW
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import Dataset, NoiseTask, batches
 from divnorm.studies import diagrams
 from divnorm.studies.models import MODELS
 from divnorm.studies.noise_suppression.measurements import HIGH, LOW, PUBLISHED, Networks, feature_maps
+from divnorm.training.loop import STEPS_PER_ROW
 
 
-def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[Plate]:
+def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[CaptionedFigure]:
     return [
-        Plate(
+        CaptionedFigure(
             "noise-task",
             "The task and the network (Figure 3.1a, b)",
             "a: One test image at both training contrasts. The adapter and the test frame share their noise. "
             "b: Only the adaptation layer carries anything from frame to frame. The class is read at the last.",
             _task(networks["additive"], data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "noise-accuracy",
             "Accuracy (Figure 3.1c–h)",
             "Bars and bands are 95% intervals, and the dotted line is chance. d: Training used the shaded "
@@ -36,14 +36,14 @@ def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset
             "whose variance is 0.083. g: The test frame's noise is rolled along both axes. h: It is drawn anew.",
             _accuracy(tables["accuracy"]),
         ),
-        Plate(
+        CaptionedFigure(
             "noise-feature-maps",
             "First-layer feature maps (Figure 3.1i)",
             "All feature maps at the test frame of one low-contrast sequence, after adaptation. The test frame "
             "is the same left and right; only the adapter differs. Each model has one square-root colour scale.",
             _feature_maps(networks, data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "noise-training",
             "What the mechanisms learned (section 3.2)",
             "After a silent blank, the additive layer subtracts its response to the adapter with the weight "

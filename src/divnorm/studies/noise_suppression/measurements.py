@@ -8,7 +8,7 @@ from torch import Tensor
 
 from divnorm import lab
 from divnorm.devices import device_of
-from divnorm.runs.progress import progress_bar
+from divnorm.report.progress import progress_bar
 from divnorm.stimuli import LabelledImages, NoiseTask, batches
 from divnorm.studies.models import MODELS
 from divnorm.temporal import Additive, Mechanism, Sequential

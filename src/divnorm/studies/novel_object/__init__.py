@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from divnorm.runs.report import Findings
+from divnorm.report.page import Findings
 from divnorm.studies import Options
 from divnorm.studies.audits import Audits
 from divnorm.studies.novel_object import behaviour_figures, measurements, mechanism_figures

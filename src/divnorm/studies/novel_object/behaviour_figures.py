@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.figure import Figure
 
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import Dataset, NovelObjectTask
 from divnorm.studies import diagrams
 from divnorm.studies.novel_object.measurements import ONSETS
@@ -14,15 +14,15 @@ from divnorm.studies.object_figures import task_and_network
 from divnorm.studies.object_networks import Networks
 
 
-def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[Plate]:
+def plates(networks: Networks, tables: Mapping[str, pd.DataFrame], data: Dataset, seed: int) -> list[CaptionedFigure]:
     return [
-        Plate(
+        CaptionedFigure(
             "novel-object-task",
             "The task and the network (Figure 3.2a, b)",
             "The answer is the class of the newest object. Only the adaptation layer carries anything between frames.",
             task_and_network(NovelObjectTask(data.test), networks["additive"], data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "novel-object-accuracy",
             "Accuracy (Figure 3.2c–e)",
             "Bands are 95% intervals, and the dotted line is chance. c: By frame, and by the objects in sight. "

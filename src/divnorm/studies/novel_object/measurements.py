@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from divnorm import lab
-from divnorm.runs.progress import tracked
+from divnorm.report.progress import tracked
 from divnorm.stimuli import (
     LabelledImages,
     NovelObjectTask,

@@ -10,8 +10,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from divnorm import lab
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import Dataset, OneObjectProbe, TwoObjectProbe, batches
 from divnorm.studies import diagrams
 from divnorm.studies.models import ADAPTING, MODELS
@@ -24,24 +24,24 @@ _OBJECTS = {"first": plots.PINK, "second": plots.GREEN}
 _TIMES = [0, 1, 2, 4, 8, 19]
 
 
-def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list[Plate]:
+def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list[CaptionedFigure]:
     pair = TwoObjectProbe(data.test, onset=LATE_ONSET, contrasts=(1.0, 1.0))
     return [
-        Plate(
+        CaptionedFigure(
             "novel-object-fading",
             "A lone object fades (Figure 3.3a, b)",
             "a: The first-layer map that varies most over space, on one scale for each model. b: The mean over the "
             "layer at full contrast, with the first frame as 1.",
             _fading(networks, tables["activity"], data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "novel-object-fields",
             "Each object's receptive field (Figure 3.3c)",
             "Left: the first-layer units that are centred on each object. Right: their mean, with the first "
             "object's at frame 0 as 1. The second comes at frame 2, 5 or 15. Both have full contrast.",
             _fields(networks, tables["fields"], pair, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "novel-object-swap",
             "Swapping the magnitudes (Figure 3.3d)",
             f"Left: frame {LATE_ONSET}, before and after each field is scaled to the other's mean, map by map. "
@@ -50,14 +50,14 @@ def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list
             "at full contrast.",
             _swap(networks, tables["swap"], pair, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "novel-object-contrast",
             "Contrast (Figure 3.3e–g)",
             f"Activity is the first layer's, with the first frame at full contrast as 1. g: A second object comes "
             f"at frame {LATE_ONSET}. The lines in colour are its field, and the dashed one is the first object's.",
             _contrast(tables),
         ),
-        Plate(
+        CaptionedFigure(
             "novel-object-feature-maps",
             "Do all contrasts use the same feature maps? (section 3.3.3)",
             "Left and middle: how far each class drives each map of the last convolution beyond the average class, on "

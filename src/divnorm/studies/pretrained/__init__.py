@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from divnorm import lab
-from divnorm.lab import plots
-from divnorm.runs.claims import Claim
-from divnorm.runs.report import Findings, Plate
+from divnorm.report import plots
+from divnorm.report.claims import Claim
+from divnorm.report.page import CaptionedFigure, Findings
 from divnorm.stimuli import LabelledImages, QuadrantNoiseTask, scenes
 from divnorm.studies import Options, diagrams
 from divnorm.studies.models import ADAPTING, labelled
@@ -88,7 +88,7 @@ class Pretrained:
                 "Images": f"{table.sequences.max():,} test objects, at contrast 0.2 or 1",
                 "Budget": self.objects.budget(networks),
             },
-            plates=[Plate("noise-transfer", "Accuracy in Gaussian noise", caption, _noise_figure(table))],
+            plates=[CaptionedFigure("noise-transfer", "Accuracy in Gaussian noise", caption, _noise_figure(table))],
             tables={"noise-transfer": table},
             claims=claims,
         )

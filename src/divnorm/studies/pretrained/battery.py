@@ -8,9 +8,9 @@ import pandas as pd
 from torch import Tensor, nn
 
 from divnorm import lab
-from divnorm.runs.claims import Claim
-from divnorm.runs.progress import tracked
-from divnorm.runs.report import Findings, Plate
+from divnorm.report.claims import Claim
+from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.report.progress import tracked
 
 _CAPTIONS = {
     "duration": "A held image. The summation exponent is 1 if the total response is proportional to the duration.",
@@ -53,7 +53,8 @@ class Battery:
             summary,
             {**method, "Responses": "Means over a layer less the blank's, with 95% jackknife intervals over images"},
             plates=[
-                Plate(f"{self.prefix}-{name}", x.title, _CAPTIONS[name], x.plot()) for name, x in self.results.items()
+                CaptionedFigure(f"{self.prefix}-{name}", x.title, _CAPTIONS[name], x.plot())
+                for name, x in self.results.items()
             ],
             tables={f"{self.prefix}-indices": indices, **curves},
             claims=[replace(claim, id=f"{self.prefix}/{claim.id}") for claim in _claims(indices.set_index("index"))],

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from divnorm._hooks import probing
+from divnorm.data.photographs import image_files
 from divnorm.devices import default_device, device_of
 from divnorm.errors import DataError, RunError
 from divnorm.stimuli import read_frames, sample_photographs
-from divnorm.stimuli.photographs import image_files
 from divnorm.store.files import digest
 from divnorm.store.models import SHIPPED, load
 from divnorm.store.pretrained import load_pretrained
 from divnorm.studies import Options
-from divnorm.temporal import Adapted, Additive, Sequential, adapt, probing
+from divnorm.temporal import Adapted, Additive, Sequential, adapt
 
 PRESET = {"alpha": 0.96, "beta": 0.7}  # Vinken et al. (2020)
 DEFAULT_MODEL = "microsoft/resnet-50"

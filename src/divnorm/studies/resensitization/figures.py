@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from divnorm.lab import plots
-from divnorm.runs.report import Plate
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.stimuli import Dataset, ReplacementTask
 from divnorm.studies import diagrams
 from divnorm.studies.models import MODELS
@@ -21,23 +21,23 @@ Tables = Mapping[str, pd.DataFrame]
 _LONGEST_IDLE = ReplacementTask.longest_gap
 
 
-def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list[Plate]:
+def plates(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list[CaptionedFigure]:
     twins = "Dashed lines and pale bars are the networks from the original task."
     return [
-        Plate(
+        CaptionedFigure(
             "replacement-task",
             "The task and the network",
             "Every other frame of one sequence. The answer is the class of the newest object.",
             task_and_network(ReplacementTask(data.test), networks["additive"], data, seed),
         ),
-        Plate(
+        CaptionedFigure(
             "replacement-accuracy",
             "Accuracy on the new task",
             f"{twins} Left: No network was trained with noise (SD 0.05) or drifting contrast (log SD 0.3). "
             "Both have a correlation of 0.9 between frames. Right: Objects that come to a place that was used before.",
             _accuracy(tables),
         ),
-        Plate(
+        CaptionedFigure(
             "replacement-recovery",
             "Recovery and the aftereffect",
             f"{twins} Left: The first layer's response to an object that was shown for {ADAPTER_FRAMES} frames before. "

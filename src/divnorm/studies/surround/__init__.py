@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from divnorm.runs.report import Findings
-from divnorm.stimuli.cells import read_cells
+from divnorm.data.cells import read_cells
+from divnorm.report.page import Findings
 from divnorm.studies import Options
 from divnorm.studies.surround import anatomy, figures, measurements
 from divnorm.studies.surround.claims import claims

@@ -10,15 +10,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from divnorm.lab import plots
-from divnorm.runs.image_fits import RECIPES
-from divnorm.runs.report import Plate
+from divnorm.fitting.images import RECIPES
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.spatial.filters import ORIENTATIONS
 
 _COLOURS = dict(zip(ORIENTATIONS, (plots.BLUE, plots.GREEN, plots.ORANGE, plots.PINK), strict=True))
 
 
-def model(fitted: Any) -> Plate:
+def model(fitted: Any) -> CaptionedFigure:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     left, right = figure.subfigures(1, 2, squeeze=False).flat
     _graph(left.subplots())
@@ -41,7 +41,7 @@ def model(fitted: Any) -> Plate:
         "the gate w ties the centre to one surround group. Right: the filters on a 21 px patch, which peak at "
         f"{fitted.filters.peak_frequency:.2f} cycle/px."
     )
-    return Plate("surround-model", "The model (Figure 1C)", caption, figure)
+    return CaptionedFigure("surround-model", "The model (Figure 1C)", caption, figure)
 
 
 def _graph(axes: Axes) -> None:
@@ -64,7 +64,7 @@ def _graph(axes: Axes) -> None:
     axes.axis("off")
 
 
-def gates(fitted: Any, table: pd.DataFrame) -> Plate:
+def gates(fitted: Any, table: pd.DataFrame) -> CaptionedFigure:
     figure, grid = plots.panels(2, 3, height=5)
     for name, row in ("third-order", grid[:2]), ("mgsm", grid[3:5]):
         for axes, protocol, label in zip(
@@ -84,10 +84,10 @@ def gates(fitted: Any, table: pd.DataFrame) -> Plate:
         "The share of each surround group in the centre's normalization, for the vertical gratings above: π in the "
         "third-order model, and the responsibility in the MGSM."
     )
-    return Plate("surround-gates", "The gates", caption, figure)
+    return CaptionedFigure("surround-gates", "The gates", caption, figure)
 
 
-def correlations(table: pd.DataFrame) -> Plate:
+def correlations(table: pd.DataFrame) -> CaptionedFigure:
     figure, grid = plots.panels(1, 4, height=2.8)
     for axes, (gate, rows) in zip(grid, table.groupby("gate"), strict=True):
         along = 0.22 * np.array([-math.sin(math.radians(gate)), math.cos(math.radians(gate))])
@@ -110,4 +110,4 @@ def correlations(table: pd.DataFrame) -> Plate:
         "orientation (black) and the pair at each surround position. "
         "The fit ties quarter turns and mirror images. Overlap between filters accounts for a part of each."
     )
-    return Plate("surround-correlations", "Learned correlations", caption, figure)
+    return CaptionedFigure("surround-correlations", "Learned correlations", caption, figure)

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from divnorm.lab import plots
-from divnorm.runs.image_fits import RECIPES
-from divnorm.runs.report import Plate
+from divnorm.fitting.images import RECIPES
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure
 from divnorm.studies.surround.fits import MAIN
 from divnorm.studies.surround.measurements import HIGH, LOW
 
@@ -17,7 +17,9 @@ COLOURS = {"third-order": plots.BLUE, "mgsm": plots.ORANGE, "gsm": plots.GREEN}
 _ANGLES = {"xlabel": "Surround orientation (°)", "xticks": range(-90, 91, 45)}
 
 
-def tuning(tables: Tables, violins: Mapping[tuple[str, str], dict[float, Any]], cells: pd.DataFrame | None) -> Plate:
+def tuning(
+    tables: Tables, violins: Mapping[tuple[str, str], dict[float, Any]], cells: pd.DataFrame | None
+) -> CaptionedFigure:
     figure, grid = plots.panels(2, 3, height=6, sharey="row")
     for name, above, below in zip(MAIN, grid[:3], grid[3:], strict=True):
         colour = COLOURS[name]
@@ -50,10 +52,10 @@ def tuning(tables: Tables, violins: Mapping[tuple[str, str], dict[float, Any]], 
             " Grey points are the recorded cells. Their diameters are rescaled in each panel, so that each cell peaks "
             "where that model does, and the match of the peaks is therefore no result."
         )
-    return Plate("surround-tuning", "Size and surround orientation (Figure 1E)", caption, figure)
+    return CaptionedFigure("surround-tuning", "Size and surround orientation (Figure 1E)", caption, figure)
 
 
-def others(tables: Tables, cells: pd.DataFrame | None) -> Iterator[Plate]:
+def others(tables: Tables, cells: pd.DataFrame | None) -> Iterator[CaptionedFigure]:
     if cells is not None:
         yield _recorded(cells)
     yield _masking(tables["masking"])
@@ -84,7 +86,7 @@ def _overlay(size: Axes, surround: Axes, cells: pd.DataFrame, best_diameter: flo
             surround.plot(curve.x, curve.y / (cell.y[is_alone] if is_alone.any() else curve.y).max(), **style)
 
 
-def _recorded(cells: pd.DataFrame) -> Plate:
+def _recorded(cells: pd.DataFrame) -> CaptionedFigure:
     labels = {
         "size": "Diameter (°)",
         "surround": "Surround orientation (°)",
@@ -105,10 +107,10 @@ def _recorded(cells: pd.DataFrame) -> Plate:
     for axes in grid[len(shown) :]:
         axes.remove()
     caption = f"{len(shown)} of the {len(groups)} experiments in the recordings, in their own units."
-    return Plate("surround-cells", "Recorded cells (Figure 1D)", caption, figure)
+    return CaptionedFigure("surround-cells", "Recorded cells (Figure 1D)", caption, figure)
 
 
-def _masking(table: pd.DataFrame) -> Plate:
+def _masking(table: pd.DataFrame) -> CaptionedFigure:
     figure, grid = plots.panels(1, 3, height=3, sharey=True)
     for name, axes in zip(MAIN, grid, strict=True):
         rows = _by_seed(table[table.contrast > 0], name)[0]
@@ -120,10 +122,10 @@ def _masking(table: pd.DataFrame) -> Plate:
     grid[0].set_ylabel("Response / peak")
     grid[0].legend(fontsize="small")
     caption = "An 11 px grating, alone and under an orthogonal mask of the same size."
-    return Plate("surround-masking", "Contrast response and cross-orientation masking", caption, figure)
+    return CaptionedFigure("surround-masking", "Contrast response and cross-orientation masking", caption, figure)
 
 
-def _comparison(tables: Tables) -> Plate:
+def _comparison(tables: Tables) -> CaptionedFigure:
     test = tables["likelihood"].query("split == 'test'").merge(tables["indices"])
     names = [name for name in RECIPES if name in set(test.model)]
     figure, (nats, index, ratio) = plots.panels(
@@ -147,4 +149,4 @@ def _comparison(tables: Tables) -> Plate:
         "One point for each seed, with 95% intervals over test images. Grey rows are variants of the third-order "
         "model, and shading is the target. Only the GSM has covariance between surround groups, whose filters overlap."
     )
-    return Plate("surround-likelihood", "Likelihood against V1 tuning", caption, figure)
+    return CaptionedFigure("surround-likelihood", "Likelihood against V1 tuning", caption, figure)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from divnorm.data.photographs import image_files, random_patches
 from divnorm.errors import DataError
-from divnorm.runs.image_fits import PATCHES, RECIPES, fit_images, split_folders
-from divnorm.stimuli.photographs import image_files, random_patches
+from divnorm.fitting.images import PATCHES, RECIPES, fit_images, split_folders
 from divnorm.store.models import load, save
 
 MAIN = ("third-order", "mgsm", "gsm")

@@ -12,8 +12,8 @@ import xarray as xr
 from torch import Tensor
 
 from divnorm import lab
-from divnorm.lab.grating_protocols import CENTRE, size_displays, surround_displays
-from divnorm.runs.progress import progress_bar
+from divnorm.lab.protocols.gratings import CENTRE, size_displays, surround_displays
+from divnorm.report.progress import progress_bar
 from divnorm.spatial import ThirdOrder
 from divnorm.spatial.filters import ORIENTATIONS
 from divnorm.studies.surround.fits import MAIN, Models

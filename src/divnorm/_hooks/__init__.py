@@ -1,0 +1,1 @@
+"""The one way to observe or change a layer, scoped by context."""

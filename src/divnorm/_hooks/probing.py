@@ -1,0 +1,130 @@
+"""Learns the axes of a model's activations by running it on two frames, and then on three."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from divnorm._hooks import taps
+from divnorm._hooks.channels import ChannelTracer, Mark
+from divnorm._hooks.isolation import evaluating, keeping_generators, keeping_state
+from divnorm._hooks.layouts import Layout
+from divnorm._hooks.outputs import activation, leaves_by_path, tensors_in
+from divnorm._kernels import compat
+
+
+@dataclass
+class Survey:
+    """The layouts of a model's modules and of its output. The model itself has the name ""."""
+
+    layers: dict[str, dict[int, Layout]] = field(default_factory=dict)
+    """By name and call. A module that did not run has no calls."""
+    order: list[tuple[str, int]] = field(default_factory=list)
+    """The calls, as they ended."""
+    outputs: dict[str, Layout] = field(default_factory=dict)
+    """By the path to each tensor in the output."""
+    failure: str | None = None
+    """The error at which the model stopped, if it did and that was allowed."""
+
+
+class _Call(NamedTuple):
+    shape: tuple[int, ...]
+    mark: Mark
+    in_place: bool
+    skips_hooks: bool
+
+
+def survey(
+    model: nn.Module,
+    frame: Tensor,
+    channel_axis: int | None = None,
+    *,
+    options: Callable[[int], Mapping[str, Any]] = lambda count: {},
+    training: Sequence[nn.Module] = (),
+    may_fail: bool = False,
+) -> Survey:
+    """Probe a model for [frames, ...] with copies of one frame, whose channels may be known to lie on an axis.
+
+    Args:
+        options: Gives the model's other arguments, for a number of frames.
+        training: The modules to leave in training mode.
+        may_fail: Whether to return what was seen up to an error, and not raise it.
+    """
+    with torch.inference_mode(False):  # in which no writes are counted
+        pair, triple = (torch.stack([frame.detach()] * count) for count in (2, 3))
+        for_two, output = _calls(model, pair, options(2), training, ChannelTracer(pair, channel_axis), may_fail)
+        for_three, other_output = _calls(model, triple, options(3), training, None, may_fail)
+
+    found = Survey({name: {} for name, _ in model.named_modules()}, list(for_two))
+    found.failure = next((repr(x) for x in (output, other_output) if isinstance(x, Exception)), None)
+    for (name, call), seen in for_two.items():
+        other = for_three.get((name, call), seen)
+        found.layers[name][call] = Layout(seen.shape, other.shape, seen.mark.axis, seen.in_place, seen.skips_hooks)
+    others = leaves_by_path(other_output)
+    for path, leaf in leaves_by_path(output).items():
+        if isinstance(leaf, Tensor):
+            found.outputs[path] = Layout(tuple(leaf.shape), tuple(getattr(others.get(path), "shape", leaf.shape)))
+    return found
+
+
+@contextmanager
+def rehearsing(
+    model: nn.Module, device: torch.device, probes: list[taps.Tap], training: Sequence[nn.Module] = ()
+) -> Iterator[None]:
+    """Within the block, the model runs with dropout and adaptation off, no taps but these, and leaves no trace."""
+    with (
+        taps.suspended(),
+        evaluating(model),
+        keeping_generators(device),
+        keeping_state(model),
+        taps.attached(probes),
+        taps.folded(0, 0, layouts={tap.layer: {} for tap in probes}, is_probe=True),
+    ):
+        for module in training:
+            module.training = True
+        yield
+
+
+def hookable(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that can take a hook, by the first name of each."""
+    return {name: x for name, x in model.named_modules() if not compat.is_scripted(x)}
+
+
+def _calls(
+    model: nn.Module,
+    rows: Tensor,
+    options: Mapping[str, Any],
+    training: Sequence[nn.Module],
+    tracer: ChannelTracer | None,
+    may_fail: bool,
+) -> tuple[dict[tuple[str, int], _Call], Any]:
+    calls: dict[tuple[str, int], _Call] = {}
+    counts: Counter[str] = Counter()
+
+    def enter(name: str, arguments: tuple[Any, ...], skips_hooks: bool) -> Callable[[Any], None]:
+        given = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
+        stamp = None if given is None else compat.write_stamp(given)
+
+        def leave(output: Any) -> None:
+            counts[name] += 1
+            if found := tensors_in(output):
+                own = activation(output) if any(x.is_floating_point() for x in found) else found[0]
+                mark = Mark(None) if tracer is None else tracer.mark_of(own)
+                in_place = given is not None and output is given and compat.write_stamp(output) != stamp
+                calls[name, counts[name]] = _Call(tuple(own.shape), mark, in_place, skips_hooks)
+
+        return leave
+
+    probes = [taps.Tap(module, probe=partial(enter, name)) for name, module in hookable(model).items()]
+    with rehearsing(model, rows.device, probes, training), tracer or nullcontext():
+        try:
+            return calls, model(rows, **options)
+        except Exception as error:
+            if not may_fail:
+                raise
+            return calls, error

@@ -1,0 +1,1 @@
+"""The classic experiments of visual physiology, for any model."""

@@ -1,0 +1,1 @@
+"""Map a spatial model's responses over whole images."""

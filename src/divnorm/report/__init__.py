@@ -1,0 +1,1 @@
+"""HTML reports, claims, run folders, progress bars and the style of plots."""

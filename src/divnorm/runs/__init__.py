@@ -1,1 +1,0 @@
-"""Training that resumes, folders that hold one run, and the report."""

@@ -1,6 +1,0 @@
-"""Scans whose step is elementwise but for one linear mixing of a frame's units. They have kernels on the CPU."""
-
-from divnorm.scan.mixed.mixing import Mixing, Reach, mix
-from divnorm.scan.mixed.sweep import mixed_program, mixed_scan
-
-__all__ = ["Mixing", "Reach", "mix", "mixed_program", "mixed_scan"]

@@ -1,0 +1,1 @@
+"""Train networks reproducibly, with checkpoints, in one process or several."""
