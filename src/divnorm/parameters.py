@@ -71,7 +71,7 @@ class Positive(Real):
         return torch.where(raw >= _SMALLEST, raw, 2 * _SMALLEST - raw)
 
 
-def power(base: Tensor, exponent: Tensor | float) -> Tensor:
+def safe_power(base: Tensor, exponent: Tensor | float) -> Tensor:
     """A power of a base that is not negative, with a gradient of zero at zero where a root's is infinite."""
     is_fixed = isinstance(exponent, int | float)
     if is_fixed and exponent >= 1:
@@ -81,6 +81,9 @@ def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     if is_fixed:
         return (safe.sqrt() if exponent == 0.5 else safe**exponent).masked_fill(silent, 0)
     return (safe.log() * exponent).exp().masked_fill(silent, 0)
+
+
+power = safe_power  # SHIM
 
 
 def checked_reach(name: str, reach: Reach) -> Reach:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
-from divnorm.parameters import Numbers, Positive, power
+from divnorm.parameters import Numbers, Positive, safe_power
 from divnorm.temporal.mechanism import Mechanism, Options, known
 
 
@@ -55,5 +55,5 @@ class DelayedNormalization(Mechanism):
         pool = p.slow * state.pool + (1 - p.slow) * linear
         # In units of the larger term below, no power overflows or leaves 0 / 0.
         unit, smaller = pool.maximum(p.sigma).reciprocal(), pool.minimum(p.sigma)
-        response = power(linear * unit, p.exponent) / (1 + power(smaller * unit, p.exponent))
+        response = safe_power(linear * unit, p.exponent) / (1 + safe_power(smaller * unit, p.exponent))
         return response, self.State(smoothed, linear, pool)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor, nn
 
-from divnorm.parameters import Fraction, Numbers, Positive, checked_flag, power
+from divnorm.parameters import Fraction, Numbers, Positive, checked_flag, safe_power
 from divnorm.temporal.mechanism import Mechanism, Options, known
 
 
@@ -63,8 +63,8 @@ class Divisive(Mechanism):
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
         headroom = (p.k - state.feedback).relu()
-        gain = power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
-        response = power(drive * gain, self.exponent)
+        gain = safe_power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
+        response = safe_power(drive * gain, self.exponent)
         taken_in = self.pool(response if self.delay == 1 else state.response)
         return response, self.State((1 - p.alpha) * state.feedback + p.alpha * taken_in, response)
 
