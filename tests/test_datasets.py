@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from divnorm.data import datasets, formats
+from divnorm.data import datasets
 from divnorm.errors import DataError
 from divnorm.stimuli import datasets_in, load_dataset
 
@@ -35,7 +35,7 @@ def write_fashion(folder, rename=str, pack=gzip.compress):
 def write_cifar(folder):
     folder.mkdir(parents=True, exist_ok=True)
     records = np.column_stack([LABELS, COLOUR.reshape(12, -1)])
-    for name, batch in zip(formats.CIFAR_BATCHES, np.split(records, 6), strict=True):
+    for name, batch in zip(datasets.CIFAR_BATCHES, np.split(records, 6), strict=True):
         batch.tofile(folder / name)
 
 
@@ -121,7 +121,7 @@ def test_damage_is_named_with_the_way_to_get_the_data(write, file, damage, messa
 
 def test_a_file_past_the_size_limit_is_refused(tmp_path, monkeypatch):
     write_fashion(tmp_path)
-    monkeypatch.setattr(formats, "MOST_BYTES", 1000)
+    monkeypatch.setattr(datasets, "MOST_BYTES", 1000)
     with pytest.raises(DataError, match="limit of 1,000 bytes"):
         load_dataset("fashion-mnist", tmp_path)
 

@@ -12,7 +12,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from divnorm.data.image_folders import image_files
+from divnorm.data.images import image_files
 from divnorm.errors import DataError
 from divnorm.stimuli import random_patches, read_frames, read_image
 

@@ -95,7 +95,7 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     other.coupling /= 30
     image, fitted = photograph[:100, 150:250], []
     monkeypatch.setattr(
-        "divnorm.maps.responses.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
+        "divnorm.maps.respond.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
     )
     own, again = (respond(image, other, preview=True, stride=12) for _ in range(2))
     shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"), stride=12)

@@ -125,7 +125,7 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     dn.save(dn.Additive(beta=2), path)
-    monkeypatch.setattr(files.os, "fsync", full_disk)
+    monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
         dn.save(dn.Additive(beta=3), path)
     assert dn.load(path).beta == 2

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from divnorm.data.recordings import read_time_courses
 from divnorm.data.tables import read_table
-from divnorm.data.time_courses import read_time_courses
 from divnorm.errors import DataError
 
 

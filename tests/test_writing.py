@@ -10,8 +10,7 @@ import pytest
 
 from divnorm.errors import RunError
 from divnorm.report.folder import run_folder
-from divnorm.store import files
-from divnorm.store.files import write_atomically
+from divnorm.store.writing import write_atomically
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's links, modes and locks")
 
@@ -64,7 +63,7 @@ def test_a_file_that_another_program_holds_is_replaced_once_it_lets_go(tmp_path,
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", held_for_a_second)
-    monkeypatch.setattr(files.time, "sleep", waited.append)
+    monkeypatch.setattr("time.sleep", waited.append)
     write_atomically(path := tmp_path / "table.csv", "first")
     waited[:] = [-3600]
     with pytest.raises(PermissionError, match=r"close it.*table\.csv"):

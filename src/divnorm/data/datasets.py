@@ -1,17 +1,150 @@
-"""Finds, downloads and reads the data sets."""
+"""Readers of IDX and of CIFAR-10's binary layout. They raise `ValueError` for a damaged file."""
 
+import gzip
+import math
 import os
+import tarfile
 import warnings
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 
+import matplotlib
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+from torch.nn import functional
 
-from divnorm.data import formats
-from divnorm.data.digits import digits
 from divnorm.data.labelled_images import Dataset, LabelledImages
 from divnorm.errors import DataError
+
+MOST_BYTES = 1 << 30
+"""The limit on one file, unpacked. The largest official file has 47 MB."""
+
+CIFAR_BATCHES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+
+
+def read_idx(images: Path, labels: Path) -> LabelledImages:
+    pixels, classes = _idx_array(images, rank=3), _idx_array(labels, rank=1)
+    if len(pixels) != len(classes):
+        raise ValueError(f"{images} has {len(pixels)} images, but {labels} has {len(classes)} labels")
+    return _labelled(pixels[:, None], classes, str(labels))
+
+
+def read_cifar(batches: Mapping[str, bytes]) -> tuple[LabelledImages, LabelledImages]:
+    """The training and test images, from the content of each of `CIFAR_BATCHES`."""
+    longest = max(len(batches[name]) for name in CIFAR_BATCHES[:5])
+    parts = []
+    for name in CIFAR_BATCHES:
+        size = len(batches[name])
+        # The official batches are all of one size. A smaller copy may have a test batch of its own size.
+        must_match = name != "test_batch.bin" or longest == 10_000 * _CIFAR_RECORD
+        if not size or size % _CIFAR_RECORD or (must_match and size < longest):
+            raise ValueError(f"{name} is cut short: it has {size:,} bytes")
+        records = np.frombuffer(batches[name], np.uint8).reshape(-1, _CIFAR_RECORD)
+        parts.append(_labelled(records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0], name))
+    *train, test = parts
+    return LabelledImages(np.concatenate([x.pixels for x in train]), np.concatenate([x.labels for x in train])), test
+
+
+def content(path: Path) -> bytes:
+    with _unpacking(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    _check_size(path, len(data))
+    return data
+
+
+def cifar_archive(path: Path) -> dict[str, bytes]:
+    """The batches in the official archive, read without writing anything to disk."""
+    batches = {}
+    with _unpacking(path), tarfile.open(path, "r|*") as archive:
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if name in CIFAR_BATCHES and member.isfile() and (file := archive.extractfile(member)):
+                _check_size(path, member.size)
+                batches[name] = file.read()
+    if missing := [name for name in CIFAR_BATCHES if name not in batches]:
+        raise ValueError(f"{path} lacks {', '.join(missing)}")
+    return batches
+
+
+def _idx_array(path: Path, rank: int) -> NDArray[np.uint8]:
+    data, header = content(path), 4 + 4 * rank
+    if len(data) < header or data[:4] != bytes([0, 0, 8, rank]):
+        raise ValueError(f"{path} does not begin like an IDX file of {'images' if rank == 3 else 'labels'}")
+    shape = np.frombuffer(data, ">u4", rank, offset=4).tolist()
+    if len(data) != header + math.prod(shape):
+        raise ValueError(
+            f"{path} is cut short or damaged: it has {len(data):,} bytes, not {header + math.prod(shape):,}"
+        )
+    return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
+
+
+def _labelled(pixels: NDArray[np.uint8], labels: NDArray[np.uint8], source: str) -> LabelledImages:
+    if not len(labels) or labels.max() > 9:
+        raise ValueError(f"{source} does not hold labels from 0 to 9")
+    return LabelledImages(pixels, labels.astype(np.int64))
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} bytes for one file")
+
+
+@contextmanager
+def _unpacking(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError) as error:
+        raise ValueError(f"{path} is cut short or damaged ({error})") from error
+
+
+_FONTS = (
+    *(
+        "DejaVuSans",
+        "DejaVuSans-Bold",
+        "DejaVuSans-Oblique",
+        "DejaVuSansMono",
+        "DejaVuSerif",
+        "DejaVuSerif-Bold",
+    ),
+    *("STIXGeneral", "STIXGeneralBol", "STIXGeneralItalic", "cmr10", "cmss10", "cmtt10"),
+)
+_SIZE = 28
+
+
+@cache
+def digits() -> Dataset:
+    """10,000 training and 2,000 test images of 28x28 pixels, the same on every call."""
+    glyphs = torch.tensor(np.array([[_glyph(font, digit) for digit in range(10)] for font in _FONTS]))
+    rng = np.random.default_rng(0)
+    return Dataset("digits", tuple("0123456789"), _jittered(glyphs, 10_000, rng), _jittered(glyphs, 2_000, rng))
+
+
+def _glyph(font: str, digit: int) -> Image.Image:
+    face = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", f"{font}.ttf"), 36)
+    left, top, right, bottom = face.getbbox(str(digit))
+    image = Image.new("L", (40, 40))
+    ImageDraw.Draw(image).text((20 - (left + right) / 2, 20 - (top + bottom) / 2), str(digit), 255, face)
+    return image
+
+
+def _jittered(glyphs: torch.Tensor, count: int, rng: np.random.Generator) -> LabelledImages:
+    labels = rng.permutation(count) % 10
+    chosen = glyphs[rng.integers(len(glyphs), size=count), labels][:, None].float()
+    angle, shear = rng.uniform(-0.3, 0.3, count), rng.uniform(-0.15, 0.15, count)
+    rotation = np.array([[np.cos(angle), shear - np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
+    warp = np.concatenate([rotation * rng.uniform(0.85, 1.2, (count, 2, 1)), rng.uniform(-0.2, 0.2, (count, 2, 1))], 2)
+    grid = functional.affine_grid(torch.tensor(warp).float(), [count, 1, _SIZE, _SIZE], align_corners=False)
+    pixels = functional.grid_sample(chosen, grid, align_corners=False).round().byte().numpy()
+    pixels.flags.writeable = labels.flags.writeable = False  # every caller gets these same arrays
+    return LabelledImages(pixels, labels)
+
 
 _Splits = tuple[LabelledImages, LabelledImages]
 _CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
@@ -45,7 +178,7 @@ class Source:
 
 
 def _read_fashion(files: list[Path]) -> _Splits:
-    train, test = formats.read_idx(*files[:2]), formats.read_idx(*files[2:])
+    train, test = read_idx(*files[:2]), read_idx(*files[2:])
     # MNIST has the same names and sizes, but its classes are not equally common.
     if len(train) == 60_000 and (np.bincount(train.labels) != 6000).any():
         raise ValueError(f"{files[1]} lacks Fashion-MNIST's 6,000 images of each class, and may be MNIST's")
@@ -54,8 +187,8 @@ def _read_fashion(files: list[Path]) -> _Splits:
 
 def _read_cifar(files: list[Path]) -> _Splits:
     if len(files) == 1:
-        return formats.read_cifar(formats.cifar_archive(files[0]))
-    return formats.read_cifar(dict(zip(formats.CIFAR_BATCHES, map(formats.content, files), strict=True)))
+        return read_cifar(cifar_archive(files[0]))
+    return read_cifar(dict(zip(CIFAR_BATCHES, map(content, files), strict=True)))
 
 
 _FASHION_FILES = {
@@ -70,7 +203,7 @@ SOURCES = {
         classes=("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
         url="https://www.cs.toronto.edu/~kriz/",
         checksums={_CIFAR_ARCHIVE: "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
-        layouts=(formats.CIFAR_BATCHES, (_CIFAR_ARCHIVE,)),
+        layouts=(CIFAR_BATCHES, (_CIFAR_ARCHIVE,)),
         read=_read_cifar,
     ),
     "fashion-mnist": Source(
@@ -86,7 +219,7 @@ SOURCES = {
 DATASETS = (*SOURCES, "digits")
 
 
-def title_of(data: Dataset) -> str:
+def dataset_title(data: Dataset) -> str:
     return SOURCES[data.name].title if data.name in SOURCES else data.name
 
 
@@ -189,3 +322,6 @@ def _listing(folder: Path) -> dict[Path, dict[str, Path]]:
 def _spelling(name: str) -> str:
     """A name without what unpacking and typing change: letter case, punctuation and `.gz`."""
     return "".join(filter(str.isalnum, name.lower().removesuffix(".gz")))
+
+
+title_of = dataset_title  # SHIM

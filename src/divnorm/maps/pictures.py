@@ -60,19 +60,19 @@ def overview(image: Tensor, maps: xr.Dataset) -> Figure:
     names = [name for name in ("response", "gate", "attention") if name in maps]
     rows = [math.ceil(len(maps[name]) / _COLUMNS) for name in names]
     figure, axes = _panels(1 + sum(rows), _COLUMNS, image)
-    photograph(axes[0], image)
+    draw_image(axes[0], image)
     for panel, name in zip(axes[1:], ["salience", *names[1:]], strict=False):
-        draw(panel, maps, name, bar=True)
+        draw_map(panel, maps, name, bar=True)
     for number, name in enumerate(names):
         for layer in range(len(maps[name])):
-            draw(axes[_COLUMNS * (1 + sum(rows[:number])) + layer], maps, name, layer=layer)
+            draw_map(axes[_COLUMNS * (1 + sum(rows[:number])) + layer], maps, name, layer=layer)
     for panel in axes:
         panel.set_visible(bool(panel.images))
-    figure.suptitle(description(maps), size="medium", x=0.01, ha="left")
+    figure.suptitle(describe_maps(maps), size="medium", x=0.01, ha="left")
     return figure
 
 
-def description(maps: xr.Dataset) -> str:
+def describe_maps(maps: xr.Dataset) -> str:
     step = np.diff(maps.x).max(initial=1)
     where = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {step:.3g} px apart"
     if maps.method != "preview":
@@ -85,11 +85,11 @@ def description(maps: xr.Dataset) -> str:
     )
 
 
-def photograph(panel: Any, image: Tensor, title: str = "Image") -> None:
+def draw_image(panel: Any, image: Tensor, title: str = "Image") -> None:
     _show(panel, image, (-0.5, image.shape[1] - 0.5, image.shape[0] - 0.5, -0.5), "gray", 1, title)
 
 
-def draw(panel: Any, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
+def draw_map(panel: Any, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
     """Draw the layer of a map that has this index, or the mean of its layers."""
     values, title = maps[name], _LABELS[name]
     if layer is not None:
@@ -120,3 +120,8 @@ def _top(maps: xr.Dataset, name: str) -> float:
         return 1.0
     salience = maps.salience.values.ravel()
     return float(np.quantile(salience[:: 1 + len(salience) // 1_000_003], 0.999)) or float(salience.max()) or 1.0
+
+
+description = describe_maps  # SHIM
+draw = draw_map  # SHIM
+photograph = draw_image  # SHIM

@@ -1,15 +1,15 @@
 """Images, gratings, the sequences that tasks make, and readers of users' files."""
 
+from collections.abc import Callable
+from typing import Any
+
 from divnorm.data.datasets import DATASETS, datasets_in, load_dataset
+from divnorm.data.images import random_patches, read_frames, read_image, sample_photographs
 from divnorm.data.labelled_images import Dataset, LabelledImages
-from divnorm.data.photographs import random_patches, read_frames, read_image, sample_photographs
 from divnorm.stimuli.augmentation import Augmentation, AugmentedTask
-from divnorm.stimuli.catalogue import TASKS
-from divnorm.stimuli.displays import border_display, gabor, search_display
-from divnorm.stimuli.gratings import Grating, display
+from divnorm.stimuli.displays import Grating, border_display, display, gabor, search_display
 from divnorm.stimuli.noise import NoiseTask, QuadrantNoiseTask
-from divnorm.stimuli.novel_object import NovelObjectTask, OneObjectProbe, TwoObjectProbe
-from divnorm.stimuli.replacement import ReplacementTask
+from divnorm.stimuli.object_tasks import NovelObjectTask, OneObjectProbe, ReplacementTask, TwoObjectProbe
 from divnorm.stimuli.scenes import Scene, SceneTask, quadrant_mask
 from divnorm.stimuli.task import Batch, Task, batch_on, batches
 
@@ -45,3 +45,11 @@ __all__ = [
     "sample_photographs",
     "search_display",
 ]
+
+TASKS: dict[str, Callable[[LabelledImages], Any]] = {
+    "noise": NoiseTask,
+    "novel-object": NovelObjectTask,
+    "augmented": lambda images: AugmentedTask(NovelObjectTask(images)),
+    "augmented-cumulative": lambda images: AugmentedTask(NovelObjectTask(images), Augmentation(cumulative=True)),
+    "replacement": ReplacementTask,
+}

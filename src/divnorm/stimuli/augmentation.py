@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from divnorm.data.labelled_images import LabelledImages
 from divnorm.devices import CPU, Device, upload
-from divnorm.stimuli.scenes import BACKGROUND, Scene, SceneTask, Whole
+from divnorm.stimuli.scenes import BACKGROUND, Integers, Scene, SceneTask
 from divnorm.stimuli.task import normal
 
 Reals = NDArray[np.float64]
@@ -43,7 +43,7 @@ class Augmentation:
             if not 0 <= amount < (limit := limits.get(name, math.inf)):
                 raise ValueError(f"{name} must be at least 0 and below {limit}, not {amount}.")
 
-    def apply(self, pictures: Tensor, durations: Whole, rng: np.random.Generator) -> Tensor:
+    def apply(self, pictures: Tensor, durations: Integers, rng: np.random.Generator) -> Tensor:
         """Each picture as often as its duration says, moved, then noisy, brightened, stretched and clamped."""
         count, (height, width) = int(durations.sum()), pictures.shape[2:]
         moves = self._moves(count, rng)
@@ -98,7 +98,7 @@ class AugmentedTask(SceneTask):
     def images(self) -> LabelledImages:  # type: ignore[override]
         return self.task.images
 
-    def scene(self, which: Whole, rng: np.random.Generator) -> Scene:
+    def scene(self, which: Integers, rng: np.random.Generator) -> Scene:
         return self.task.scene(which, rng)
 
     def frames(self, scene: Scene, rng: np.random.Generator, device: Device = CPU) -> Tensor:

@@ -16,19 +16,19 @@ from divnorm.stimuli.task import Batch, in_order
 
 BACKGROUND = 0.5
 TOP_LEFT, TOP_RIGHT, BOTTOM_LEFT, BOTTOM_RIGHT = QUADRANTS = range(4)
-Whole = NDArray[np.int64]
+Integers = NDArray[np.int64]
 
 
 class Scene(NamedTuple):
     """The script of a batch of sequences. Each array is [batch, objects]."""
 
     time: int
-    images: Whole
+    images: Integers
     """Which of the task's images each object is."""
-    quadrants: Whole
+    quadrants: Integers
     contrasts: NDArray[np.float32]
-    onsets: Whole
-    offsets: Whole
+    onsets: Integers
+    offsets: Integers
     """The first frame without the object. It must have left when another comes to its quadrant."""
 
     def visible(self) -> NDArray[np.bool_]:
@@ -36,13 +36,13 @@ class Scene(NamedTuple):
         frame = np.arange(self.time)[:, None]
         return (self.onsets[:, None] <= frame) & (frame < self.offsets[:, None])
 
-    def newest(self) -> Whole:
+    def newest(self) -> Integers:
         """[batch, time]: the last object to have come. Of those that come together, the one of highest contrast."""
         has_come = self.onsets[:, None] <= np.arange(self.time)[:, None]
         return np.where(has_come, (2 * self.onsets + self.contrasts)[:, None], -1).argmax(-1)
 
     def paint(
-        self, images: LabelledImages, alter: Callable[[Tensor, Whole], Tensor] | None = None, device: Device = CPU
+        self, images: LabelledImages, alter: Callable[[Tensor, Integers], Tensor] | None = None, device: Device = CPU
     ) -> Tensor:
         """The frames, [batch, time, channels, 2 × height, 2 × width].
 
@@ -74,7 +74,7 @@ class SceneTask:
 
     images: LabelledImages
 
-    def scene(self, which: Whole, rng: np.random.Generator) -> Scene:
+    def scene(self, which: Integers, rng: np.random.Generator) -> Scene:
         """One sequence for each of these images, which is its first object."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class SceneTask:
         """What happens to whole frames once the objects are painted."""
         return frames
 
-    def batch(self, which: Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+    def batch(self, which: Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
         return self._trial(which, rng, device)[1]
 
     def trials(self, size: int = 64, seed: int = 0, device: Device = CPU) -> Iterator[tuple[Scene, Batch]]:
@@ -93,7 +93,7 @@ class SceneTask:
         rng = np.random.default_rng(seed)
         return (self._trial(which, rng, device) for which in in_order(self.images, size))
 
-    def _trial(self, which: Whole, rng: np.random.Generator, device: Device) -> tuple[Scene, Batch]:
+    def _trial(self, which: Integers, rng: np.random.Generator, device: Device) -> tuple[Scene, Batch]:
         scene = self.scene(which, rng)
         labels = self.images.labels[np.take_along_axis(scene.images, scene.newest(), 1)]
         frames = self.frames(scene, rng, device) if self._paints_anywhere() else self.frames(scene, rng)
@@ -103,7 +103,7 @@ class SceneTask:
         """A user's own `frames` or `finish` may count on the CPU."""
         return all(method.__module__.startswith("divnorm.") for method in (self.frames, self.finish))
 
-    def _cast(self, which: Whole, objects: int, rng: np.random.Generator) -> Whole:
+    def _cast(self, which: Integers, objects: int, rng: np.random.Generator) -> Integers:
         """Each given image, followed by others drawn at random."""
         return np.column_stack([which, rng.integers(len(self.images), size=(len(which), objects - 1))])
 
@@ -118,7 +118,7 @@ class TimedTask(SceneTask):
             raise ValueError(f"time must be a whole number of frames, at least 1, not {self.time!r}.")
 
 
-def still(images: LabelledImages, quadrant: int, contrast: float) -> Tensor:
+def still_frames(images: LabelledImages, quadrant: int, contrast: float) -> Tensor:
     """[images, channels, 2 × height, 2 × width]: each image alone in a frame."""
     which = np.arange(len(images))[:, None]
     zeros = np.zeros_like(which)
@@ -138,3 +138,7 @@ def quadrant_mask(quadrant: int, shape: Sequence[int]) -> Tensor:
 def random_contrasts(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.float32]:
     """Uniform from 0.1 to 1. The thesis starts at 0, where an object has no class."""
     return rng.uniform(0.1, 1, shape).astype(np.float32)
+
+
+Whole = Integers  # SHIM
+still = still_frames  # SHIM

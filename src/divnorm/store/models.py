@@ -14,7 +14,7 @@ from divnorm._kernels.compat import uncompiled
 from divnorm.errors import ModelFileError
 from divnorm.spatial import ImageModel
 from divnorm.store import architecture, files
-from divnorm.store.settings import as_json, layer_differences, layer_settings, mechanism_settings
+from divnorm.store.architecture import as_json, layer_differences, layer_settings, mechanism_settings
 
 SHIPPED = {file.stem: file for file in sorted(Path(__file__).with_name("shipped").glob("*.safetensors"))}
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, AssertionError)
