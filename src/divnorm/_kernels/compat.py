@@ -114,7 +114,7 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules or not _HAS_DYNAMO
 
 
-def write_stamp(tensor: Tensor) -> float:
+def tensor_version(tensor: Tensor) -> float:
     """Return a number that changes when the tensor is written to: torch's count of writes, or else a checksum."""
     with suppress(RuntimeError, *_MISSING):  # tensors made in inference mode have no count
         return tensor._version
@@ -180,3 +180,6 @@ class Interceptor(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports torch's compiler, which takes seconds
+
+
+write_stamp = tensor_version  # SHIM

@@ -33,12 +33,12 @@ def kernels_on(device: torch.device) -> Literal["cpu", "gpu"] | None:
     return "gpu" if device.type == "cuda" and torch.version.hip is None and can_launch(device) else None
 
 
-def kernels_apply(*tensors: Tensor) -> bool:
+def can_use_cpu_kernels(*tensors: Tensor) -> bool:
     """Whether the kernels that only the CPU has can take these."""
-    return tensors[0].is_cpu and scans_apply(*tensors) and kernels_on(tensors[0].device) == "cpu"
+    return tensors[0].is_cpu and can_use_scan_kernels(*tensors) and kernels_on(tensors[0].device) == "cpu"
 
 
-def scans_apply(first: Tensor, *others: Tensor) -> bool:
+def can_use_scan_kernels(first: Tensor, *others: Tensor) -> bool:
     """Whether the kernels of a scan can take these, on whichever device."""
     return is_eager(first, *others) and not _reference.get() and kernels_on(first.device) is not None
 
@@ -59,7 +59,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in _ORDINARY and tensor.layout == torch.strided and not tensor.is_neg() and tensor.numel() > 0
 
 
-def outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
+def call_outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
     """Call `function`, hidden from `torch.compile`, which would trade the kernels for an unrolled loop."""
     if torch.compiler.is_dynamo_compiling() and (sequence.is_cpu or sequence.is_cuda):
         from divnorm._kernels import compiler

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from divnorm._kernels import simd
-from divnorm._kernels.dispatch import kernels_apply
+from divnorm._kernels.dispatch import can_use_cpu_kernels
 
 
 class Frames(NamedTuple):
@@ -76,23 +76,23 @@ def row_major(values: Tensor) -> Tensor:
     return values.reshape(-1).view(values.shape)
 
 
-def joined(sequences: Sequence[Tensor]) -> Tensor:
+def concat_time(sequences: Sequence[Tensor]) -> Tensor:
     """One after another in time, in the layout of the last."""
     moves = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1
     parts = [x.movedim(2, -1) if moves else x for x in sequences]
     shape = len(parts[0]), sum(x.shape[1] for x in parts), *parts[0].shape[2:]
-    whole = torch.cat(parts, 1, out=result_memory(shape, *parts))
+    whole = torch.cat(parts, 1, out=output_buffer(shape, *parts))
     return whole.movedim(-1, 2) if moves else whole
 
 
-def result_memory(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
+def output_buffer(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
     """An `out` on huge pages, or None where torch must make the result itself."""
-    is_plain = kernels_apply(*sources) and not any(x.requires_grad for x in sources)
+    is_plain = can_use_cpu_kernels(*sources) and not any(x.requires_grad for x in sources)
     return simd.empty(shape, sources[0].dtype) if is_plain else None
 
 
 def _take(rows: Tensor, which: Tensor) -> Tensor:
     """`rows[which]` in the same layout, with a backward pass that adds in a fixed order."""
     source = rows.movedim(1, -1) if (moves := is_channels_last(rows)) else rows
-    taken = torch.index_select(source, 0, which, out=result_memory((len(which), *source.shape[1:]), source))
+    taken = torch.index_select(source, 0, which, out=output_buffer((len(which), *source.shape[1:]), source))
     return taken.movedim(-1, 1) if moves else taken

@@ -13,33 +13,33 @@ from divnorm._kernels.cpu.launch import Sweep
 from divnorm._kernels.cpu.thin_convolution import ThinConvolution
 from divnorm._kernels.frames import Frames, is_channels_last
 from divnorm._kernels.plan import Plan
-from divnorm._kernels.pool import NO_POOL, Totals, Window
-from divnorm._kernels.reference import Step, loop
+from divnorm._kernels.pool import NO_POOL, PoolWindow, Totals
+from divnorm._kernels.reference import StepFunction, loop
 from divnorm._kernels.simd.checks import Tensors
-from divnorm._kernels.trace import Program
+from divnorm._kernels.trace import TracedStep
 from divnorm._kernels.triton.sweep import Sweep as GpuSweep
 
 
-def working_type(drive: Tensor) -> torch.dtype:
+def working_dtype(drive: Tensor) -> torch.dtype:
     """A state in half precision would stop decaying, so it is kept in float32 at least."""
     return torch.promote_types(drive.dtype, torch.float32)
 
 
 def stacked_parameters(parameters: Sequence[Tensor], rows: Tensor) -> Tensor:
     """[parameters, ...], to broadcast against one of the rows."""
-    stacked = torch.stack(list(parameters)) if parameters else rows.new_zeros(0, dtype=working_type(rows))
+    stacked = torch.stack(list(parameters)) if parameters else rows.new_zeros(0, dtype=working_dtype(rows))
     return stacked.view(len(stacked), *[1] * (rows.dim() - stacked.dim()), *stacked.shape[1:])
 
 
 def fused(
-    step: Step,
-    program: Program,
+    step: StepFunction,
+    program: TracedStep,
     frames: Frames,
     state: Sequence[Tensor] | None,
     parameters: Sequence[Tensor],
     *,
     before: nn.Conv2d | None = None,
-    window: Window = NO_POOL,
+    window: PoolWindow = NO_POOL,
     last: bool = False,
     keep_state: bool = False,
     in_place: bool = False,
@@ -49,11 +49,11 @@ def fused(
 
     With a convolution `before`, the frames are its input: already padded, and in no need of gradients.
     `in_place` may overwrite the frames. It goes with neither gradients nor any option that changes their shape.
-    The state and the parameters have the `working_type`. A GPU takes neither a convolution nor repeated rows.
+    The state and the parameters have the `working_dtype`. A GPU takes neither a convolution nor repeated rows.
     """
     dtype, on_gpu = frames.rows.dtype, dispatch.kernels_on(frames.rows.device) == "gpu"
     if not on_gpu:  # a GPU widens each number as it loads it
-        frames = frames._replace(rows=frames.rows.to(working_type(frames.rows)))
+        frames = frames._replace(rows=frames.rows.to(working_dtype(frames.rows)))
     # The kernels see each frame in the order of its memory, and convolve or pool with the channels last.
     moved = before is not None or window != NO_POOL or is_channels_last(frames.rows)
 
@@ -96,12 +96,12 @@ def fused(
 class _Job:
     """Its outputs are the response, the final state, and the sums for `Totals`."""
 
-    step: Step
+    step: StepFunction
     plan: Plan
     kind: Any
 
     @property
-    def family(self) -> Program:
+    def family(self) -> TracedStep:
         return self.plan.program
 
     def sweep(self, *inputs: Tensor | None) -> Any:

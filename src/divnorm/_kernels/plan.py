@@ -5,18 +5,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from divnorm._kernels.cpu.thin_convolution import ThinConvolution
-from divnorm._kernels.pool import NO_POOL, Totals, Window
-from divnorm._kernels.trace import Program
+from divnorm._kernels.pool import NO_POOL, PoolWindow, Totals
+from divnorm._kernels.trace import TracedStep
 
 
 class Plan(NamedTuple):
     """All that defines a scan, apart from the tensors that can have gradients."""
 
-    program: Program
+    program: TracedStep
     convolution: ThinConvolution | None
     frame: tuple[int, ...]
     """The shape of the drive: [height, width, channels] with a convolution or a pool, and otherwise any."""
-    window: Window
+    window: PoolWindow
     batch: int
     time: int
     runs: Tensor | None

@@ -8,7 +8,7 @@ from torch import Tensor
 from divnorm._kernels.simd import Value
 
 
-class Window(NamedTuple):
+class PoolWindow(NamedTuple):
     """A max-pool whose stride is its size, over channels-last frames."""
 
     height: int = 1
@@ -23,7 +23,7 @@ class Window(NamedTuple):
         return [(y * image_width + x) * channels for y in range(self.height) for x in range(self.width)]
 
 
-NO_POOL = Window()
+NO_POOL = PoolWindow()
 
 
 class Totals(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from divnorm._kernels.reference import Step
+from divnorm._kernels.reference import StepFunction
 from divnorm._kernels.simd.operations import OPERATIONS
 
 
@@ -60,7 +60,9 @@ class Behaviour(NamedTuple):
     """Whether part of it ran without gradients. That may be an `autograd.Function`, whose backward pass is unseen."""
 
 
-def behaviour_of(step: Step, states: int, parameters: int, dtype: torch.dtype, device: torch.device) -> Behaviour:
+def behaviour_of(
+    step: StepFunction, states: int, parameters: int, dtype: torch.dtype, device: torch.device
+) -> Behaviour:
     """Probe the step in the caller's thread, context and grad mode."""
     probe = _Probe(dtype, device)
     drive, *others = (probe.new_value() for _ in range(1 + states + parameters))

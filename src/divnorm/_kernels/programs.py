@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from divnorm._kernels.probe import Behaviour, NotFusable, behaviour_of, without_global_draws
-from divnorm._kernels.reference import Step
+from divnorm._kernels.reference import StepFunction
 from divnorm._kernels.simd import checks
-from divnorm._kernels.trace import Pass, Program, SideEffect, trace
+from divnorm._kernels.trace import Pass, SideEffect, TracedStep, trace
 from divnorm.devices import CPU
 
 _MOST_PROGRAMS = 256
 _REPEATS = 400  # probes that must agree before a step is traced, to find one that changes now and then
 
-_programs: dict[Hashable, Program | NotFusable] = {}
+_programs: dict[Hashable, TracedStep | NotFusable] = {}
 
 
 class KernelFailure(NotFusable):
@@ -25,14 +25,14 @@ class KernelFailure(NotFusable):
 
 
 def program_for(
-    step: Step,
+    step: StepFunction,
     rest: Sequence[float],
     parameters: int,
     dtype: torch.dtype,
     device: torch.device = CPU,
     *,
     identity: Hashable = None,
-) -> Program | NotFusable:
+) -> TracedStep | NotFusable:
     """Return the traced step, or the reason that the kernels cannot run it.
 
     An `identity` stands for all that the step depends on, and spares it the probe after its first use. Only
@@ -41,15 +41,21 @@ def program_for(
     found = None if identity is None else _programs.get((identity, tuple(rest), dtype))
     if found is None:
         found = _probed(step, rest, parameters, dtype, device, may_draw=identity is None)
-        if identity is not None and isinstance(found, Program):
+        if identity is not None and isinstance(found, TracedStep):
             _remember((identity, tuple(rest), dtype), found)
     failure = checks.failure_of(found)
     return found if failure is None else KernelFailure(failure)
 
 
 def _probed(
-    step: Step, rest: Sequence[float], parameters: int, dtype: torch.dtype, device: torch.device, *, may_draw: bool
-) -> Program | NotFusable:
+    step: StepFunction,
+    rest: Sequence[float],
+    parameters: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    may_draw: bool,
+) -> TracedStep | NotFusable:
     probe = partial(behaviour_of, step, len(rest), parameters, dtype)
     try:
         behaviour = without_global_draws(partial(probe, device)) if may_draw else probe(device)
@@ -69,7 +75,7 @@ def _probed(
     return found
 
 
-def _remember(key: Hashable, found: Program | NotFusable) -> None:
+def _remember(key: Hashable, found: TracedStep | NotFusable) -> None:
     if len(_programs) >= _MOST_PROGRAMS:
         _programs.clear()
     _programs[key] = found
@@ -83,7 +89,9 @@ def _check_constancy(probe: Callable[[], Behaviour], expected: Behaviour) -> Non
                 raise NotFusable("it changes from call to call, or with the grad mode, the device or the thread")
 
 
-def _traced(step: Step, rest: tuple[float, ...], parameters: int, dtype: torch.dtype) -> Program | NotFusable:
+def _traced(
+    step: StepFunction, rest: tuple[float, ...], parameters: int, dtype: torch.dtype
+) -> TracedStep | NotFusable:
     try:
         first, second = _in_new_thread(lambda: [trace(step, len(rest), parameters, dtype) for _ in range(2)])
     except NotFusable as reason:
@@ -100,5 +108,5 @@ def _in_new_thread(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @lru_cache(maxsize=_MOST_PROGRAMS)
-def _interned(forward: Pass, backward: Pass, rest: tuple[float, ...]) -> Program:
-    return Program(forward, backward, rest)
+def _interned(forward: Pass, backward: Pass, rest: tuple[float, ...]) -> TracedStep:
+    return TracedStep(forward, backward, rest)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-Step = Callable[[Tensor, Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
+StepFunction = Callable[[Tensor, Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 """(drive, state, parameters) -> (response, state), for one frame."""
 
 
 def loop(
-    step: Step, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
+    step: StepFunction, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """The responses to `drive`, which is [batch, time, ...], and the state after its last frame."""
     # Unbinding and stacking in the order of memory keeps the channels last, in the backward pass too.

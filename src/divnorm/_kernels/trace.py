@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from divnorm._kernels.compat import Interceptor
 from divnorm._kernels.probe import NotFusable, name_of_elementwise
-from divnorm._kernels.reference import Step
+from divnorm._kernels.reference import StepFunction
 from divnorm._kernels.simd.operations import OPERATIONS
 
 Operand = str | float | None
@@ -34,7 +34,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class TracedStep:
     """A traced step."""
 
     forward: Pass
@@ -49,7 +49,7 @@ class SideEffect(TypeError):
     """The step stores a tensor outside its state, so a probe has left a meaningless one there."""
 
 
-def trace(step: Step, states: int, parameters: int, dtype: torch.dtype) -> tuple[Pass, Pass]:
+def trace(step: StepFunction, states: int, parameters: int, dtype: torch.dtype) -> tuple[Pass, Pass]:
     """Return the forward and backward pass of `step`, or raise `NotFusable` with the reason."""
     recorder = _Recorder(dtype)
     guard = _OnlyElementwise()
@@ -64,7 +64,7 @@ def trace(step: Step, states: int, parameters: int, dtype: torch.dtype) -> tuple
 
 
 def _record(
-    step: Step, states: int, parameters: int, recorder: "_Recorder", guard: "_OnlyElementwise"
+    step: StepFunction, states: int, parameters: int, recorder: "_Recorder", guard: "_OnlyElementwise"
 ) -> tuple[Pass, Pass]:
     inputs = [torch.ones(2, dtype=recorder.dtype, requires_grad=True) for _ in range(1 + states + parameters)]
     seeds = [torch.ones(2, dtype=recorder.dtype) for _ in range(1 + states)]

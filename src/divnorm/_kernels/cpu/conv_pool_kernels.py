@@ -10,14 +10,14 @@ the winner's position in its window, or -1.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from divnorm._kernels.pool import Window, maximum
+from divnorm._kernels.pool import PoolWindow, maximum
 from divnorm._kernels.simd import REGISTERS, Builder, Pointer, Value
 
 
-def pool(k: Builder, variant: tuple[Window, bool], a: Any) -> None:
+def pool(k: Builder, variant: tuple[PoolWindow, bool], a: Any) -> None:
     """Fill `pooled` and `winners` from `maps`, which is [images, height, width, channels]."""
     window, ragged = variant
-    for line in k.my_part(a.images * a.down):
+    for line in k.worker_range(a.images * a.down):
         top = line // a.down * a.height + line % a.down * window.height
         for x in k.range(0, a.across):
             for channel in k.range(0, a.channels, k.lanes):
@@ -31,7 +31,7 @@ def pool(k: Builder, variant: tuple[Window, bool], a: Any) -> None:
 
 
 class Geometry(NamedTuple):
-    window: Window
+    window: PoolWindow
     kernel: tuple[int, int]
     stride: tuple[int, int]
     inputs: int  # channels
@@ -54,7 +54,7 @@ def backward(k: Builder, g: Geometry, a: Any) -> None:
     The work goes by bands of `band` pooled lines, few enough that their input stays in the cache.
     """
     filter_size = g.kernel[0] * g.run
-    for image in k.my_part(a.images):
+    for image in k.worker_range(a.images):
         start = image * a.height * g.line
         if a.input_grad is not None:
             for at in k.range(0, a.height * g.line, k.lanes):
@@ -64,7 +64,7 @@ def backward(k: Builder, g: Geometry, a: Any) -> None:
             band = _Band(k, g, a, image, top)
             if a.weight_grad is not None:
                 for channel in k.range(0, a.channels):
-                    target = a.weight_grad + (k.share * a.channels + channel) * filter_size
+                    target = a.weight_grad + (k.worker * a.channels + channel) * filter_size
                     _gather(k, g, band, channel, a.input + start, target)
             if a.input_grad is not None:
                 for channel in k.range(0, a.channels):
@@ -78,7 +78,7 @@ def _sum_gradients(k: Builder, a: Any, image: Value) -> None:
         mask, total = k.first_lanes(a.channels - channel), k.variable(k.zero)
         for output in k.range(image * size + channel, (image + 1) * size, a.channels):
             total.value += (a.pooled_grad + output).load(mask).where((a.winners + output).load(mask) >= 0, 0)
-        (a.bias_grad + k.share * a.channels + channel).add(total.value, mask)
+        (a.bias_grad + k.worker * a.channels + channel).add(total.value, mask)
 
 
 class _Band:
@@ -86,8 +86,8 @@ class _Band:
 
     def __init__(self, k: Builder, g: Geometry, a: Any, image: Value, top: Value) -> None:
         self.k, self.capacity = k, a.band * a.across
-        self.counts = a.counts + k.share * a.channels
-        self.places, self.gradients = (x + k.share * a.channels * self.capacity for x in (a.places, a.values))
+        self.counts = a.counts + k.worker * a.channels
+        self.places, self.gradients = (x + k.worker * a.channels * self.capacity for x in (a.places, a.values))
         for channel in k.range(0, a.channels):
             count = k.variable(k.index(0))
             for y in k.range(top, (top + a.band).at_most(a.down)):

@@ -18,7 +18,7 @@ def forward(k: Builder, variant: Variant, a: Any) -> None:
                     slot.output(a.response, t).store(maximum(responses)[0], slot.mask)
                 if a.totals is not None:
                     first, *others = (abs(x) if variant.absolute else x for x in responses)
-                    frame = (k.share * a.batch + tile.sample) * a.time + t
+                    frame = (k.worker * a.batch + tile.sample) * a.time + t
                     (a.totals + frame * a.channels + slot.first_channel).add(sum(others, first), slot.mask)
         tile.copy_out(0, a.final)
 
@@ -49,7 +49,7 @@ def backward(k: Builder, variant: Variant, a: Any) -> None:
         tile.copy_out(carried, a.initial_grad)
         for slot in tile.slots():
             for i, cell in enumerate(slot.cells(sums, tile.parameter_count)):
-                line = k.share * tile.parameter_count + i
+                line = k.worker * tile.parameter_count + i
                 start = line * k.lanes if variant.uniform else line * a.outputs + slot.first_output
                 (a.parameter_grad + start).add(cell.load(), slot.mask)
         if variant.convolution is not None and a.filters_grad is not None:

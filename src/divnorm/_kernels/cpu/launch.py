@@ -16,7 +16,7 @@ from divnorm._kernels.cpu.thin_convolution import ThinConvolution
 from divnorm._kernels.cpu.tiles import Variant
 from divnorm._kernels.jobs import TRIAL_FRAMES
 from divnorm._kernels.plan import Plan
-from divnorm._kernels.pool import NO_POOL, Window
+from divnorm._kernels.pool import NO_POOL, PoolWindow
 from divnorm._kernels.simd.checks import Tensors
 
 _TILE_VECTORS = 128  # of one frame: its state fits the first-level cache
@@ -42,7 +42,7 @@ class Sweep:
         self.variant = Variant(plan.program, plan.convolution, window, uniform, channels % self.lanes > 0, absolute)
         self.identity = self.variant, plan.keep_state, plan.totals is None
         self.slots = _slots(height, width, channels, window, self.lanes)
-        self.shares = simd.shares_for(batch * len(self.slots), batch * time * units)
+        self.shares = simd.count_workers(batch * len(self.slots), batch * time * units)
         self.arguments: dict[str, Any] = {
             "source": simd.dense(source),
             "parameters": (parameters if uniform else parameters.expand(-1, *self.output)).contiguous(),
@@ -129,7 +129,7 @@ def _taps(convolution: ThinConvolution) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _slots(height: int, width: int, channels: int, window: Window, lanes: int) -> Tensor:
+def _slots(height: int, width: int, channels: int, window: PoolWindow, lanes: int) -> Tensor:
     down, across = height // window.height, width // window.width
     y, x, channel = np.ogrid[:down, :across, :channels:lanes]
     unit = (y * window.height * width + x * window.width) * channels + channel

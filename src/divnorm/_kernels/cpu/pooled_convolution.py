@@ -10,7 +10,7 @@ from torch.nn import functional
 from divnorm._kernels import jobs, simd
 from divnorm._kernels.cpu import conv_pool_kernels
 from divnorm._kernels.frames import channels_last
-from divnorm._kernels.pool import Window
+from divnorm._kernels.pool import PoolWindow
 from divnorm._kernels.simd.checks import Tensors, random_like
 
 _CHUNK_BYTES = 8 << 20  # of unpooled maps at a time
@@ -18,7 +18,7 @@ _BAND_BYTES = 128 << 10  # of the input at a time, in the backward pass
 
 
 def pooled_convolution(
-    images: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int], window: Window
+    images: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, int], window: PoolWindow
 ) -> Tensor:
     """`max_pool2d(relu(conv2d(images, weight, bias, stride)), window)`, in float32 or float64."""
     inputs = channels_last(images), channels_last(weight), bias
@@ -26,13 +26,13 @@ def pooled_convolution(
     return jobs.run(_Job(stride, window, remember), *inputs)[0].movedim(-1, 1)
 
 
-def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window) -> None:
+def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: PoolWindow) -> None:
     (images, height, width, channels), (_, down, across, _) = maps.shape, pooled.shape
     simd.launch(
         conv_pool_kernels.pool,
         (window, channels % simd.lanes_of(maps.dtype) > 0),
         maps.dtype,
-        simd.shares_for(images * down, maps.numel()),
+        simd.count_workers(images * down, maps.numel()),
         maps=maps,
         pooled=pooled,
         winners=won,
@@ -47,7 +47,7 @@ def _pool(maps: Tensor, pooled: Tensor, won: Tensor | None, window: Window) -> N
 
 class _Job(NamedTuple):
     stride: tuple[int, int]
-    window: Window
+    window: PoolWindow
     remember: bool
     """Whether the winners are kept for a backward pass."""
 
@@ -103,7 +103,7 @@ class _Sweep(NamedTuple):
         images, weight = simd.dense(images.movedim(1, -1)), simd.dense(weight.movedim(1, -1))
         (count, height, width, inputs), (_, down, across, channels) = images.shape, won.shape
         geometry = conv_pool_kernels.Geometry(window, (weight.shape[1], weight.shape[2]), stride, inputs, width)
-        shares = simd.shares_for(count, won.numel() * weight[0].numel())
+        shares = simd.count_workers(count, won.numel() * weight[0].numel())
         spare_lines = _BAND_BYTES // (geometry.line * dtype.itemsize) - (geometry.kernel[0] - 1)
         band = min(max(spare_lines // (window.height * stride[0]), -(-24 // across)), down)
         shifts = [

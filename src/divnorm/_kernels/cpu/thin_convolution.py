@@ -93,7 +93,7 @@ class ThinConvolution(NamedTuple):
                             for total, gradient in zip(totals, gradients, strict=True):
                                 total.add_product(pixel, gradient)
                 for row, totals in enumerate(sums.values(), start=first):
-                    target = a.filters_grad + ((k.share * len(taps) + row) * channels + channel)
+                    target = a.filters_grad + ((k.worker * len(taps) + row) * channels + channel)
                     for v, (total, mask) in enumerate(zip(totals, masks, strict=True)):
                         (target + v * k.lanes).add(total.value, mask)
 

@@ -18,17 +18,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from divnorm._kernels.cpu.thin_convolution import Strip, ThinConvolution
-from divnorm._kernels.pool import Window
+from divnorm._kernels.pool import PoolWindow
 from divnorm._kernels.simd import Builder, Pointer, Value
-from divnorm._kernels.trace import Program
+from divnorm._kernels.trace import TracedStep
 
 
 class Variant(NamedTuple):
     """What a kernel is specialized for."""
 
-    program: Program
+    program: TracedStep
     convolution: ThinConvolution | None
-    window: Window
+    window: PoolWindow
     uniform: bool  # each parameter is one number
     ragged: bool  # some slots are not full
     absolute: bool  # the totals are of magnitudes
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
 def tiles(k: Builder, variant: Variant, a: Any) -> Iterator["Tile"]:
     """A loop over this thread's tiles, each with its drive ready."""
     count = (a.slot_count + a.tile_size - 1) // a.tile_size
-    for item in k.my_part(a.batch * count):
+    for item in k.worker_range(a.batch * count):
         tile = Tile(k, variant, a, item // count, item % count)
         if variant.convolution is not None:
             variant.convolution.forward(k, a, tile.strip, tile.drive)
@@ -64,7 +64,7 @@ class Tile:
             self.strip = Strip(images, rows, number * lines, lines, width // across * across)
             self.row_size = lines * width * channels
             self.origin = (first_row + number) * self.row_size
-            self.drive = a.strips + 2 * k.share * a.time * self.row_size
+            self.drive = a.strips + 2 * k.worker * a.time * self.row_size
             self.drive_grad = self.drive + a.time * self.row_size
 
     def slots(self) -> Iterator["Slot"]:
@@ -104,7 +104,7 @@ class Slot:
     def cells(self, page: Value | int, count: int) -> list[Pointer]:
         """This slot's `count` vectors on a page."""
         page_size = self.a.tile_size * len(self.units) * len(self.tile.program.rest)
-        start = self.k.share * self.a.scratch_size + (page_size * page + self.number * count) * self.k.lanes
+        start = self.k.worker * self.a.scratch_size + (page_size * page + self.number * count) * self.k.lanes
         return [self.a.scratch + start + i * self.k.lanes for i in range(count)]
 
     def state(self, page: Value | int, w: int) -> list[Pointer]:

@@ -5,7 +5,8 @@ become machine code; ordinary Python loops and conditions are unrolled and resol
 """
 
 from divnorm._kernels.simd.builder import Builder, Pointer
-from divnorm._kernels.simd.launch import launch, shares_for
+from divnorm._kernels.simd.elementary import constant_power
+from divnorm._kernels.simd.launch import count_workers, launch
 from divnorm._kernels.simd.machine import REGISTERS, dense, empty, lanes_of
 from divnorm._kernels.simd.samplewise import samplewise
 from divnorm._kernels.simd.value import Value
@@ -15,10 +16,13 @@ __all__ = [
     "Builder",
     "Pointer",
     "Value",
+    "constant_power",
+    "count_workers",
     "dense",
     "empty",
     "lanes_of",
     "launch",
     "samplewise",
-    "shares_for",
 ]
+
+shares_for = count_workers  # SHIM

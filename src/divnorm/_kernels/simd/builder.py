@@ -21,9 +21,9 @@ _ELEMENTS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType(), torc
 class Builder:
     """Writes one kernel, whose vectors hold `lanes` numbers of one floating-point type."""
 
-    share: Value
+    worker: Value
     """Which of the `shares` equal parts of the work this thread has taken."""
-    shares: Value
+    workers: Value
 
     def __init__(self, code: Any, dtype: torch.dtype) -> None:
         self.code, self.lanes = code, lanes_of(dtype)
@@ -62,9 +62,12 @@ class Builder:
         code.branch(test)
         code.position_at_end(after)
 
-    def my_part(self, items: Value) -> Iterator[Value]:
+    def worker_range(self, items: Value) -> Iterator[Value]:
         """A loop over this thread's share of `items`."""
-        return self.range(items * self.share // self.shares, items * (self.share + 1) // self.shares)
+        return self.range(items * self.worker // self.workers, items * (self.worker + 1) // self.workers)
+
+    my_part = worker_range  # SHIM
+    share = property(lambda self: self.worker)  # SHIM
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:
         return self.code.if_then(condition.ir)

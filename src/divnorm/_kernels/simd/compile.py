@@ -42,11 +42,11 @@ def compiled(kernel: Kernel, constants: Hashable, dtype: torch.dtype, signature:
             word = block[position]
             value = k.pointer(word.ir, kind) if isinstance(kind, torch.dtype) else word
             setattr(arguments, name, None if kind is None else value)
-        k.shares = block[1]
+        k.workers = block[1]
         with k.denormals_flushed():
-            for _ in k.range(0, k.shares):
-                k.share = Value(code, code.atomic_rmw("add", block.address, k.index(1).ir, "monotonic"))
-                with k.when(k.share < k.shares):
+            for _ in k.range(0, k.workers):
+                k.worker = Value(code, code.atomic_rmw("add", block.address, k.index(1).ir, "monotonic"))
+                with k.when(k.worker < k.workers):
                     kernel(k, constants, arguments)
         return context.get_dummy_value()
 

@@ -20,7 +20,7 @@ _openmp = compat.openmp_parallel()
 _threads = ThreadPoolExecutor(os.cpu_count(), "divnorm")  # elsewhere: they start on first use, and are kept
 
 
-def shares_for(items: int, work: int) -> int:
+def count_workers(items: int, work: int) -> int:
     """Into how many parts to split `items` that hold `work` numbers in all."""
     if os.getpid() != _PROCESS:  # threads do not survive a fork
         return 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from divnorm._kernels.simd import checks
 from divnorm._kernels.simd.builder import Builder, Pointer
 from divnorm._kernels.simd.compile import sources
-from divnorm._kernels.simd.launch import launch, shares_for
+from divnorm._kernels.simd.launch import count_workers, launch
 from divnorm._kernels.simd.machine import empty, lanes_of
 from divnorm._kernels.simd.unrolling import Unroller
 from divnorm._kernels.simd.value import Value
@@ -77,7 +77,7 @@ def _launch(variant: _Variant, shared: Sequence[Tensor], inputs: Any) -> Tensor:
     for i, x in enumerate(inputs):
         strides = x.expand(-1, *samples).stride()
         arguments |= {f"input{i}": x, **{f"stride{i}_{axis}": strides[axis] for axis in range(3)}}
-    lines, shares = samples[0] * samples[1], shares_for(samples[0] * samples[1], 16 * result[0].numel())
+    lines, shares = samples[0] * samples[1], count_workers(samples[0] * samples[1], 16 * result[0].numel())
     launch(_kernel, variant, torch.float32, shares, result=result, lines=lines, b=samples[1], c=samples[2], **arguments)
     return result
 
@@ -93,7 +93,7 @@ def _in_every_lane(start: Pointer, offset: int) -> Value:
 
 
 def _kernel(k: Builder, variant: _Variant, a: Any) -> None:
-    for line in k.my_part(a.lines):
+    for line in k.worker_range(a.lines):
         for column in k.range(0, a.c, k.lanes):
             unroller, mask = Unroller(k), k.first_lanes(a.c - column) if variant.ragged else None
             arguments = [

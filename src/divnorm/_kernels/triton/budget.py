@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from divnorm._kernels.trace import Program
+from divnorm._kernels.trace import TracedStep
 
 _WARP, _WARPS = 32, 4
 # What a thread may hold of a segment. With more, too few threads fit a multiprocessor to hide each other's waits.
@@ -27,7 +27,7 @@ class Budget(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def budget_for(program: Program, window: int, itemsize: int, time: int) -> Budget:
+def budget_for(program: TracedStep, window: int, itemsize: int, time: int) -> Budget:
     """Checkpoints cost bandwidth, so the registers go to long segments first, and to wide loads after that."""
     frames = _TAPE_BYTES // (itemsize * (window * _held(program) + 1))
     segment = math.ceil(time / math.ceil(time / max(min(frames, _LONGEST_SEGMENT, _MOST_STEPS // window), 1)))
@@ -52,7 +52,7 @@ def tile_for(lines: int, columns: int, per_thread: int, *, summed_down: bool) ->
     return (down, across), max(down * across // (_WARP * per_thread), 1)
 
 
-def _held(program: Program) -> int:
+def _held(program: TracedStep) -> int:
     """How many of a frame's values the backward pass uses, apart from those that depend only on parameters."""
     forward, states = program.forward, len(program.rest)
     varying = set(forward.inputs[: 1 + states])

@@ -15,8 +15,8 @@ program takes a *tile* of that table through all the frames of one sample, with 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from divnorm._kernels.pool import NO_POOL, Window
-from divnorm._kernels.trace import Program
+from divnorm._kernels.pool import NO_POOL, PoolWindow
+from divnorm._kernels.trace import TracedStep
 from divnorm._kernels.triton.source import Source, Symbol
 
 SIZES = ("first", "time", "skipped")
@@ -26,8 +26,8 @@ SIZES = ("first", "time", "skipped")
 class Variant(NamedTuple):
     """What a kernel is specialized for. Knowing the frame's size halves the registers that it needs."""
 
-    program: Program
-    window: Window
+    program: TracedStep
+    window: PoolWindow
     element: str  # the working type
     lines: int
     columns: int

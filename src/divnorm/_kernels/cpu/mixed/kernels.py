@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from divnorm._kernels.cpu.mixed.mixers import Products, Sums
 from divnorm._kernels.replay import Replay
 from divnorm._kernels.simd import Builder, Pointer, Value
-from divnorm._kernels.trace import Program
+from divnorm._kernels.trace import TracedStep
 
 
 class Variant(NamedTuple):
-    program: Program
+    program: TracedStep
     mixings: int
     mixer: Sums | Products
     uniform: bool  # each parameter is one number
 
 
 def forward(k: Builder, variant: Variant, a: Any) -> None:
-    for number in k.my_part(a.batch):
+    for number in k.worker_range(a.batch):
         sample = _Sample(k, variant, a, number)
         sample.copy_in(a.initial, 0, variant.program.rest)
         for t in k.range(0, a.time):
@@ -33,7 +33,7 @@ def forward(k: Builder, variant: Variant, a: Any) -> None:
 
 def backward(k: Builder, variant: Variant, a: Any) -> None:
     """Page t is computed again for each frame t, and the page after them holds the gradient of each of its rows."""
-    for number in k.my_part(a.batch):
+    for number in k.worker_range(a.batch):
         sample = _Sample(k, variant, a, number)
         sample.copy_in(a.initial, 0, variant.program.rest)
         for t in k.range(0, a.time):
@@ -58,7 +58,7 @@ class _Sample:
         self.k, self.variant, self.program, self.a, self.number = k, variant, variant.program, a, number
         self.states = len(self.program.rest) - variant.mixings
         self.parameter_count = len(self.program.forward.inputs) - 1 - len(self.program.rest)
-        self.spare = a.scratch + k.share * a.scratch_size
+        self.spare = a.scratch + k.worker * a.scratch_size
 
     def mix(self, t: Value, page: Value | int) -> None:
         rows = self._page(page)
@@ -101,9 +101,9 @@ class _Sample:
                 if self.variant.uniform:
                     sums[i].value += gradient.where(mask, 0)
                 else:
-                    (a.parameter_grad + (k.share * len(sums) + i) * a.units + unit).add(gradient, mask)
+                    (a.parameter_grad + (k.worker * len(sums) + i) * a.units + unit).add(gradient, mask)
         for i, total in enumerate(sums if self.variant.uniform else ()):
-            (a.parameter_grad + (k.share * len(sums) + i) * k.lanes).add(total.value)
+            (a.parameter_grad + (k.worker * len(sums) + i) * k.lanes).add(total.value)
 
     def copy_in(self, state: Pointer | None, page: Value | int, default: Sequence[float]) -> None:
         for i, cell, place, mask in self._state_cells(page):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm._kernels.cpu.mixed.mixing import Mixing, Reach
+from divnorm._kernels.cpu.mixed.mixing import Coupling, Reach
 from divnorm._kernels.simd import REGISTERS, Builder, Pointer, Value, dense
 
 
@@ -20,12 +20,12 @@ class Sums(NamedTuple):
     hollow: bool
 
     @staticmethod
-    def plan(frame: tuple[int, ...], mixing: Mixing, dtype: torch.dtype) -> tuple["Sums", dict[str, Any]]:
+    def plan(frame: tuple[int, ...], mixing: Coupling, dtype: torch.dtype) -> tuple["Sums", dict[str, Any]]:
         reaches = {axis - 1: x for axis, x in mixing.reaches(len(frame) + 1).items() if x != 1 and frame[axis - 1] > 1}
         spans: tuple[Any, ...] = tuple(
             "all" if x == "all" or x >= 2 * frame[axis] - 1 else x for axis, x in reaches.items()
         )
-        return Sums(spans or (1,), mixing.hollow), _tables(frame, tuple(reaches), dtype)
+        return Sums(spans or (1,), not mixing.include_self), _tables(frame, tuple(reaches), dtype)
 
     def apply(self, k: Builder, a: Any, source: Pointer, target: Pointer, spare: Pointer, transposed: bool) -> None:
         """`spare` is two rows."""

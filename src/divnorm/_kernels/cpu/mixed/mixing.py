@@ -18,7 +18,7 @@ _WIDEST = 63
 _socket: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("socket", default=None)
 
 
-class Mixing(NamedTuple):
+class Coupling(NamedTuple):
     """Of units [batch, ...]: each one's sum over its neighbours and itself, or else a `weight` on the channels."""
 
     axis: int
@@ -27,8 +27,8 @@ class Mixing(NamedTuple):
     features: Reach = 1
     weight: Tensor | None = None
     """[to, from]"""
-    hollow: bool = False
-    """Leaves each unit out of its own sum. To subtract it afterwards would lose the rest beside a large unit."""
+    include_self: bool = True
+    """Whether each unit is part of its own sum. To subtract it afterwards would lose the rest beside a large unit."""
 
     def reaches(self, rank: int) -> dict[int, Reach]:
         return {axis: self.features if axis == self.axis % rank else self.space for axis in range(1, rank)}
@@ -51,7 +51,7 @@ class Mixing(NamedTuple):
                 continue
             half, edges = 1 if reach == "all" else reach // 2, (0, 0) * (units.dim() - 1 - axis)
             if reach == "all":
-                if self.hollow:
+                if not self.include_self:
                     padded = functional.pad(units, (*edges, 1, 1))
                     before, after = padded.cumsum(axis), padded.flip(axis).cumsum(axis).flip(axis)
                     others = others + before.narrow(axis, 0, length) + after.narrow(axis, 2, length)
@@ -60,11 +60,11 @@ class Mixing(NamedTuple):
                 padded = functional.pad(units, (*edges, half, half))
                 first, *rest = (padded.narrow(axis, shift, length) for shift in range(reach) if shift != half)
                 beside = sum(rest, first)
-                units, others = units + beside, others + beside if self.hollow else others
-        return others if self.hollow else units
+                units, others = units + beside, others + beside if not self.include_self else others
+        return units if self.include_self else others
 
 
-def mix(units: Tensor, mixing: Mixing) -> Tensor:
+def mix(units: Tensor, mixing: Coupling) -> Tensor:
     """What a step calls."""
     socket = None if torch.compiler.is_compiling() else _socket.get()
     return mixing.plain(units) if socket is None else socket(units)

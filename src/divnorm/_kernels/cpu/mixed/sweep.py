@@ -12,19 +12,25 @@ from divnorm._kernels import jobs, simd
 from divnorm._kernels.cpu.gradients import ParameterSums, output_gradients
 from divnorm._kernels.cpu.mixed import kernels
 from divnorm._kernels.cpu.mixed.mixers import Products, Sums
-from divnorm._kernels.cpu.mixed.mixing import Mixing, mixed_by
+from divnorm._kernels.cpu.mixed.mixing import Coupling, mixed_by
 from divnorm._kernels.frames import is_channels_last
 from divnorm._kernels.fused import stacked_parameters
 from divnorm._kernels.probe import NotFusable
 from divnorm._kernels.programs import program_for
-from divnorm._kernels.reference import Step, loop
+from divnorm._kernels.reference import StepFunction, loop
 from divnorm._kernels.simd.checks import Tensors
-from divnorm._kernels.trace import Program
+from divnorm._kernels.trace import TracedStep
 
 
 def mixed_program(
-    step: Step, rest: Sequence[float], mixings: int, parameters: int, dtype: torch.dtype, *, identity: Hashable = None
-) -> Program | NotFusable:
+    step: StepFunction,
+    rest: Sequence[float],
+    mixings: int,
+    parameters: int,
+    dtype: torch.dtype,
+    *,
+    identity: Hashable = None,
+) -> TracedStep | NotFusable:
     """For a step that calls `mix` so many times, never on what came of another call."""
 
     def opened(drive: Tensor, state: Sequence[Tensor], given: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -46,9 +52,9 @@ def mixed_program(
 
 
 def mixed_scan(
-    step: Step,
-    program: Program,
-    mixing: Mixing,
+    step: StepFunction,
+    program: TracedStep,
+    mixing: Coupling,
     mixings: int,
     drive: Tensor,
     state: Sequence[Tensor] | None,
@@ -76,14 +82,14 @@ def mixed_scan(
 
 @dataclass
 class _Job:
-    step: Step
-    program: Program
-    mixing: Mixing
+    step: StepFunction
+    program: TracedStep
+    mixing: Coupling
     mixings: int
     keep_state: bool
 
     @property
-    def family(self) -> Program:
+    def family(self) -> TracedStep:
         return self.program
 
     def sweep(self, *inputs: Any) -> "_Sweep":
@@ -120,7 +126,7 @@ class _Sweep:
         uniform = math.prod(parameters.shape[1:]) == 1
         self.variant = kernels.Variant(job.program, job.mixings, mixer, uniform)
         self.identity = self.variant, job.keep_state
-        self.shares = simd.shares_for(batch, drive.numel())
+        self.shares = simd.count_workers(batch, drive.numel())
         self.arguments = {
             **tables,
             "source": simd.dense(drive),
