@@ -5,7 +5,7 @@ from helpers import python
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-from divnorm.report.progress import share_done
+from divnorm.report.progress import track_fraction
 
 CELL = """
 import sys
@@ -17,10 +17,10 @@ try:
     load_dataset("cifar10", download=False)
 except DataError:
     pass
-from divnorm.report.progress import share_done, tracked
-for _ in tracked({"a": 1, "b": 2}, "Counting"):
+from divnorm.report.progress import track_fraction, track_items
+for _ in track_items({"a": 1, "b": 2}, "Counting"):
     pass
-with share_done(None) as done:
+with track_fraction(None) as done:
     done(1)
 """
 
@@ -37,7 +37,7 @@ def test_a_fresh_kernel_shows_one_finished_bar_and_no_warning(tmp_path, monkeypa
 
 def test_what_is_printed_under_a_bar_still_goes_to_a_redirected_output(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")  # standard error is then taken for a terminal
-    with share_done("Working"):
+    with track_fraction("Working"):
         print("a result")
     assert capsys.readouterr().out == "a result\n"
 
@@ -46,8 +46,8 @@ def test_the_first_bar_leaves_pythons_generator_alone():
     code = """
 import random
 before = random.getstate()
-from divnorm.report.progress import share_done
-with share_done("Working") as done:
+from divnorm.report.progress import track_fraction
+with track_fraction("Working") as done:
     done(1)
 print(random.getstate() == before)
 """

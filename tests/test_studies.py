@@ -13,8 +13,7 @@ import torch
 import divnorm as dn
 from divnorm import lab
 from divnorm.cli import main
-from divnorm.report.claims import Claim
-from divnorm.report.page import Findings, write_report
+from divnorm.report.page import Claim, Findings, write_report
 from divnorm.stimuli import NoiseTask, load_dataset
 from divnorm.studies import Options, noise_suppression
 
@@ -124,7 +123,7 @@ def test_a_mistake_is_explained_and_leaves_no_folder(arguments, message, tmp_pat
 def test_a_claim_holds_only_by_its_measurement():
     claim = Claim("id", "Claim.", "Weight", 1.0, 0.8, 1.2)
     assert [replace(claim, measured=x).holds for x in (0.79, 0.8, 1.2, 1.21, float("nan"))] == [0, 1, 1, 0, 0]
-    assert replace(claim, measured=float("nan")).record()["measured"] is None
+    assert replace(claim, measured=float("nan")).to_dict()["measured"] is None
 
 
 def test_text_in_a_report_stays_text(tmp_path):

@@ -1,4 +1,4 @@
-"""Progress bars, on standard error or in a notebook."""
+"""Progress bars, which show on standard error or in a notebook."""
 
 import random
 import sys
@@ -7,39 +7,44 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-_generator = random.getstate()
+# Importing Rich draws from Python's random generator, and the import happens in the middle of a user's program.
+_random_state = random.getstate()
 try:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 finally:
-    random.setstate(_generator)  # importing rich draws from it, and that happens in the middle of a user's program
+    random.setstate(_random_state)
 
 _Item = TypeVar("_Item")
 _REFRESHES_PER_SECOND = 2
 
 
-def tracked(items: Mapping[str, _Item], label: str) -> Iterator[tuple[str, _Item]]:
-    """The items under a bar, which names the one in progress."""
+def track_items(items: Mapping[str, _Item], label: str) -> Iterator[tuple[str, _Item]]:
+    """Yield each name and item of a mapping, while a progress bar shows the name of the current one."""
     with progress_bar() as bar:
-        line = bar.add_task(label, total=len(items), note="")
+        task = bar.add_task(label, total=len(items), note="")
         for name, item in items.items():
-            bar.update(line, note=name)
+            bar.update(task, note=name)
             yield name, item
-            bar.update(line, advance=1, note="")
+            bar.update(task, advance=1, note="")
 
 
 @contextmanager
-def share_done(label: str | None) -> Iterator[Callable[[float], None]]:
-    """A bar, as a function that takes how much of the work is done, from 0 to 1. No label shows none."""
+def track_fraction(label: str | None) -> Iterator[Callable[[float], None]]:
+    """Show a progress bar, and yield a function that sets the fraction of the work that is done, from 0 to 1.
+
+    No bar is shown if the label is None.
+    """
     with progress_bar(shown=bool(label)) as bar:
-        line = bar.add_task(label or "", total=1, note="")
-        yield lambda done: bar.update(line, completed=done)
+        task = bar.add_task(label or "", total=1, note="")
+        yield lambda fraction: bar.update(task, completed=fraction)
 
 
 def progress_bar(*, shown: bool = True) -> Progress:
-    """Its tasks need a field `note`."""
+    """Return a Rich progress display. Each task added to it needs a field `note`, the text to show after its bar."""
     console = Console(stderr=True)
-    return (_NotebookProgress if console.is_jupyter else Progress)(
+    display_type = _NotebookProgress if console.is_jupyter else Progress
+    return display_type(
         TextColumn("{task.description:<28}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
@@ -47,14 +52,14 @@ def progress_bar(*, shown: bool = True) -> Progress:
         TextColumn("{task.fields[note]}", markup=False),
         console=console,
         refresh_per_second=_REFRESHES_PER_SECOND,
-        # Rich prints above the bar, on standard error, which would take the text out of a file or a pipe.
+        # Rich moves printed text above the bar, to standard error. Text meant for a file or a pipe must stay there.
         redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
         disable=not shown,
     )
 
 
 class _NotebookProgress(Progress):
-    """A bar that redraws one output of the cell. Rich's own needs ipywidgets, and without it only warns."""
+    """A progress display that redraws one output of a notebook cell. Unlike Rich's, it does not need ipywidgets."""
 
     _output: Any = None
     _drawn_at = 0.0
@@ -79,3 +84,7 @@ class _NotebookProgress(Progress):
 
     def advance(self, task_id: TaskID, advance: float = 1) -> None:
         self.update(task_id, advance=advance)
+
+
+tracked = track_items  # SHIM
+share_done = track_fraction  # SHIM

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from divnorm import lab
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 from divnorm.stimuli import Task
 from divnorm.studies.models import ADAPTING, MODELS, labelled
 from divnorm.temporal import Sequential

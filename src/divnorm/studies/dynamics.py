@@ -8,8 +8,7 @@ import torch
 from matplotlib.axes import Axes
 
 from divnorm.report import plots
-from divnorm.report.claims import Claim
-from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.report.page import CaptionedFigure, Claim, Findings
 from divnorm.studies import Options
 from divnorm.temporal import Divisive
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from divnorm.report import plots
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 from divnorm.temporal import Additive, Divisive, Lateral, Mechanism
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from divnorm import lab
 from divnorm.devices import device_of
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 from divnorm.report.progress import progress_bar
 from divnorm.stimuli import SceneTask
 from divnorm.studies.models import MODELS

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from divnorm.report import plots
-from divnorm.report.claims import Claim
-from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.report.page import CaptionedFigure, Claim, Findings
 from divnorm.spatial import BaseMeasure, Graph
 from divnorm.studies import Options
 

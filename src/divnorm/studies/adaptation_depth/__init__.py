@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from divnorm import lab
-from divnorm.report.claims import Claim
-from divnorm.report.page import Findings
+from divnorm.report.page import Claim, Findings
 from divnorm.stimuli import AugmentedTask, OneObjectProbe, SceneTask
 from divnorm.studies import Options
 from divnorm.studies.adaptation_depth import figures

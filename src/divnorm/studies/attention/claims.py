@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 
 LATTICE, REFERENCE = "Lattice", "Reynolds & Heeger"
 POINT, POOLED = "point", "pooled"

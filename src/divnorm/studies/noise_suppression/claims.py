@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 from divnorm.studies.models import labelled
 from divnorm.studies.noise_suppression.measurements import HIGH, LOW, MATCHED_VARIANCE, PUBLISHED, UNSEEN
 

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 import pandas as pd
 
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 from divnorm.studies.models import ADAPTING, labelled
 from divnorm.studies.novel_object.measurements import CONTRASTS, ONSETS, profile_correlation
 from divnorm.studies.object_networks import LAYERS

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 
 from divnorm import lab
 from divnorm.report import plots
-from divnorm.report.claims import Claim
-from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.report.page import CaptionedFigure, Claim, Findings
 from divnorm.stimuli import LabelledImages, QuadrantNoiseTask, scenes
 from divnorm.studies import Options, diagrams
 from divnorm.studies.models import ADAPTING, labelled

@@ -8,8 +8,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from divnorm import lab
-from divnorm.report.claims import Claim
-from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.report.page import CaptionedFigure, Claim, Findings
 from divnorm.report.progress import tracked
 
 _CAPTIONS = {

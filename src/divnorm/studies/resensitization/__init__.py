@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from divnorm.report.claims import Claim
-from divnorm.report.page import Findings
+from divnorm.report.page import Claim, Findings
 from divnorm.studies import Options
 from divnorm.studies.models import ADAPTING, labelled
 from divnorm.studies.object_networks import ObjectNetworks, training_plate, training_table

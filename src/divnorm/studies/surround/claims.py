@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from divnorm.report.claims import Claim
+from divnorm.report.page import Claim
 
 
 def claims(tables: Mapping[str, pd.DataFrame]) -> list[Claim]:
