@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import divnorm as dn
 from divnorm.spatial.lattice import sites
-from divnorm.spatial.third_order.encoder import Amortized, fit_encoder
+from divnorm.spatial.third_order.encoder import AmortizedModel, fit_encoder
 from divnorm.stimuli import Grating, display
 
 
@@ -112,13 +112,13 @@ def test_an_encoder_is_fitted_for_any_number_of_orientations_and_gates():
     with dn.reference_loop():
         model = fitted(dn.ThirdOrder, (90, 0), steps=1, symmetric=False)
         patches = 0.5 + torch.rand(256, 1, 1, dtype=torch.float64) * (torch.rand(256, 21, 21) - 0.5)
-        amortized = Amortized(model, fit_encoder(model, patches, 0, lambda done: None))
+        amortized = AmortizedModel(model, fit_encoder(model, patches, 0, lambda done: None))
         exact = model.estimate(patches[:20].float(), gates=True, tolerance=0.05)
     guessed = amortized(model.filters(patches[:20].float()))
     assert (guessed[:, :2] / exact.value - 1).abs().median() < 0.05
     assert (guessed[:, 2:] - exact.gates).abs().median() < 0.05
     with pytest.raises(ValueError, match="not for a model of 2 orientations and 2 gates"):
-        Amortized(model, dn.load("third-order-bsds500-encoder"))
+        AmortizedModel(model, dn.load("third-order-bsds500-encoder"))
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,12 @@ import torch
 from references import reference
 from scipy import signal, special
 
-from divnorm.spatial import no_u_turn
-from divnorm.spatial.sampling import chain_diagnostics
+from divnorm.spatial.mcmc import chain_diagnostics, run_nuts
 
 
 def run(log_density, variables, targets=1, draws=100):
     start = torch.randn(variables, targets, 100, dtype=torch.float64)
-    points, diverging = no_u_turn.run_chains(log_density, start, draws, 60, torch.default_generator)
+    points, diverging = run_nuts(log_density, start, draws, 60, torch.default_generator)
     return points.permute(2, 1, 0, 3).flatten(2), diverging
 
 

@@ -1,9 +1,10 @@
 """Gain control across space, as inference in generative models of natural images."""
 
 from divnorm.spatial.attention import Cue, ReynoldsHeeger
+from divnorm.spatial.estimation import Responses
 from divnorm.spatial.filters import Filters
 from divnorm.spatial.fitted import ImageModel
-from divnorm.spatial.graph import BaseMeasure, Graph
+from divnorm.spatial.graph import BaseMeasure, Graph, GraphSamples
 from divnorm.spatial.gsm import GSM
 from divnorm.spatial.lattice import Lattice
 from divnorm.spatial.mgsm import MGSM
@@ -18,9 +19,11 @@ __all__ = [
     "Cue",
     "Filters",
     "Graph",
+    "GraphSamples",
     "ImageModel",
     "Lattice",
     "Normalization",
+    "Responses",
     "ReynoldsHeeger",
     "SpatialModel",
     "ThirdOrder",

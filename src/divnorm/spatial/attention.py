@@ -56,7 +56,7 @@ class Cue:
 Cues = Cue | Sequence[Cue] | None
 
 
-def listed(cues: Any) -> list[Cue]:
+def as_cue_list(cues: Any) -> list[Cue]:
     every = [] if cues is None else list(cues) if isinstance(cues, list | tuple) else [cues]
     if not all(isinstance(cue, Cue) for cue in every):
         raise TypeError(f"Give a dn.Cue or a list of them, as in dn.Cue(x=40, y=25), not {cues!r}.")
@@ -109,7 +109,7 @@ class ReynoldsHeeger(CheckedSettings):
         drive = given.to(torch.promote_types(given.dtype, torch.float32))  # half precision cannot hold σ
         count, height, width = drive.shape[-3:]
         if isinstance(cue, Cue | list | tuple | None):
-            cue = sum_of(listed(cue), [180 * i / count for i in range(count)], range(height), range(width))
+            cue = sum_of(as_cue_list(cue), [180 * i / count for i in range(count)], range(height), range(width))
         gain = 1 + as_tensor(cue).to(drive)
         if not ((gain >= 0) & gain.isfinite()).all():
             raise ValueError("A field of attention must be finite and at least -1, since A = 1 + attention.")
@@ -131,3 +131,6 @@ def _pooled(drive: Tensor, width: float, tuning: float) -> Tensor:
             spectrum = torch.fft.rfft(pooled.movedim(axis, -1), period) * torch.fft.rfft(kernel).real
             pooled = torch.fft.irfft(spectrum, period)[..., :length].movedim(-1, axis)
     return pooled.clamp_min(0).to(drive.dtype)
+
+
+listed = as_cue_list  # SHIM

@@ -18,7 +18,7 @@ QUANTIZATION_NOISE = 1 / 255 / math.sqrt(12)
 """The standard deviation of rounding to eight bits."""
 
 _WIDTH, _DISTANCE, _POSITIONS = 9, 6, 8  # Coen-Cagli, Dayan & Schwartz 2012
-SIZE = _WIDTH + 2 * _DISTANCE
+PATCH_SIZE = _WIDTH + 2 * _DISTANCE
 GROUPS = (8, 16, 16, 16, 16)
 
 
@@ -133,7 +133,7 @@ def in_precision_of(given: Tensor, result: Tensor) -> Tensor:
     return result.double() if given.dtype == torch.float64 else result.float()
 
 
-def luminance(images: Any) -> Tensor:
+def as_luminance(images: Any) -> Tensor:
     """Floats from 0 to 1 or uint8, checked, as float32."""
     _check_range(pixels := as_tensor(images).detach(), "Images")
     return pixels.float() / 255 if pixels.dtype == torch.uint8 else pixels.float()
@@ -198,3 +198,7 @@ def _centre_surround() -> Tensor:
 
     surround = torch.stack([placed(_DISTANCE, 2 * math.pi * i / _POSITIONS) for i in range(_POSITIONS)], 1)
     return torch.cat([placed(0, 0).flatten(0, 1), surround.flatten(0, 2)])
+
+
+SIZE = PATCH_SIZE  # SHIM
+luminance = as_luminance  # SHIM

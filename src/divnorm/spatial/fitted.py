@@ -29,7 +29,7 @@ class ImageModel(CheckedSettings, HasNotes):
         """The constructor's arguments, as saved with a model."""
         return {}
 
-    def _front_end(self) -> Filters:
+    def checked_filters(self) -> Filters:
         self._check_fitted()
         return self._filters()
 
@@ -43,3 +43,5 @@ class ImageModel(CheckedSettings, HasNotes):
             raise ValueError(f"This {type(self).__name__} is not fitted. Call its fit, or use dn.load.")
         if any(x.is_floating_point() and x.itemsize < 4 for x in self.buffers()):
             raise ValueError("A spatial model cannot work in half precision. Load it again, and leave it uncast.")
+
+    _front_end = checked_filters  # SHIM

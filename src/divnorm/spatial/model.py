@@ -129,7 +129,7 @@ class SpatialModel(ImageModel):
         `gate_error` under 0.02. That is E[w / (1 + w)], or for the MGSM the probability that the group is the
         shared one. A GSM has no such group, and its `gates` are None.
         """
-        filters, pixels, cells = self._front_end(), as_tensor(patches), self._centre_pairs()
+        filters, pixels, cells = self.checked_filters(), as_tensor(patches), self._centre_pairs()
         k, extra = filters.coefficients(pixels), len(self.groups) - 1 if gates else 0
         noise_length = filters.noise * filters.kernels[: 2 * cells].norm()
 
@@ -151,7 +151,7 @@ class SpatialModel(ImageModel):
     @property
     def response_scale(self) -> float:
         """The root mean square amplitude of a centre pair of g under the prior: a typical response."""
-        self._front_end()
+        self.checked_filters()
         cells = self._centre_pairs()
         return math.sqrt(float(self._centre_covariance().diagonal()[: 2 * cells].sum()) / cells)
 

@@ -1,10 +1,10 @@
 """Small tools for drawing random numbers."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
+
+from divnorm.spatial.mcmc import chain_diagnostics as chain_diagnostics  # SHIM
 
 
 def generator_for(*keys: int) -> torch.Generator:
@@ -28,20 +28,3 @@ def from_grid(grid: Tensor, log_density: Tensor, count: int, generator: torch.Ge
     cells = choose((density[..., 1:] + density[..., :-1]) * widths, count, generator)
     within = torch.rand(cells.shape, generator=generator, dtype=grid.dtype).to(grid.device)
     return grid.gather(-1, cells) + within * widths.gather(-1, cells)
-
-
-def chain_diagnostics(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Split R-hat and the effective number of draws, for each variable of [chains, draws, ...]."""
-    length = x.shape[1] // 2
-    halves = torch.cat([x[:, :length], x[:, -length:]])
-    means = halves.mean(1, keepdim=True)
-    spectrum = torch.fft.rfft(halves - means, 2 * length, 1)
-    power = (spectrum.real.square() + spectrum.imag.square()).mean(0)
-    autocovariance = torch.fft.irfft(power, 2 * length, 0)[:length] / length
-    within, total = autocovariance[0] * length / (length - 1), autocovariance[0] + means[:, 0].var(0)
-    correlations = 1 - (within - autocovariance) / total
-    correlations[0] = 1
-    # Geyer's initial monotone sequence: sums of adjacent pairs are positive and fall, so the rest is noise.
-    pairs = correlations[: length // 2 * 2].unflatten(0, (-1, 2)).sum(1).clamp_min(0).cummin(0).values
-    count = len(halves) * length
-    return (total / within).sqrt(), count / (2 * pairs.sum(0) - 1).clamp_min(1 / math.log10(count))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from divnorm.spatial.graph.paths import Target
-from divnorm.spatial.tuning import DIVERGENT, Tuning
+from divnorm.spatial.mcmc import DIVERGENT_ENERGY, StepTuner
 
 _MOST_LEAPS = 24
 _CAUTION = 0.6  # of the tuned step: tails that fall faster than a Gaussian's need a shorter one than the bulk
@@ -28,7 +28,7 @@ def run_chains(target: Target, x: Tensor, draws: int, warmup: int, generator: to
     for _ in range(draws):
         x, change, _ = move(target, x, step, generator)
         kept.append(x)
-        divergences += change < -DIVERGENT
+        divergences += change < -DIVERGENT_ENERGY
     return torch.stack(kept), divergences
 
 
@@ -54,7 +54,7 @@ def run_tempered(
         points[:, :, cold], points[:, :, hot] = torch.where(stays, *pairs), torch.where(~stays, *pairs)
         if number >= 0 and number % thinning == 0:
             kept.append(points[:, :, 0].clone())
-            divergences += change[::rungs] < -DIVERGENT
+            divergences += change[::rungs] < -DIVERGENT_ENERGY
     return torch.stack(kept), divergences
 
 
@@ -81,7 +81,7 @@ def _warm_up(
     target: Target, x: Tensor, warmup: int, generator: torch.Generator, power: Tensor | float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Return the points after the warm-up, and the step to sample with."""
-    tuning = Tuning(x, warmup)
+    tuning = StepTuner(x, warmup)
     for _ in range(warmup):
         x, change, _ = move(target, x, tuning.step, generator, power)
         tuning.update(x, change.clamp_max(0).exp())

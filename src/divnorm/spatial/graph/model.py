@@ -31,7 +31,7 @@ _NUMBERS_AT_A_TIME = 1 << 22
 _RARE = 1e-3  # of paths: in tails as steep as a quartic's, a few diverge at any step
 
 
-class Samples(NamedTuple):
+class GraphSamples(NamedTuple):
     """The leading axes are those of the given values. A given variable has NaN for its diagnostics."""
 
     values: Tensor
@@ -132,7 +132,7 @@ class Graph(CheckedSettings):
         chains: int = 16,
         warmup: int = 200,
         seed: int = 0,
-    ) -> Samples:
+    ) -> GraphSamples:
         """`draws` in each chain, by Hamiltonian Monte Carlo. It warns if they are too few to be relied on.
 
         Modes that lie far apart are searched for, and weighed by parallel tempering. If that fails, the call raises
@@ -172,7 +172,7 @@ class Graph(CheckedSettings):
             )
         r_hat, effective = diagnostics.view(2, *shape, -1).to(self.weights)
         points = every.view(*shape, chains, draws, -1).to(self.weights)
-        return Samples(points, r_hat, effective, divergences.view(shape).to(points.device))
+        return GraphSamples(points, r_hat, effective, divergences.view(shape).to(points.device))
 
     @torch.no_grad()
     def fit(self, data: Any) -> Self:

@@ -15,7 +15,7 @@ from divnorm.errors import ConvergenceError
 from divnorm.spatial.graph import hmc
 from divnorm.spatial.graph.paths import Target
 from divnorm.spatial.graph.terms import Products
-from divnorm.spatial.sampling import chain_diagnostics
+from divnorm.spatial.mcmc import chain_diagnostics
 
 MIXED = 1.05
 """The R-hat below which chains are taken to agree."""

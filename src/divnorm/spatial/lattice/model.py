@@ -11,9 +11,9 @@ from torch import Tensor
 
 from divnorm.devices import as_tensor
 from divnorm.errors import DataError
-from divnorm.spatial.attention import Cue, Cues, listed, sum_of
+from divnorm.spatial.attention import Cue, Cues, as_cue_list, sum_of
 from divnorm.spatial.estimation import no_grad_full_precision
-from divnorm.spatial.filters import ORIENTATIONS, Filters, in_precision_of, luminance
+from divnorm.spatial.filters import ORIENTATIONS, Filters, as_luminance, in_precision_of
 from divnorm.spatial.fitted import ImageModel
 from divnorm.spatial.lattice import convergence, sites, top_down
 from divnorm.spatial.lattice.density import Basis, Parameters
@@ -57,7 +57,7 @@ class Lattice(ImageModel):
         """Fit to [n, height, width] pieces of photographs, each turned and mirrored at random, in 1,500 `steps`."""
         steps = 1500 if steps is None else steps
         filters, generator = self._filters(), generator_for(seed)
-        pixels = self._pixels(images, least=3 * sites.SITE)
+        pixels = self._pixels(images, least=3 * sites.SITE_SIZE)
         if pixels.dim() != 3 or pixels.shape[1] != pixels.shape[2] or len(pixels) < 8 or steps < 1:
             raise ValueError("Fitting takes at least 8 square images as [n, side, side], and at least one step.")
         if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
@@ -96,13 +96,13 @@ class Lattice(ImageModel):
             By site (row, column) and orientation: the `mixer`'s geometric mean, `attention`, and the openness of
             `gate_right` and `gate_below`, from 0 to about 1 without attention.
         """
-        filters, pixels = self._front_end(), self._pixels(images, least=sites.SITE)
+        filters, pixels = self.checked_filters(), self._pixels(images, least=sites.SITE_SIZE)
         if (sweeps is not None and sweeps < 2) or chains < 2:
             raise ValueError("Inference needs at least 2 sweeps and 2 chains.")
         batch = pixels.view(-1, *pixels.shape[-2:])
         rows, columns = map(sites.centres, batch.shape[1:])
         cued, relevant = (
-            _field(x, rows, columns, pixels.device) for x in (listed(cue), [*map(_peaked, listed(relevance))])
+            _field(x, rows, columns, pixels.device) for x in (as_cue_list(cue), [*map(_peaked, as_cue_list(relevance))])
         )
         parameters = Parameters(self.covariance.double(), self.gate_prior.double(), self.mixer_prior.double())
         basis = Basis.of(parameters.covariance, sites.noise_covariance(filters))
@@ -159,7 +159,7 @@ class Lattice(ImageModel):
             raise ValueError(f"Images must be [height, width] or [n, height, width], from {least} px, not {shape}.")
         if shape[-2] * shape[-1] > MOST_PIXELS:
             raise ValueError(f"One lattice takes up to {MOST_PIXELS:,} pixels. For more, dn.respond works in tiles.")
-        return luminance(images).to(self.covariance.device).contiguous()
+        return as_luminance(images).to(self.covariance.device).contiguous()
 
 
 def _initial_parameters() -> Parameters:

@@ -13,7 +13,7 @@ from divnorm.spatial.filters import Filters
 
 STEP = 3
 """Pixels between filter positions."""
-SITE = 2 * STEP
+SITE_SIZE = 2 * STEP
 
 KINDS = ("along", "across", "oblique")
 """Of gate, by how it lies to its filters' stripes."""
@@ -22,7 +22,7 @@ _KINDS = ((1, 2, 0, 2), (0, 2, 1, 2))  # for each orientation: to the right, and
 
 def positions(side: int) -> NDArray[np.int64]:
     """Of the filters, along a side of so many pixels."""
-    return STEP * np.arange(side // SITE * 2) + STEP // 2
+    return STEP * np.arange(side // SITE_SIZE * 2) + STEP // 2
 
 
 def centres(side: int) -> NDArray[np.float64]:
@@ -33,7 +33,7 @@ def centres(side: int) -> NDArray[np.float64]:
 def coefficients(filters: Filters, images: Tensor) -> Tensor:
     """[images, 8, orientations, rows, columns]. Images are mirrored at their edges, and cut to whole sites."""
     kernels = filters.centre().to(images.dtype)
-    margin, (rows, columns) = kernels.shape[-1] // 2 - STEP // 2, (side // SITE for side in images.shape[1:])
+    margin, (rows, columns) = kernels.shape[-1] // 2 - STEP // 2, (side // SITE_SIZE for side in images.shape[1:])
     # A constant is handled apart, so that filters of zero mean give exactly zero for a blank.
     padded = functional.pad((images - images[:, :1, :1])[:, None], [margin] * 4, mode="reflect")
     pairs = functional.conv2d(padded, kernels[:, None], stride=STEP)[..., : 2 * rows, : 2 * columns]
@@ -96,3 +96,6 @@ def joined(parts: list[Tensor], rows: int, columns: int) -> Tensor:
     """The inverse of `Half.of`."""
     order = torch.cat([half.members for half in halves(rows, columns, parts[0].device)]).argsort()
     return torch.cat(parts, -1)[..., order].unflatten(-1, (4, rows, columns))
+
+
+SITE = SITE_SIZE  # SHIM

@@ -20,12 +20,12 @@ _ROUGHLY = 0.05  # the targets' tolerance: their errors average out, if few shar
 _PER_SEED = 128
 
 
-class Amortized:
+class AmortizedModel:
     """A model's responses and gates from an `encoder`, which reads the forms that the noise would give on average."""
 
     def __init__(self, model: ThirdOrder, encoder: nn.Module) -> None:
         self.model, self.encoder, self.density = model, encoder, model.density()
-        filters: Filters = model._front_end()
+        filters: Filters = model.checked_filters()
         self.cells, gates = model._centre_pairs(), self.density.gates
         layers = [layer for layer in encoder.modules() if isinstance(layer, nn.Linear)]
         if not layers or (layers[0].in_features, layers[-1].out_features) != _sizes(self.cells, gates):
@@ -76,8 +76,8 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
         linear = partial(nn.Linear, dtype=torch.float32)
         hidden = [x for size in (reads, _WIDTH, _WIDTH) for x in (linear(size, _WIDTH), nn.SiLU())]
         encoder = nn.Sequential(*hidden, linear(_WIDTH, writes)).to(wanted)
-    amortized = Amortized(model, encoder)
-    inputs, alone = amortized.inputs(model._front_end()(patches).float())
+    amortized = AmortizedModel(model, encoder)
+    inputs, alone = amortized.inputs(model.checked_filters()(patches).float())
     scales = torch.cat([wanted[:, :cells] + 0.1 * model.response_scale, torch.ones_like(wanted[:, cells:])], 1)
     # The inputs are whitened for the descent, and that is folded into the first layer afterwards.
     mean, spread = inputs.mean(0), torch.cov(inputs.T) + 1e-4 * torch.eye(inputs.shape[1]).to(inputs)
@@ -99,3 +99,6 @@ def fit_encoder(model: ThirdOrder, patches: Tensor, seed: int, progress: Callabl
     first.weight.copy_(first.weight @ whitening)
     first.bias.sub_(first.weight @ mean)
     return encoder.eval()
+
+
+Amortized = AmortizedModel  # SHIM

@@ -230,7 +230,7 @@ class ThirdOrder(SpatialModel):
         if method == "importance":
             return super().estimate(patches, **options)
         with no_grad_full_precision():
-            return nuts.responses(self, self._front_end(), self._centre_pairs(), patches, **options)
+            return nuts.responses(self, self.checked_filters(), self._centre_pairs(), patches, **options)
 
     def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
         density = self.density()

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from divnorm.devices import as_tensor
 from divnorm.errors import ConvergenceError
-from divnorm.spatial import no_u_turn
 from divnorm.spatial.estimation import MOST_DRAWS, Responses
 from divnorm.spatial.filters import Filters, in_precision_of
+from divnorm.spatial.mcmc import chain_diagnostics, run_nuts
 from divnorm.spatial.model import centre_pairs, over_pairs
-from divnorm.spatial.sampling import chain_diagnostics, generator_for
+from divnorm.spatial.sampling import generator_for
 from divnorm.spatial.third_order import importance
 from divnorm.spatial.third_order.density import Density, GivenGates
 from divnorm.spatial.third_order.mixers import Peak
@@ -46,7 +46,7 @@ def run_chains(
         return target.log_joint(frame.place(x[:groups])) - frame.log_scale
 
     starts = starting_points(density, forms, chains, seed, max_draws).permute(1, 2, 0)
-    points, diverging = no_u_turn.run_chains(log_density, starts, draws, warmup, generator_for(seed, 1))
+    points, diverging = run_nuts(log_density, starts, draws, warmup, generator_for(seed, 1))
     standard, z = points.permute(1, 3, 0, 2).split([groups, density.gates])
     log_v = _frame(density.terms.given_gates(forms[:, None, None], z)).place(standard)
     r_hat, effective = chain_diagnostics(torch.cat([log_v, z]).movedim(0, 2))
