@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -19,12 +19,17 @@ class Carry:
     """Takes a state into one call of a module and out again, so that its hooks see plain tensors."""
 
     state: Any = None
-    wanted: bool = True
+    keep_state: bool = True
     """Whether the call must leave its final state here."""
     may_overwrite: bool = False
     """Whether the caller has no more use for its input, so that the response can take that memory."""
     is_stream: bool = False
     """Whether the state comes from the user and goes back there, and so must hold what the taps remember."""
+    wanted: InitVar[bool] = True  # SHIM
+    __post_init__ = lambda self, wanted: wanted or setattr(self, "keep_state", False)  # noqa: E731  # SHIM
+
+
+Carry.wanted = property(lambda x: x.keep_state, lambda x, y: setattr(x, "keep_state", y))  # type: ignore  # SHIM
 
 
 class NetworkState(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from divnorm._hooks import taps
 from divnorm._hooks.channels import ChannelTracer, Mark
-from divnorm._hooks.isolation import evaluating, keeping_generators, keeping_state
+from divnorm._hooks.isolation import evaluating, is_torch_layer, keeping_generators, keeping_state
 from divnorm._hooks.layouts import Layout
 from divnorm._hooks.outputs import activation, leaves_by_path, tensors_in
 from divnorm._kernels import compat
@@ -128,3 +128,106 @@ def _calls(
             if not may_fail:
                 raise
             return calls, error
+
+
+_UNUSUAL_SEED = 918_273
+
+
+def detect_batch_mixing(model: nn.Module, survey: Survey, chosen: list[str], frame: Tensor) -> tuple[bool, bool]:
+    """Return whether a frame's result depends on the rest of its batch, with dropout off and in training.
+
+    In training, only modules of the user's own count, such as a hand-written batch norm. The chosen modules are
+    compared as well as the output, since that of a deep network with random weights hardly depends on its input.
+    """
+    own = [module for module in model.modules() if not is_torch_layer(module)]
+    alike, mixed = _batches(frame)
+    run = partial(_middle_results, model, _opened_gains(model), survey, chosen)
+    alone, mixed_in_training = run(alike, ()), run(mixed, own)
+    if _agree(alone, mixed_in_training):  # the usual case, in which two runs answer for both modes
+        return False, False
+    # If it refuses these frames, running frame by frame is right for any model. In training it may just need targets.
+    in_training = bool(own) and mixed_in_training is not None and not _agree(run(alike, own), mixed_in_training)
+    return not own or not _agree(alone, run(mixed, ())), in_training
+
+
+def _opened_gains(model: nn.Module) -> dict[str, Tensor]:
+    """Return stand-ins for the weights that are still about zero. They hide a branch, which training will open."""
+    return {
+        name: torch.full_like(weights.detach(), 1 / weights[0].numel() if weights.dim() > 1 else 0.5)
+        for name, weights in model.named_parameters()
+        if weights.is_floating_point()
+        and weights.numel()
+        and "bias" not in name
+        and weights.detach().abs().max() < 1e-3
+    }
+
+
+def _batches(frame: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two batches with the same frame in the middle, and no values but those that the model is likely to take.
+
+    That frame has a narrow range, so that its neighbours in the second batch change the largest and smallest values.
+    """
+    if frame.is_floating_point():
+        generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
+        noise, other = torch.rand(2, *frame.shape, dtype=frame.dtype, device="cpu", generator=generator).to(
+            frame.device
+        )
+        middle = (frame + noise + 1) / 4
+    else:
+        other = (frame == 0).to(frame.dtype)
+        middle = frame if frame.dtype == torch.bool else (frame.long() // 2).to(frame.dtype)
+    return torch.stack([middle] * 3), torch.stack([frame, middle, other])
+
+
+def _middle_results(
+    model: nn.Module,
+    gains: dict[str, Tensor],
+    survey: Survey,
+    chosen: list[str],
+    batch: Tensor,
+    training: Sequence[nn.Module],
+) -> dict[Any, Tensor] | None:
+    """Return the activations and the outputs for the second of three frames, or None if the model raises."""
+    results: dict[Any, Tensor] = {}
+    calls = dict.fromkeys(chosen, 0)
+
+    def keep(key: Any, leaf: Any, layout: Layout | None) -> None:
+        if layout is not None and layout.batch_axis is not None and _has_shape(leaf, layout.for_three):
+            results[key] = leaf.select(layout.batch_axis, 1).clone()
+
+    def watch(name: str, output: Any) -> None:
+        calls[name] += 1
+        keep((name, calls[name]), activation(output), survey.layers[name].get(calls[name]))
+
+    def watcher(name: str, *_: Any) -> Callable[[Any], None]:
+        return partial(watch, name)
+
+    probes = [taps.Tap(model.get_submodule(x), probe=partial(watcher, x)) for x in chosen]
+    try:
+        with rehearsing(model, batch.device, probes, training):
+            output = torch.func.functional_call(model, gains, batch.clone()) if gains else model(batch.clone())
+    except Exception:
+        return None
+    for path, leaf in leaves_by_path(output).items():
+        keep(path, leaf, survey.outputs.get(path))
+    return results
+
+
+def _agree(first: dict[Any, Tensor] | None, second: dict[Any, Tensor] | None) -> bool:
+    if first is None or second is None or first.keys() != second.keys():
+        return False
+    return all(_are_close(first[key], second[key]) for key in first)
+
+
+def _has_shape(leaf: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(leaf, Tensor) and leaf.shape == shape
+
+
+def _are_close(found: Any, expected: Any) -> bool:
+    """Allow for sums in another order: half of the digits must agree, relative to the largest number."""
+    if not isinstance(expected, Tensor) or not _has_shape(found, expected.shape) or found.dtype != expected.dtype:
+        return False
+    if (is_equal := torch.equal(found, expected)) or not expected.is_floating_point():
+        return is_equal
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found, expected, 0, torch.finfo(expected.dtype).eps ** 0.5 * largest, equal_nan=True)

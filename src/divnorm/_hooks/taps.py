@@ -221,7 +221,13 @@ def through(layer: nn.Module, call: Callable[..., Any], /, *arguments: Any, **op
 
 
 def folded(
-    batch: int, time: int, own: nn.Module | None = None, *, more: bool = False, **details: Any
+    batch: int,
+    time: int,
+    own: nn.Module | None = None,
+    *,
+    more: bool = False,
+    more_frames: bool = False,
+    **details: Any,
 ) -> AbstractContextManager[None]:
     """Within the block, ordinary modules get [batch × time, ...]. If `more` frames follow, the same calls recur.
 
@@ -229,7 +235,7 @@ def folded(
     """
     if not details.get("sites") and not details.get("is_probe") and not are_attached():
         return nullcontext()
-    return _folding(Fold(batch, time, own, **details), more)
+    return _folding(Fold(batch, time, own, **details), more or more_frames)
 
 
 def mark_site(module: nn.Module, name: str, layouts: Iterable[Layout]) -> None:

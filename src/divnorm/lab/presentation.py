@@ -50,6 +50,8 @@ class Start(NamedTuple):
         blanks = self.blank.expand(len(sequences), self.frames, *self.blank.shape)
         return torch.cat([blanks, sequences], 1) if self.frames else sequences
 
+    prepend_blank = before
+
     def state_for(self, sequences: int) -> Any:
         return self.state if sequences == 1 else map_state(lambda x: torch.cat([x] * sequences), self.state)
 

@@ -24,6 +24,7 @@ from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
 
 Model = Callable[[Tensor], Any]
 """Anything that takes [batch, time, ...]."""
+SequenceModel = Model
 Names = str | Iterable[str] | None
 
 _NUMBERS_AT_A_TIME = 1 << 19  # of input
@@ -77,6 +78,8 @@ class Recorder:
         numbers = _NUMBERS_AT_A_TIME * (1 if device_of(self.module) == CPU else _MORE_ON_A_GPU)
         frames = max(numbers // max(frame_size, 1), 1)
         return max(frames // time, 1), max(frames, _FEWEST_FRAMES) if self.streams else time
+
+    chunk_shape = shape_of_chunks
 
     def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
         """Each recording as [batch, time, ...], on the CPU."""

@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     module: nn.Module
     call: int | None = None
     """Which of the module's calls is meant, from 1, or None for all."""
+    calls = property(lambda self: self.call)  # type: ignore
 
 
 def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
@@ -133,3 +134,8 @@ def _walk(module: nn.Module, prefix: str, in_order: bool) -> Iterator[tuple[str,
         if name and "." not in name:
             yield prefix + name, child, in_order
             yield from _walk(child, f"{prefix}{name}.", in_order)
+
+
+LayerNames = str | Iterable[str]
+find_layers = find
+layers_by_name = layers_of
