@@ -11,8 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Device = torch.device | str
+CPU = torch.device("cpu")
 
-def as_tensor(values: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
+
+def as_tensor(values: Any, dtype: torch.dtype | None = None, device: Device | None = None) -> Tensor:
     """Convert a tensor, an array, a table's column or nested sequences of numbers to a tensor.
 
     Arrays may have any strides or byte order, and may be read-only. The result does not depend on torch's default
@@ -39,12 +42,24 @@ def _shareable(values: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
-Device = torch.device | str
-CPU = torch.device("cpu")
-
-
 def default_device() -> torch.device:
-    """CUDA's current device if torch can use it, and otherwise the CPU. An empty `CUDA_VISIBLE_DEVICES` hides it."""
+    """Return the device on which studies and fits work: CUDA's current GPU if torch can use it, or else the CPU.
+
+    Set the environment variable `CUDA_VISIBLE_DEVICES` to an empty string to keep them on the CPU.
+
+    Returns
+    -------
+    torch.device
+        The GPU, with its index, or the CPU.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> layer = dn.Additive().to(dn.default_device())
+    >>> layer(torch.ones(1, 3, device=dn.default_device())).tolist()
+    [[1.0, 0.5, 0.5]]
+    """
     if not torch.cuda.is_available():
         return CPU
     device = torch.device("cuda", torch.cuda.current_device())
@@ -53,7 +68,7 @@ def default_device() -> torch.device:
 
 @cache
 def _can_compute_on(device: torch.device) -> bool:
-    """Torch lists every NVIDIA GPU, including old ones for which its build has no kernels."""
+    """Return whether torch can compute on a GPU. It also lists old ones for which its build has no kernels."""
     try:
         torch.ones(1, device=device).exp().item()
     except RuntimeError as error:
@@ -67,34 +82,36 @@ def _can_compute_on(device: torch.device) -> bool:
 
 
 def device_of(model: object, otherwise: torch.device = CPU) -> torch.device:
-    """Where a model keeps its numbers, if it has any."""
+    """Return the device of a model's parameters and buffers, or `otherwise` if it has none."""
     tensors = chain(model.parameters(), model.buffers()) if isinstance(model, torch.nn.Module) else ()
     return next((x.device for x in tensors), otherwise)
 
 
 def precision_of(model: torch.nn.Module, otherwise: torch.dtype) -> torch.dtype:
-    """That of a model's weights. Filters and matrices come first, since a mechanism is never in half precision."""
-    weights = (x for least in (2, 0) for x in model.parameters() if x.dim() >= least and x.is_floating_point())
-    return next((x.dtype for x in weights), otherwise)
+    """Return the floating-point dtype of a model's weights, or `otherwise` if it has none."""
+    # Filters and matrices decide, because a mechanism's parameters are never in half precision.
+    matrices = (x for x in model.parameters() if x.dim() >= 2)
+    weights = chain(matrices, model.parameters())
+    return next((x.dtype for x in weights if x.is_floating_point()), otherwise)
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Within the block, torch's generators for the CPU and for this device start from a seed."""
+    """Seed torch's generators for the CPU and for one device within a block, and restore them after it."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         reseed(device, seed)
         yield
 
 
 def reseed(device: torch.device, seed: int) -> None:
-    """Start those two generators again, and no other device's."""
+    """Seed torch's generators for the CPU and for one device, and leave those of other devices alone."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
 
 
 def upload(values: Any, device: Device) -> Tensor:
-    """An array or a tensor on a device. The host does not wait for the work that a GPU has yet to do."""
+    """Return array-like values as a tensor on a device, without waiting for the work that a GPU has queued."""
     tensor = as_tensor(values)
     if tensor.is_cpu and torch.device(device).type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
