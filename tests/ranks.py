@@ -12,10 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import divnorm as dn
 from divnorm.cli import main
 from divnorm.stimuli import NoiseTask, load_dataset
-from divnorm.store import files
-from divnorm.training import loop as training
+from divnorm.store import writing
+from divnorm.training import loop
 
-# Each epoch has batches of 7, 7 and 1, so that shares are uneven, and then too small to split.
+# Each epoch has batches of 7, 7 and 1, so that the ranks' parts are uneven, and then too small to split.
 BUDGET = {"epochs": 2, "batch_size": 7, "progress": None}
 
 
@@ -71,44 +71,49 @@ def small_study(out):
 
 
 def everything(folder):
-    found = {"plain": watched(model := network(seed=RANK), checkpoint=folder / "checkpoint")}
+    results = {"plain": watched(model := network(seed=RANK), checkpoint=folder / "checkpoint")}
     dn.save(model, folder / "model")
-    found["loaded"] = dn.load(folder / "model").state_dict()
-    found["written"] = list(WRITTEN)
-    found["resumed"] = watched(network(), checkpoint=folder / "from-one-process")
+    results["loaded"] = dn.load(folder / "model").state_dict()
+    results["written"] = list(WRITTEN)
+    results["resumed"] = watched(network(), checkpoint=folder / "from-one-process")
+    watched(network(), epochs=1, checkpoint=folder / "from-two-processes")
 
     def noisy(**options):
         masks, dropout = [], nn.Dropout()
         dropout.register_forward_hook(lambda _, inputs, output: masks.append((output[0] == 0) & (inputs[0][0] != 0)))
         return watched(network(nn.BatchNorm2d(4), dropout), **options) | {"masks": masks}
 
-    found["noisy"] = noisy()
+    results["noisy"] = noisy()
     noisy(epochs=1, checkpoint=folder / "noisy")
-    found["noisy resumed"] = noisy(checkpoint=folder / "noisy")
+    results["noisy resumed"] = noisy(checkpoint=folder / "noisy")
 
-    found["not finite"] = failure(harmed(1, 5, lambda x: x.mul_(torch.nan)), checkpoint=folder / "from-two-processes")
-    found["error"] = failure(model := harmed(1, 1, lambda _: 1 / 0))
-    found["after the error"] = watched(model)
-    found["other training"] = failure(network(), seed=1, checkpoint=folder / "checkpoint")
-    found["other arguments"] = failure(network(), seed=RANK)
-    found["other layers"] = failure(network(nn.LeakyReLU(RANK / 2)))
-    found["lazy"] = failure(network(nn.LazyBatchNorm2d()))
-    found["small batch"] = failure(network(nn.Flatten(), nn.BatchNorm1d(144)), epoch_size=9)
-    found["alone"] = watched(network(), ddp=False) if RANK else None
+    results["not finite"] = failure(harmed(1, 5, lambda x: x.mul_(torch.nan)), checkpoint=folder / "diverged")
+    results["error"] = failure(model := harmed(1, 1, lambda _: 1 / 0))
+    results["after the error"] = watched(model)
+    results["other training"] = failure(network(), seed=1, checkpoint=folder / "checkpoint")
+    results["other hook"] = failure(harmed(1, 2, torch.Tensor.neg_), checkpoint=folder / "checkpoint")
+    results["other arguments"] = failure(network(), seed=RANK)
+    results["other layers"] = failure(network(nn.LeakyReLU(RANK / 2)))
+    results["lazy"] = failure(network(nn.LazyBatchNorm2d()))
+    results["small batch"] = failure(network(nn.Flatten(), nn.BatchNorm1d(144)), epoch_size=9)
+    results["alone"] = watched(network(), ddp=False) if RANK else None
 
     WRITTEN.clear()
-    found["study"] = small_study(folder / "study"), list(WRITTEN)
-    found["refused"] = main(["run", "dynamics", "--out", str(folder / "study")])
-    torch.save(found, folder / f"rank-{RANK}.pt")
+    results["study"] = small_study(folder / "study"), list(WRITTEN)
+    results["refused"] = main(["run", "dynamics", "--out", str(folder / "study")])
+    torch.save(results, folder / f"rank-{RANK}.pt")
 
-    # The leader's backward pass fails while the other rank waits for its gradients.
+    # Rank 0's backward pass fails while the other rank waits for its gradients.
     model = network()
     model[-1].bias.register_hook(lambda gradient: gradient if RANK else json.loads("last words"))
     dn.train(model, task(), **BUDGET)
 
 
 if __name__ == "__main__":
-    RANK, WRITTEN, replace = int(os.environ["RANK"]), [], files._replace
-    files._replace = lambda path, *rest: (WRITTEN.append(path.name), replace(path, *rest))
-    training.STEPS_PER_ROW, training.SECONDS_PER_CHECKPOINT = 3, 0
+    RANK = int(os.environ["RANK"])
+    WRITTEN = []
+    replace = writing._replace
+    writing._replace = lambda path, *rest: (WRITTEN.append(path.name), replace(path, *rest))
+    loop.STEPS_PER_ROW = 3
+    loop.SECONDS_PER_CHECKPOINT = 0
     everything(Path(sys.argv[1]))

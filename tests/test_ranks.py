@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import ranks
@@ -11,9 +9,9 @@ import torch
 from faults import torchrun
 
 import divnorm as dn
-from divnorm.errors import RunError, described
-from divnorm.training import loop as training
-from divnorm.training.ranks import Ranks, _unused_part
+from divnorm.store.files import read_tensors
+from divnorm.training import loop
+from divnorm.training.ranks import Ranks, _join_process_group
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -25,7 +23,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(folder):
-    dn.train(ranks.network(), ranks.task(), **ranks.BUDGET | {"epochs": 1}, checkpoint=folder / "from-one-process")
+    ranks.watched(ranks.network(), epochs=1, checkpoint=folder / "from-one-process")
     return subprocess.run(torchrun(ranks.__file__, folder), capture_output=True, text=True, timeout=300)
 
 
@@ -38,7 +36,7 @@ def both(folder, launch):
 @pytest.fixture(scope="module")
 def one():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "STEPS_PER_ROW", 3)
+        patch.setattr(loop, "STEPS_PER_ROW", 3)
         return ranks.watched(ranks.network())
 
 
@@ -58,30 +56,30 @@ def test_gradients_weights_and_history_are_those_of_one_process(both, one):
 
 
 def test_the_ranks_split_each_batch_and_have_their_own_dropout(both, one):
-    first, second = (own["plain"]["frames"] for own in both)
+    first, second = (rank["plain"]["frames"] for rank in both)
     for step in 0, 1, 3, 4:
         assert (len(first[step]), len(second[step])) == (4, 3)
         assert_equal(torch.cat([first[step], second[step]]), one["frames"][step])
-    first, second = (own["noisy"]["masks"][0] for own in both)
+    first, second = (rank["noisy"]["masks"][0] for rank in both)
     assert 0.3 < (first != second).double().mean() < 0.7
 
 
 def test_a_lazy_layer_is_named_and_a_small_batch_is_not_split(both):
-    assert all("Call the model once" in own["lazy"] and own["small batch"] is None for own in both)
+    assert all("Call the model once" in rank["lazy"] and rank["small batch"] is None for rank in both)
 
 
 def test_only_one_rank_writes(both, one):
     assert both[0]["written"].count("checkpoint") == 3
     assert "checkpoint" not in both[1]["written"]
     assert (both[0]["written"] + both[1]["written"]).count("model") == 1
-    assert_close([own["loaded"] for own in both], [one["weights"]] * 2)
+    assert_close([rank["loaded"] for rank in both], [one["weights"]] * 2)
 
 
 def test_with_dropout_and_batch_norm_the_ranks_agree_and_resume_exactly(both):
     assert len(both[0]["noisy resumed"]["gradients"]) == 3
-    for own in both:
-        assert_equal(own["noisy"]["weights"], both[0]["noisy"]["weights"])
-        assert_equal(own["noisy resumed"]["weights"], both[0]["noisy"]["weights"])
+    for rank in both:
+        assert_equal(rank["noisy"]["weights"], both[0]["noisy"]["weights"])
+        assert_equal(rank["noisy resumed"]["weights"], both[0]["noisy"]["weights"])
 
 
 def test_training_resumes_with_another_number_of_ranks(both, one, folder):
@@ -96,12 +94,17 @@ def test_training_resumes_with_another_number_of_ranks(both, one, folder):
         ("not finite", "step 5 of 6: the loss is nan"),
         ("error", "ZeroDivisionError: division by zero"),
         ("other training", "seed was 0 and is now 1"),
+        ("other hook", "differs by step 3"),
         ("other arguments", "pass ddp=False"),
         ("other layers", "layers was"),
     ],
 )
 def test_a_failure_on_one_rank_is_raised_on_both(case, words, both):
-    assert [words in own[case] for own in both] == [True, True]
+    assert [words in rank[case] for rank in both] == [True, True]
+
+
+def test_the_last_good_checkpoint_of_a_diverged_training_is_kept(both, folder):
+    assert read_tensors(folder / "diverged", "checkpoint")[1]["history"][-1]["step"] == 3
 
 
 def test_a_model_can_be_trained_after_an_error(both, one):
@@ -118,39 +121,45 @@ def test_one_rank_can_train_alone(both, one):
 
 
 def test_a_study_is_written_and_reported_once(both, folder, launch):
-    (code, written), other = (own["study"] for own in both)
+    (code, written), other = (rank["study"] for rank in both)
     assert (code, written[-1], other) == (0, "report.html", (0, []))
-    assert launch.stdout.count("Report: ") == launch.stderr.count("holds a different run") == 1
-    assert [own["refused"] for own in both] == [1, 0]
+    assert launch.stdout.count("Report: ") == 1
+    assert launch.stderr.count("holds a different run") == 2
+    assert [rank["refused"] for rank in both] == [1, 1]
 
 
-def test_restarted_ranks_find_each_other_and_nothing_of_the_dead_ones():
-    store = torch.distributed.HashStore()
-    for _ in range(2):
-        with ThreadPoolExecutor(3) as pool:
-            parts = list(pool.map(partial(_unused_part, store, size=3), range(3)))
-        assert [part.add("address", 1) for part in parts] == [1, 2, 3]
+def test_restarted_ranks_find_nothing_of_the_dead_ones(monkeypatch):
+    store, counts = torch.distributed.HashStore(), []
+    monkeypatch.setattr(torch.distributed, "rendezvous", lambda _: iter([(store, 0, 2)]))
+    monkeypatch.setattr(
+        torch.distributed, "init_process_group", lambda _, store, **__: counts.append(store.add("a", 1))
+    )
+    for attempt in "0011":
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", attempt)
+        _join_process_group()
+    assert counts == [1, 2, 1, 2]
 
 
 @pytest.mark.parametrize(("local_rank", "visible", "expected"), [(3, 4, 3), (3, 1, 0)])
 def test_a_rank_takes_its_own_gpu(local_rank, visible, expected, monkeypatch):
-    team, chosen = Ranks(), []
-    team.size = 4
+    chosen = []
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
-    assert team.own_device(torch.device("cuda", 0)) == torch.device("cuda", expected)
-    assert team.own_device(torch.device("cpu")).type == "cpu"
+    assert Ranks().select_device(torch.device("cuda", 0)) == torch.device("cuda", expected)
+    assert Ranks().select_device(torch.device("cpu")).type == "cpu"
     assert chosen == [expected]
 
 
-@pytest.mark.parametrize("error", [OSError(), RunError(""), MemoryError()])
+@pytest.mark.parametrize("error", [OSError(), dn.errors.RunError(""), MemoryError()])
 def test_an_error_without_a_message_is_not_lost(error, monkeypatch):
     def fail():
         raise error
 
+    sent, first, second = [], Ranks(0), Ranks(1)
+    first.size = second.size = 2
+    monkeypatch.setattr(Ranks, "gather", lambda _, cause: sent.append(cause) or sent)
     with pytest.raises(type(error)):
-        Ranks().from_leader(fail)
-    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, described(error)])
-    with pytest.raises(RunError, match=f"On rank 1: {type(error).__name__}$"):
-        Ranks().agree(None)
+        first.run_on_rank0(fail)
+    with pytest.raises(dn.errors.RunError, match=f"On rank 0: {type(error).__name__}$"):
+        second.run_on_rank0(fail)

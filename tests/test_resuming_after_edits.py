@@ -1,13 +1,13 @@
 """A checkpoint resumes after a harmless edit of the user's code, and after no other."""
 
+import copy
+
 import pandas as pd
 import pytest
 import torch
 from stored.write import task
 
 import divnorm as dn
-from divnorm.errors import RunError
-from divnorm.training import provenance
 
 CELL = '''
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Task:
 gain = Gain()
 gain.mask = torch.ones(16)
 network = dn.Sequential(nn.Flatten(), nn.Dropout(), gain, nn.BatchNorm1d(16), Mine(), nn.Linear(16, 3))
-own_task = Task(base_task.images)
+my_task = Task(base_task.images)
 # more
 '''
 
@@ -67,7 +67,7 @@ def train(old="", new="", **options):
     torch.manual_seed(0)
     exec(CELL.replace(old, new), cell := {"__name__": "__main__", "base_task": task()})
     with dn.reference_loop():
-        return dn.train(cell["network"], cell["own_task"], batch_size=6, progress=None, **{"epochs": 2, **options})
+        return dn.train(cell["network"], cell["my_task"], batch_size=6, progress=None, **{"epochs": 2, **options})
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def checkpoint(tmp_path):
 )
 def test_an_edit_that_changes_the_training_is_refused(old, new, cause, checkpoint):
     before = checkpoint.read_bytes()
-    with pytest.raises(RunError, match=cause):
+    with pytest.raises(dn.errors.RunError, match=cause):
         train(old, new, checkpoint=checkpoint)
     assert checkpoint.read_bytes() == before
 
@@ -119,9 +119,44 @@ def test_a_harmless_edit_resumes_to_the_same_result(old, new, checkpoint):
     pd.testing.assert_series_equal(resumed.iloc[-1, 4:], train().iloc[-1, 4:], check_exact=True, check_names=False)
 
 
-def test_under_another_python_the_first_step_decides(checkpoint, monkeypatch):
-    monkeypatch.setattr(provenance, "PYTHON", "cpython 4.0")
-    with pytest.raises(RunError, match="first step"):
+LATE_EDITS = {
+    "hook": "network[5].register_forward_hook(lambda _, __, y: y * AMOUNT if LATE else y)",
+    "gradient hook": "network[5].weight.register_hook(lambda g: g * (AMOUNT - 2) if LATE else g)",
+    "global": "CUT = nn.Threshold(1, AMOUNT); gain.register_forward_hook(lambda _, __, y: CUT(y) if LATE else y)",
+    "place": "network[2 + AMOUNT].register_forward_hook(lambda _, __, y: y / 2 if LATE else y)",
+}
+
+
+@pytest.mark.parametrize("edit", LATE_EDITS.values(), ids=LATE_EDITS)
+def test_an_edit_that_first_takes_effect_after_the_first_step_is_refused(edit, tmp_path, monkeypatch):
+    monkeypatch.setattr("divnorm.training.loop.STEPS_PER_ROW", 1)
+    before, after = (edit.replace("LATE", "network[3].num_batches_tracked > 3").replace("AMOUNT", x) for x in "13")
+    history = train("# more", before, checkpoint=tmp_path / "checkpoint")
+    assert train("# more", after).loc[0].equals(history.loc[0])
+    with pytest.raises(dn.errors.RunError, match=r"differs by step [23]"):
+        train("# more", after, checkpoint=tmp_path / "checkpoint", epochs=3)
+
+
+def test_only_a_change_repeats_the_steps_and_a_refusal_leaves_the_model_as_it_was(tmp_path, caplog):
+    def trained(network, factor, epochs):
+        with dn.lab.rescale(network, "1", factor):
+            dn.train(network, task(), epochs=epochs, checkpoint=tmp_path / "checkpoint", progress=None)
+
+    start = dn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 3))
+    trained(copy.deepcopy(start), 2, 1)
+    trained(copy.deepcopy(start), 2, 2)
+    assert not caplog.text
+    with pytest.raises(dn.errors.RunError, match="an intervention"):
+        trained(refused := copy.deepcopy(start), 3, 3)
+    torch.testing.assert_close(refused.state_dict(), start.state_dict(), rtol=0, atol=0)
+    for _ in range(2):
+        trained(copy.deepcopy(start), 2.0, 2)
+    assert caplog.text.count("steps are repeated") == 2  # once for 3, and once for 2.0
+
+
+def test_under_another_python_the_steps_are_repeated(checkpoint, monkeypatch):
+    monkeypatch.setattr("divnorm.training.checkpoint.PYTHON", "cpython 4.0")
+    with pytest.raises(dn.errors.RunError, match="first step"):
         train("drive - SIGN", "drive + SIGN", checkpoint=checkpoint)
     assert train(checkpoint=checkpoint).step.tolist() == [2, 4]
 
@@ -135,15 +170,15 @@ def test_a_task_without_a_repr_is_known_by_its_attributes(tmp_path):
             frames, labels = task().batch(which, rng)
             return frames * self.level, labels
 
-    def trained(own, epochs):
+    def trained(dimmed, epochs):
         torch.manual_seed(0)
         network = dn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 3))
-        return dn.train(network, own, epochs=epochs, checkpoint=tmp_path / "checkpoint", progress=None)
+        return dn.train(network, dimmed, epochs=epochs, checkpoint=tmp_path / "checkpoint", progress=None)
 
     trained(first := Dimmed(1.0), 1)
     assert trained(Dimmed(1.0), 2).step.tolist() == [1, 2]
     first.level = 0.5
-    with pytest.raises(RunError, match="first step"):
+    with pytest.raises(dn.errors.RunError, match="first step"):
         trained(first, 3)
 
 
@@ -151,7 +186,7 @@ def test_a_task_without_a_repr_is_known_by_its_attributes(tmp_path):
 def test_a_file_that_is_no_checkpoint_is_kept_and_not_to_be_deleted(write, tmp_path):
     write(path := tmp_path / "mine")
     before = path.read_bytes()
-    with pytest.raises(RunError, match="another path") as raised:
+    with pytest.raises(dn.errors.RunError, match="another path") as raised:
         train(checkpoint=path)
     assert "delete" not in str(raised.value).replace(str(path), "")
     assert path.read_bytes() == before

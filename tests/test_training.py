@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import divnorm as dn
-from divnorm.errors import RunError
 from divnorm.report.folder import run_folder
 from divnorm.stimuli import NoiseTask, load_dataset
-from divnorm.store.files import PARTIAL, digest, read_tensors
-from divnorm.training import loop as training
+from divnorm.store.files import digest, read_tensors
+from divnorm.store.writing import PARTIAL
+from divnorm.training import loop
 
 
 def network(mechanism=dn.Additive, seed=0):
@@ -57,8 +57,8 @@ def train(model, task, **options):
 
 @pytest.fixture(autouse=True)
 def _frequent_checkpoints(monkeypatch):
-    monkeypatch.setattr(training, "STEPS_PER_ROW", 4)
-    monkeypatch.setattr(training, "SECONDS_PER_CHECKPOINT", 0)
+    monkeypatch.setattr(loop, "STEPS_PER_ROW", 4)
+    monkeypatch.setattr(loop, "SECONDS_PER_CHECKPOINT", 0)
 
 
 def test_each_epoch_shows_every_image_once_and_torchs_generator_is_left_alone():
@@ -101,13 +101,13 @@ def test_the_seed_matters():
 def test_a_checkpoint_of_other_training_is_neither_used_nor_overwritten(model, options, change, tmp_path):
     train(network(dn.Divisive), Sabotaged(), checkpoint=(path := tmp_path / "checkpoint"))
     before = path.read_bytes()
-    with pytest.raises(RunError, match=f"{change} was"):
+    with pytest.raises(dn.errors.RunError, match=f"{change} was"):
         train(model(), Sabotaged(), checkpoint=path, **options)
     assert path.read_bytes() == before
 
 
 def test_a_loss_that_is_not_finite_stops_with_its_cause_and_keeps_the_checkpoint(tmp_path):
-    with pytest.raises(RunError, match=r"step 10 .* frames that are not finite.* last good checkpoint"):
+    with pytest.raises(dn.errors.RunError, match=r"step 10 .* frames that are not finite.* last good checkpoint"):
         train(
             network(),
             Sabotaged(10, lambda frames: frames.fill_(torch.nan)),
@@ -119,11 +119,11 @@ def test_a_loss_that_is_not_finite_stops_with_its_cause_and_keeps_the_checkpoint
 
 
 def test_a_diverging_layer_or_gradient_is_named():
-    with pytest.raises(RunError, match=r"layer 1, Additive\(alpha=0.5, beta=-1e\+30\)"):
+    with pytest.raises(dn.errors.RunError, match=r"layer 1, Additive\(alpha=0.5, beta=-1e\+30\)"):
         train(network(lambda: dn.Additive(beta=-1e30)), Sabotaged())
     model = network()
     model[0].bias.register_hook(lambda gradient: gradient / 0)
-    with pytest.raises(RunError, match=r"weights 0\.bias are not finite"):
+    with pytest.raises(dn.errors.RunError, match=r"weights 0\.bias are not finite"):
         train(model, Sabotaged())
 
 
@@ -153,7 +153,7 @@ def test_two_damaged_checkpoints_are_not_used_and_a_deleted_one_starts_afresh(tm
     before = previous.read_bytes()
     for file in path, previous:
         file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(RunError, match="delete that file"):
+    with pytest.raises(dn.errors.RunError, match="delete that file"):
         train(network(), Sabotaged(), checkpoint=path)
     path.unlink()
     previous.write_bytes(before)
@@ -164,9 +164,9 @@ def test_two_damaged_checkpoints_are_not_used_and_a_deleted_one_starts_afresh(tm
 def test_a_folder_has_one_configuration_and_one_writer(tmp_path):
     with run_folder(tmp_path, {"seed": 0}):
         (tmp_path / f".left{PARTIAL}").touch()
-        with pytest.raises(RunError, match="Another run"), run_folder(tmp_path, {"seed": 0}):
+        with pytest.raises(dn.errors.RunError, match="Another run"), run_folder(tmp_path, {"seed": 0}):
             pass
-    with pytest.raises(RunError, match="seed was 0 and is now 1"), run_folder(tmp_path, {"seed": 1}):
+    with pytest.raises(dn.errors.RunError, match="seed was 0 and is now 1"), run_folder(tmp_path, {"seed": 1}):
         pass
     with run_folder(tmp_path, {"seed": 0}):
         assert not list(tmp_path.glob(f"*{PARTIAL}"))
@@ -174,21 +174,21 @@ def test_a_folder_has_one_configuration_and_one_writer(tmp_path):
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(RunError, match="not from a divnorm run"), run_folder(tmp_path, {}):
+    with pytest.raises(dn.errors.RunError, match="not from a divnorm run"), run_folder(tmp_path, {}):
         pass
     assert [file.name for file in tmp_path.iterdir()] == ["report.html"]
 
 
 def test_a_checkpoint_knows_the_attributes_of_a_users_mechanism_and_takes_numpy_numbers(tmp_path):
-    class Own(dn.Additive):
+    class Powered(dn.Additive):
         def __init__(self, power):
             super().__init__()
             self.power = power
 
     options = {"checkpoint": tmp_path / "checkpoint", "seed": np.int64(1), "learning_rate": np.float32(0.01)}
-    train(network(lambda: Own(1)), Sabotaged(), **options)
-    with pytest.raises(RunError, match="'power': 1"):
-        train(network(lambda: Own(5)), Sabotaged(), **options)
+    train(network(lambda: Powered(1)), Sabotaged(), **options)
+    with pytest.raises(dn.errors.RunError, match="'power': 1"):
+        train(network(lambda: Powered(5)), Sabotaged(), **options)
 
 
 def test_a_channels_last_model_resumes_to_the_same_bits(tmp_path):
@@ -219,5 +219,5 @@ def test_a_checkpoint_can_be_trained_further(tmp_path):
 
     trained(1, "extended")
     torch.testing.assert_close(trained(3, "extended"), trained(3, "whole"), rtol=0, atol=0)
-    with pytest.raises(RunError, match="already past 2 epochs"):
+    with pytest.raises(dn.errors.RunError, match="already past 2 epochs"):
         trained(2, "whole")

@@ -10,12 +10,11 @@ from stored.write import task
 from torch import nn
 
 import divnorm as dn
-from divnorm.errors import RunError
 from divnorm.stimuli import Batch
 
 
-def train(model, own_task=None, **options):
-    return dn.train(model, own_task or task(), **{"epochs": 1, "batch_size": 4, "progress": None, **options})
+def train(model, other_task=None, **options):
+    return dn.train(model, other_task or task(), **{"epochs": 1, "batch_size": 4, "progress": None, **options})
 
 
 def layers(affine=True):
@@ -24,7 +23,7 @@ def layers(affine=True):
 
 def modes_seen(module):
     seen = set()
-    module.register_forward_pre_hook(lambda own, _: seen.add(own.training))
+    module.register_forward_pre_hook(lambda layer, _: seen.add(layer.training))
     return seen
 
 
@@ -71,6 +70,37 @@ def test_a_whole_model_in_evaluation_mode_is_trained_in_training_mode():
     assert not any(module.training for module in network.modules())
 
 
+@pytest.mark.parametrize("source", ["trained", "loaded", "copied", "nested"])
+def test_reused_layers_train_as_if_the_new_network_had_been_put_in_training_mode(source, tmp_path):
+    def rebuilt():
+        torch.manual_seed(0)
+        train(old := dn.Sequential(nn.Dropout(0.1), *layers()))
+        dn.save(old, tmp_path / "old")
+        body = {"loaded": dn.load(tmp_path / "old"), "copied": copy.deepcopy(old)}.get(source, old)[:-1]
+        return dn.Sequential(*([nn.Sequential(*body).eval()] if source == "nested" else body), nn.Linear(8, 3))
+
+    network, expected = rebuilt(), rebuilt().train()
+    assert train(network).equals(train(expected))
+    torch.testing.assert_close(network.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_reused_layers_that_are_frozen_stay_in_evaluation_mode_below_a_head_that_trains():
+    train(old := dn.Sequential(*layers()))
+    head = nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)
+    network = dn.Sequential(*old[:-1].requires_grad_(False), *head)
+    dropouts = modes_seen(network[3]), modes_seen(head[1])
+    train(network)
+    assert dropouts == ({False}, {True})
+    assert (network[1].num_batches_tracked, head[0].num_batches_tracked) == (9, 9)
+
+
+def test_a_new_layer_in_evaluation_mode_stays_there_above_reused_layers():
+    train(old := dn.Sequential(*layers()))
+    network = dn.Sequential(*old[:-1], nn.Linear(8, 3), nn.BatchNorm1d(3).eval())
+    train(network)
+    assert (network[1].num_batches_tracked, network[-1].num_batches_tracked) == (18, 0)
+
+
 class Careless:
     """A task that draws from every global generator."""
 
@@ -97,7 +127,7 @@ def test_a_task_that_draws_from_global_generators_is_repeatable_and_leaves_them_
 def test_an_error_restores_the_modes():
     network = dn.Sequential(*layers(), dn.Additive(beta=-1e30))
     network[0].eval()
-    with pytest.raises(RunError, match="Training stopped"):
+    with pytest.raises(dn.errors.RunError, match="Training stopped"):
         train(network)
     assert [layer.training for layer in network] == [False, *[True] * 6]
 
@@ -105,7 +135,7 @@ def test_an_error_restores_the_modes():
 def test_statistics_that_overflow_stop_the_training():
     network = dn.Sequential(*layers())
     network[1].running_var.fill_(torch.inf)
-    with pytest.raises(RunError, match=r"statistics 1\.running_var are not finite"):
+    with pytest.raises(dn.errors.RunError, match=r"statistics 1\.running_var are not finite"):
         train(network)
 
 

@@ -1,1 +1,1 @@
-"""Train networks reproducibly, with checkpoints, in one process or several."""
+"""`dn.train`: reproducible training with checkpoints, in one process or under torchrun."""

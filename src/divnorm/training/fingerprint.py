@@ -1,6 +1,7 @@
-"""Checksums of a user's own code, and of the values that it reads, by which a checkpoint notices an edit."""
+"""Checksums of a user's own code and of the values that it reads, by which checkpoints and sweeps notice an edit."""
 
 import argparse
+import dataclasses
 import dis
 import hashlib
 import inspect
@@ -8,11 +9,10 @@ import sys
 import sysconfig
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache, partial
-from itertools import islice
 from numbers import Number
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -26,48 +26,60 @@ from divnorm.devices import as_tensor
 from divnorm.store.files import digest, json_digest
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-"""Checksums of code can be compared only within one of these."""
+"""This names the running Python. Checksums of code can be compared only if they come from the same one."""
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_MOST_ITEMS = 10_000  # that are read of one container
-_FOR_DISPLAY = ("__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__")
+_DISPLAY_METHODS = ("__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class Fingerprint(NamedTuple):
+    """The checksums of all the user's code and data that some objects can reach."""
+
     code: dict[str, str]
-    """A checksum of each of the user's functions, by its name. Comments, docstrings and line numbers do not count."""
+    """Each of the user's functions has a checksum here. Comments, docstrings and line numbers do not count."""
     values: str
-    """One checksum of the attributes, variables and defaults that were found with them."""
+    """This one checksum covers the attributes, variables and defaults that the functions can read."""
+    modules: set[str]
+    """These are the Python modules that define the user's functions and classes, without the installed ones."""
 
 
-def fingerprint(roots: Iterable[object], packages: Collection[str] = ()) -> Fingerprint:
-    """Follow some objects to all the user's code that they can reach, without running any of it.
+def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fingerprint:
+    """Follow some objects to all the user's code and data that they can reach, without running that code.
 
-    Installed libraries count by name alone, except for these `packages`.
+    The code of an installed library counts by its name alone, unless the library is one of the `packages`.
     """
+    # The caller compares the settings and weights of a model that it passes as a root.
+    root_layers = {id(layer) for root in roots if isinstance(root, nn.Module) for layer in root.modules()}
     code: dict[str, list[str]] = {}
-    values, pending = hashlib.sha256(), deque(roots)
-    seen: dict[int, object] = {}  # it keeps each object alive, so that no other takes its id
+    values = hashlib.sha256()
+    modules = set()
+    seen: dict[int, object] = {}  # This keeps each object alive, so that no other can take its id.
+    pending = deque(roots)
     while pending:
         item = pending.popleft()
         values.update(f"{_label(item)}\n".encode(errors="backslashreplace"))
         if id(item) in seen:
             continue
         seen[id(item)] = item
-        if isinstance(item, FunctionType) and _is_users(item.__globals__.get("__name__"), packages):
+        pending.extend(_references(item, packages))
+        if isinstance(item, FunctionType) and _is_user_function(item, packages):
             code.setdefault(item.__qualname__, []).append(json_digest(_instructions(item.__code__)))
-        pending.extend(_parts(item, packages))
-    return Fingerprint({name: json_digest(own) for name, own in code.items()}, values.hexdigest()[:16])
+        if isinstance(item, FunctionType | type) and _is_user_module(item.__module__):
+            modules.add(item.__module__)
+        if isinstance(item, nn.Module) and id(item) not in root_layers:
+            pending.extend([item.extra_repr(), *item.parameters(recurse=False)])
+    checksums = {name: json_digest(versions) for name, versions in code.items()}
+    return Fingerprint(checksums, values.hexdigest()[:16], modules)
 
 
 def _label(item: Any) -> str:
-    """Return the value of anything simple, and otherwise a name, with no address in either."""
+    """Return text for an object that is the same in every process: its value if it is simple, or else its name."""
     if isinstance(item, Number | str | bytes | Enum | range | slice | Path | torch.dtype | np.generic | None):
         return repr(item)
     if isinstance(item, Tensor | np.ndarray):
-        with suppress(RuntimeError, TypeError, ValueError):  # it may hold no plain numbers
-            numbers = item if isinstance(item, Tensor) else as_tensor(item)
-            return f"{list(item.shape)} {digest({'': numbers})}"
+        with suppress(RuntimeError, TypeError, ValueError):  # It may hold something other than plain numbers.
+            return f"{list(item.shape)} {digest({'': as_tensor(item)})}"
     if isinstance(item, set | frozenset):
         return str(sorted(map(_label, item)))
     if isinstance(item, type | FunctionType | BuiltinFunctionType | ModuleType | np.ufunc):
@@ -75,13 +87,13 @@ def _label(item: Any) -> str:
     return type(item).__name__
 
 
-def _parts(item: Any, packages: Collection[str]) -> Iterator[object]:
-    """Yield what an object holds or calls."""
+def _references(item: Any, packages: Collection[str]) -> Iterator[object]:
+    """Yield the objects that an object holds or calls."""
     if isinstance(item, dict):
-        for pair in islice(item.items(), _MOST_ITEMS):
+        for pair in item.items():
             yield from pair
     elif isinstance(item, list | tuple):
-        yield from item[:_MOST_ITEMS]
+        yield from item
     elif isinstance(item, partial):
         yield from (item.func, item.args, item.keywords)
     elif isinstance(item, MethodType):
@@ -93,73 +105,106 @@ def _parts(item: Any, packages: Collection[str]) -> Iterator[object]:
     elif isinstance(item, staticmethod | classmethod):
         yield item.__func__
     elif isinstance(item, type):
-        for base in item.__mro__:
-            if _is_users(base.__module__, packages) or base.__module__ == "builtins":  # as is a class made by exec
-                yield {name: x for name, x in vars(base).items() if _is_behaviour(name, x)}
-    elif isinstance(item, FunctionType) and _is_users(item.__globals__.get("__name__"), packages):
-        yield from _read_by(item, packages)
+        yield from _class_members(item, packages)
+    elif isinstance(item, FunctionType):
+        yield from _function_inputs(item, packages)
     elif isinstance(item, nn.Module):
-        yield from (type(item), *item.children())
-        own = {name: x for name, x in vars(item).items() if name not in _MODULE_ATTRIBUTES}
-        # A library's module may keep caches, so there only the functions that it was given count.
-        yield own if _is_users(type(item).__module__, packages) else {k: x for k, x in own.items() if callable(x)}
-        yield dict(item.named_buffers(recurse=False))
-    elif isinstance(item, SimpleNamespace | argparse.Namespace) or _is_users(type(item).__module__, packages):
+        yield from _layer_members(item, packages)
+    elif _is_record(item) or _is_user_module(type(item).__module__, packages):
         yield from (type(item), getattr(item, "__dict__", None))
     if callable(item) and (wrapped := inspect.getattr_static(item, "__wrapped__", None)):
-        yield wrapped  # a decorator's, such as torch.no_grad's
+        yield wrapped  # A decorator, such as torch.no_grad, keeps the function there.
 
 
-def _is_behaviour(name: str, value: object) -> bool:
-    """Whether a class's attribute is a method or a constant, and not Python's own record of the class."""
-    return name not in _FOR_DISPLAY and (isinstance(value, FunctionType) or not name.startswith("__"))
+def _is_record(item: object) -> bool:
+    """Return whether an object only holds values, as a script's parsed arguments or a configuration do."""
+    return isinstance(item, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(item)
 
 
-def _read_by(function: FunctionType, packages: Collection[str]) -> Iterator[object]:
-    """Yield a function's defaults, and the variables that it reads from outside itself."""
-    yield from (function.__defaults__, function.__kwdefaults__)
+def _class_members(cls: type, packages: Collection[str]) -> Iterator[dict[str, object]]:
+    """Yield the methods and constants of each of the user's classes among a class and its bases."""
+    for base in cls.__mro__:
+        # A class that was made by exec claims to be built in.
+        if _is_user_module(base.__module__, packages) or base.__module__ == "builtins":
+            yield {
+                name: member
+                for name, member in vars(base).items()
+                if name not in _DISPLAY_METHODS and (isinstance(member, FunctionType) or not name.startswith("__"))
+            }
+
+
+def _layer_members(layer: nn.Module, packages: Collection[str]) -> Iterator[object]:
+    """Yield a torch module's class, children, attributes and buffers."""
+    yield type(layer)
+    yield from layer.children()
+    attributes = {name: value for name, value in vars(layer).items() if name not in _MODULE_ATTRIBUTES}
+    if not _is_user_module(type(layer).__module__, packages):
+        # A library's module may keep caches, so there only the functions that it was given count.
+        attributes = {name: value for name, value in attributes.items() if callable(value)}
+    yield attributes
+    yield dict(layer.named_buffers(recurse=False))
+
+
+def _function_inputs(function: FunctionType, packages: Collection[str]) -> Iterator[object]:
+    """Yield the values that a function closes over, and if it is the user's, its defaults and the globals it reads."""
+    is_users = _is_user_function(function, packages)
+    if is_users:
+        yield from (function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is not assigned yet
+        with suppress(ValueError):  # The variable may not be assigned yet.
             yield cell.cell_contents
-    steps = list(_steps(function.__code__))
-    attributes = dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    names = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    found, modules = [function.__globals__[name] for name in names if name in function.__globals__], []
-    for value in found:  # it grows, as with helpers.gain(x)
+    if is_users:
+        yield from _globals_read_by(function, packages)
+
+
+def _globals_read_by(function: FunctionType, packages: Collection[str]) -> Iterator[object]:
+    """Yield the global variables that a function reads, and what it takes from a user's module, as `helpers.gain`."""
+    instructions = list(_nested_instructions(function.__code__))
+    names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    attributes = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    pending = deque(function.__globals__[name] for name in names if name in function.__globals__)
+    visited = set()
+    while pending:
+        value = pending.popleft()
         yield value
-        if isinstance(value, ModuleType) and value not in modules and _is_users(value.__name__, packages):
-            modules.append(value)
-            found += [vars(value)[name] for name in attributes if name in vars(value)]
+        if isinstance(value, ModuleType) and value not in visited and _is_user_module(value.__name__, packages):
+            visited.add(value)
+            pending.extend(vars(value)[name] for name in attributes if name in vars(value))
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yield the instructions of a function, and of the functions inside it."""
-    for step in dis.get_instructions(code):
-        yield step
-        if isinstance(step.argval, CodeType):
-            yield from _steps(step.argval)
+def _nested_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions of a function, and those of the functions inside it."""
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _nested_instructions(instruction.argval)
 
 
 def _instructions(code: CodeType) -> list[Any]:
-    """Return a function's instructions as plain data. A jump gives the number of its target among them."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
-    offsets = [step.offset for step in steps]
+    """Return a function's bytecode as plain data, in which a jump gives the index of its target."""
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets = [x.offset for x in instructions]
 
-    def argument(step: dis.Instruction) -> Any:
-        if step.opcode in dis.hasjrel:
-            return bisect_left(offsets, step.argval)
-        if isinstance(step.argval, CodeType):
-            return _instructions(step.argval)
-        return _label(step.argval) if isinstance(step.argval, frozenset) else repr(step.argval)
+    def argument(instruction: dis.Instruction) -> Any:
+        if instruction.opcode in dis.hasjrel:
+            return bisect_left(offsets, instruction.argval)
+        if isinstance(instruction.argval, CodeType):
+            return _instructions(instruction.argval)
+        return _label(instruction.argval) if isinstance(instruction.argval, frozenset) else repr(instruction.argval)
 
-    return [[step.opname, argument(step)] for step in steps]
+    return [[x.opname, argument(x)] for x in instructions]
 
 
-def _is_users(module: str | None, packages: Collection[str]) -> bool:
-    package = str(module).partition(".")[0]
+def _is_user_function(function: FunctionType, packages: Collection[str]) -> bool:
+    return _is_user_module(function.__globals__.get("__name__"), packages)
+
+
+def _is_user_module(name: str | None, packages: Collection[str] = ()) -> bool:
+    """Return whether a Python module is the user's own: it is not installed, or it is in one of the `packages`."""
+    package = str(name).partition(".")[0]
     if package in ("divnorm", "torch", *sys.builtin_module_names):
         return False
-    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    file = getattr(sys.modules.get(str(name)), "__file__", None)
     return package in (*packages, "__main__") or file is None or not _is_installed(file)
 
 

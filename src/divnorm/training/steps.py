@@ -1,7 +1,9 @@
-"""One step of training, in one process or shared between several."""
+"""One step of training, in one process or with `DistributedDataParallel`, and the diagnosis of one that diverges."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,94 +18,112 @@ from divnorm.stimuli import Batch
 from divnorm.training.ranks import Ranks
 
 
-class Step(NamedTuple):
+class StepScores(NamedTuple):
+    """The loss on one batch, and the fraction of its labels that the model got right."""
+
     loss: float
     accuracy: float
-    suspect: Batch | None
-    """The sequences on which this process's loss was not finite."""
+
+
+class DivergenceError(Exception):
+    """A loss, a weight or a statistic is no longer finite. The message gives the cause and the fix."""
 
 
 def adam(model: nn.Module, learning_rate: float = 1e-3) -> torch.optim.Optimizer:
+    """Return the optimizer that `dn.train` uses."""
     return torch.optim.Adam(model.parameters(), learning_rate, fused=True)
 
 
-def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> tuple[float, float]:
-    """The loss and accuracy on a batch. The model learns from it unless the loss is not finite."""
-    loss, *scores = _score(model, batch)
-    if math.isfinite(scores[0]):
-        _learn(optimizer, loss)
-    return scores[0], scores[1]
-
-
-def gradients_only(model: nn.Module, batch: Batch) -> float:
-    """Return the loss on a batch and leave its gradients on the weights, with no weight or buffer changed."""
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        model.zero_grad()
-        loss, value, _ = _score(model, batch)
-        loss.backward()
-    finally:
-        for buffer, before in buffers:
-            if not torch.equal(buffer, before):
-                buffer.copy_(before)
-    return value
+def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> StepScores:
+    """Score a model on a batch, and update its weights unless the loss is not finite."""
+    loss, scores = _compute_loss(model, batch)
+    if math.isfinite(scores.loss):
+        _update_weights(optimizer, loss)
+    return scores
 
 
 class Learner:
-    """Each rank takes its share of every batch, and the gradient is that of the whole batch."""
+    """A model and its optimizer, which learn from whole batches in one process."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, team: Ranks) -> None:
-        self.model, self.optimizer, self.team = model, optimizer, team
-        if team.size > 1:
-            # With both of these settings the forward pass sends nothing, so one rank can fail in it.
-            self._parallel = DistributedDataParallel(
-                _Scorer(model), process_group=team.group_for(device_of(model)), find_unused_parameters=True
-            )
-            self._parallel.broadcast_buffers = False
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.model = model
+        self.optimizer = optimizer
 
-    def step(self, next_batch: Callable[[], Batch]) -> Step:
-        if self.team.size > 1:
-            return self._shared_step(next_batch)
-        loss, accuracy = training_step(self.model, self.optimizer, batch := next_batch())
-        return Step(loss, accuracy, None if math.isfinite(loss) else batch)
+    def step(self, batches: Iterator[Batch]) -> StepScores:
+        """Learn from the next batch, or raise a `DivergenceError` if its loss is not finite."""
+        batch = next(batches)
+        scores = training_step(self.model, self.optimizer, batch)
+        if not math.isfinite(scores.loss):
+            raise DivergenceError(f"the loss is {scores.loss}, because {_cause_of_bad_loss(self.model, batch)}")
+        return scores
 
-    def close(self) -> None:
-        """After an error DDP still awaits a backward pass, and would take the model's next one for it."""
-        if self.team.size > 1:
-            remove_ddp_hooks(self._parallel)
 
-    def _shared_step(self, next_batch: Callable[[], Batch]) -> Step:
-        error, share, own_loss, own_accuracy = None, 0.0, 0.0, 0.0
+class ParallelLearner(Learner):
+    """A learner on one of several ranks. Each takes a part of every batch, and gets the whole batch's gradient."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
+        super().__init__(model, optimizer)
+        self.ranks = ranks
+        # With both of these settings the forward pass sends nothing, so no rank is left waiting if another fails in it.
+        self._parallel = DistributedDataParallel(
+            _LossModule(model), process_group=ranks.gradient_group(device_of(model)), find_unused_parameters=True
+        )
+        self._parallel.broadcast_buffers = False
+
+    def step(self, batches: Iterator[Batch]) -> StepScores:
+        """Learn from this rank's part of the next batch. If the task or the model fails on any rank, all raise."""
+        error = None
         try:
-            own, share = next_batch(), 1 / self.team.size
-            if (count := len(own.labels)) >= 2 * self.team.size:  # batch norm needs two, so fewer are not split
-                own = Batch(*(part.tensor_split(self.team.size)[self.team.rank] for part in own))
-                share = len(own.labels) / count
-            loss, own_loss, own_accuracy = self._parallel(own)
+            part, fraction = self._split(next(batches))
+            loss, scores = self._parallel(part)
+            contribution = [fraction * scores.loss, fraction * scores.accuracy, 0]
         except Exception as caught:
             error = caught
-        mean_loss, accuracy, errors = self.team.total([share * own_loss, share * own_accuracy, error is not None])
-        if errors:
-            self.team.agree(error)
-        if math.isfinite(mean_loss):
-            _learn(self.optimizer, loss * (share * self.team.size))  # DDP takes the mean over ranks
-        return Step(mean_loss, accuracy, None if math.isfinite(own_loss) else own)
+            contribution = [0, 0, 1]
+        mean_loss, accuracy, failures = self.ranks.sum(contribution)
+        if failures:
+            self.ranks.raise_if_any_failed(error)
+        if not math.isfinite(mean_loss):
+            causes = self.ranks.gather(None if math.isfinite(scores.loss) else _cause_of_bad_loss(self.model, part))
+            raise DivergenceError(f"the loss is {mean_loss}, because {next(filter(None, causes))}")
+        _update_weights(self.optimizer, loss * (fraction * self.ranks.size))  # DDP averages over the ranks.
+        return StepScores(mean_loss, accuracy)
+
+    def copy_buffers_from_rank0(self) -> None:
+        """Give every rank the buffers of rank 0, since each has kept running statistics of its own."""
+        buffers = list(self.model.buffers())
+        for buffer, source in zip(buffers, self.ranks.broadcast([x.cpu() for x in buffers]), strict=True):
+            buffer.copy_(source)
+
+    def close(self) -> None:
+        """Take DDP's hooks off the model. After an error they would mistake a later backward pass for this one."""
+        remove_ddp_hooks(self._parallel)
+
+    def _split(self, batch: Batch) -> tuple[Batch, float]:
+        """Return this rank's part of a batch, and the fraction of the batch's loss that it accounts for."""
+        count = len(batch.labels)
+        if count < 2 * self.ranks.size:  # Batch norm needs two sequences, so every rank takes all of a small batch.
+            return batch, 1 / self.ranks.size
+        part = Batch(*(tensor.tensor_split(self.ranks.size)[self.ranks.rank] for tensor in batch))
+        return part, len(part.labels) / count
 
 
-class _Scorer(nn.Module):
+class _LossModule(nn.Module):
+    """A module that maps a batch to a model's loss, so that DDP's forward pass covers the whole computation."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
         # DDP prints a warning if it looks for unused parameters and finds none.
         self.unused = nn.Parameter(torch.zeros(1, device=device_of(model)))
 
-    def forward(self, batch: Batch) -> tuple[Tensor, float, float]:
-        return _score(self.model, batch)
+    def forward(self, batch: Batch) -> tuple[Tensor, StepScores]:
+        return _compute_loss(self.model, batch)
 
 
-def _score(model: nn.Module, batch: Batch) -> tuple[Tensor, float, float]:
-    """The loss, its value and the accuracy. Only here does the host wait for a GPU."""
-    torch.clear_autocast_cache()  # within one block, autocast would go on using its casts of the old weights
+def _compute_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, StepScores]:
+    """Return the cross-entropy as a tensor, and the scores as numbers. Only here does a step wait for a GPU."""
+    torch.clear_autocast_cache()  # Within one block, autocast would go on using its casts of the old weights.
     logits = answers(model, batch).flatten(0, -2)
     labels = batch.labels.flatten().to(logits.device)
     try:
@@ -114,10 +134,49 @@ def _score(model: nn.Module, batch: Batch) -> tuple[Tensor, float, float]:
             f"{int(labels.max())}. Number the classes from 0, and give the model an output for each."
         ) from error
     hits = (logits.argmax(1) == labels).sum()
-    return loss, loss.item(), int(hits) / len(labels)
+    return loss, StepScores(loss.item(), int(hits) / len(labels))
 
 
-def _learn(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+def _update_weights(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+
+
+def describe_overflow(model: nn.Module) -> str | None:
+    """Return in words which weights or running variances are not finite, if any. The loss need not show them."""
+    if problem := _describe_bad_weights(model):
+        return problem
+    # Other buffers, such as masks, may be infinite by design.
+    names = [name for name, x in model.named_buffers() if name.endswith("running_var") and not x.isfinite().all()]
+    return f"the statistics {', '.join(names[:3])} are not finite. Scale that layer's input down" if names else None
+
+
+def _describe_bad_weights(model: nn.Module) -> str | None:
+    """Return in words which weights are not finite, or None if all are."""
+    names = [name for name, weights in model.named_parameters() if not weights.isfinite().all()]
+    if not names:
+        return None
+    return f"the weights {', '.join(names[:3])} are not finite. A gradient overflowed: lower the learning rate"
+
+
+def _cause_of_bad_loss(model: nn.Module, batch: Batch) -> str:
+    """Return in words where a number first stopped being finite: in the frames, the weights or a layer's output."""
+    if not batch.frames.isfinite().all():
+        return "the task made frames that are not finite. Check the images and the task's settings"
+    if problem := _describe_bad_weights(model):
+        return problem
+
+    problems = []
+
+    def check_output(name: str, module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor) and not output.isfinite().all():
+            problems.append(f"layer {name}, {module}, is the first whose output is not finite")
+
+    with torch.no_grad(), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not list(module.children()):
+                hooks.enter_context(module.register_forward_hook(partial(check_output, name)))
+        answers(model, batch)
+    problem = problems[0] if problems else "the output overflowed"
+    return f"{problem}. Check its parameters, or lower the learning rate"
