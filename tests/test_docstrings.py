@@ -4,13 +4,15 @@ import doctest
 import importlib
 import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import divnorm as dn
 
-PUBLIC = {name: getattr(module, name) for module in (dn, dn.lab, dn.stimuli) for name in module.__all__}
+PUBLIC = {name: getattr(module, name) for module in (dn, dn.lab, dn.stimuli, dn.errors) for name in module.__all__}
 DOCUMENTED = {name: thing for name, thing in PUBLIC.items() if inspect.isclass(thing) or inspect.isfunction(thing)}
 
 
@@ -28,3 +30,20 @@ def test_an_example_prints_what_it_shows(example, tmp_path, monkeypatch):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     with torch.random.fork_rng():
         assert runner.run(example).failed == 0
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_public_name_has_an_example_and_explains_each_parameter(name):
+    thing = DOCUMENTED[name]
+    assert "Examples\n--------" in inspect.cleandoc(thing.__doc__)
+    if inspect.isfunction(thing):
+        entries = " ".join(re.findall(r"^\S.* : ", inspect.getdoc(thing), re.MULTILINE))
+        assert set(inspect.signature(thing).parameters) <= set(re.findall(r"\w+", entries))
+
+
+def test_the_api_reference_has_each_public_name_once():
+    pages = (Path(__file__).parent.parent / "docs" / "reference" / "api").glob("*.md")
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    names = re.findall(r"^::: .*\.(\w+)$", text, re.MULTILINE)
+    assert len(set(names)) == len(names)
+    assert set(DOCUMENTED) <= set(names) <= set(PUBLIC)
