@@ -12,6 +12,7 @@ from torch import nn
 
 import divnorm as dn
 from divnorm.cli import main
+from divnorm.lab.audit import procedure
 from divnorm.stimuli import LabelledImages, NoiseTask, NovelObjectTask, load_dataset
 from divnorm.temporal.networks import noise_network
 
@@ -145,7 +146,7 @@ def test_whether_magnitude_causes_the_choice(by_place):
 
 
 def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("divnorm.lab.audit._FOR_LAYERS", 8)
+    monkeypatch.setattr(procedure, "LAYER_SEQUENCES", 8)
     data, networks = load_dataset("digits"), {}
     for name, mechanism, epochs in ("none", None, 24), ("additive", dn.Additive(beta=3), 16):
         networks[name] = noise_network(mechanism, (1, 28, 28))

@@ -1,8 +1,9 @@
 """Fits a spatial model to a folder of pictures."""
 
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -20,24 +21,26 @@ FEWEST_PATCHES, MOST_PATCHES = 1_000, 2_000_000
 _PIECE = 10  # sites along each side of what a lattice is fitted to. Each site counts as a patch.
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class SpatialRecipe:
     label: str
-    kind: type[SpatialModel]
+    model_class: type[SpatialModel]
     settings: dict[str, Any]
     objective: str | None = None
     symmetric: bool = True
+    kind = property(lambda self: self.model_class)  # SHIM
 
 
 RECIPES = {
-    "gsm": Recipe("GSM", GSM, {}),
-    "mgsm": Recipe("MGSM", MGSM, {}),
-    "third-order": Recipe("Third-order", ThirdOrder, {}, "likelihood"),
-    "learned-gates": Recipe("Gate prior learned", ThirdOrder, {"gates": "learned"}, "likelihood"),
-    "constant-gates": Recipe("Constant gates", ThirdOrder, {"gates": "constant"}, "likelihood"),
-    "variance-terms": Recipe("With variance terms", ThirdOrder, {"preserve_variance": True}, "likelihood"),
-    "untied": Recipe("Without symmetry", ThirdOrder, {}, "likelihood", symmetric=False),
-    "log-normal": Recipe("Log-normal gates", ThirdOrder, {"gates": "log-normal"}, "likelihood"),
-    "paper": Recipe("As in the paper", ThirdOrder, {"gates": "log-normal"}, "elbo", symmetric=False),
+    "gsm": SpatialRecipe("GSM", GSM, {}),
+    "mgsm": SpatialRecipe("MGSM", MGSM, {}),
+    "third-order": SpatialRecipe("Third-order", ThirdOrder, {}, "likelihood"),
+    "learned-gates": SpatialRecipe("Gate prior learned", ThirdOrder, {"gates": "learned"}, "likelihood"),
+    "constant-gates": SpatialRecipe("Constant gates", ThirdOrder, {"gates": "constant"}, "likelihood"),
+    "variance-terms": SpatialRecipe("With variance terms", ThirdOrder, {"preserve_variance": True}, "likelihood"),
+    "untied": SpatialRecipe("Without symmetry", ThirdOrder, {}, "likelihood", symmetric=False),
+    "log-normal": SpatialRecipe("Log-normal gates", ThirdOrder, {"gates": "log-normal"}, "likelihood"),
+    "paper": SpatialRecipe("As in the paper", ThirdOrder, {"gates": "log-normal"}, "elbo", symmetric=False),
 }
 
 
@@ -78,7 +81,7 @@ def fit_images(
         else:
             pixels, filters = _patches(files, patches, SIZE, seed, bits), Filters()
             options |= {"objective": recipe.objective, "symmetric": recipe.symmetric}
-            fitted = recipe.kind(filters=filters, **recipe.settings).to(default_device())
+            fitted = recipe.model_class(filters=filters, **recipe.settings).to(default_device())
             fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
         report(1)
     fitted.notes |= {

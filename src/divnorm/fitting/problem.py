@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from divnorm.data.time_courses import TimeCourses
 from divnorm.fitting.candidates import Axis, Stack, axes_of
+from divnorm.fitting.candidates import usual_models as builtin_models  # noqa: F401
 
 LONGEST_LATENCY, WIDEST_SMOOTHING = 1 / 3, 1 / 25  # of the longest time course
 _DIFFERENCE = 1e-6

@@ -53,7 +53,7 @@ def findings(
             "Data": f"{sum(len(data.conditions) for data in areas.values())} time courses, with {missing:,} samples "
             "missing or past a condition's end. The stimulus is scaled to a peak of 1 in each area.",
             "Model": "One set of parameters and a latency for each area, and a gain for each experiment",
-            "Smoothing": "ImageModel" if smoothing_ms is None else f"A Gaussian with an SD of {smoothing_ms:g} ms",
+            "Smoothing": "Fitted" if smoothing_ms is None else f"A Gaussian with an SD of {smoothing_ms:g} ms",
             "Fit": f"Least squares from {starts} starts",
             "Validation": "Each condition is predicted by a fresh fit to the others. R² is by experiment.",
         },
@@ -86,7 +86,7 @@ def _curves(table: pd.DataFrame) -> Figure:
         strength = own.stimulus / table.stimulus.max()
         axes.fill_between(own.time_s, 0, strength, transform=axes.get_xaxis_transform(), color="0.9", linewidth=0)
         axes.plot(own.time_s, own.response, color="black", linewidth=1, label="Recorded")
-        axes.plot(own.time_s, own.fitted, color=plots.BLUE, linewidth=1.2, label="ImageModel")
+        axes.plot(own.time_s, own.fitted, color=plots.BLUE, linewidth=1.2, label="Fitted")
         axes.plot(own.time_s, own.held_out, "--", color=plots.ORANGE, linewidth=1, label="Predicted when held out")
         axes.set_title(name[:24], size="small")
     for axes in grid[len(conditions) :]:

@@ -1,6 +1,7 @@
 """Measurements of any model that takes images or sequences."""
 
-from divnorm.lab.audit import Audit, Finding, audit
+from divnorm.lab.audit import Audit, Finding
+from divnorm.lab.audit import audit as audit  # SHIM
 from divnorm.lab.behaviour import Accuracy, accuracy, answers
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
@@ -25,7 +26,6 @@ __all__ = [
     "accuracy",
     "alternation",
     "answers",
-    "audit",
     "c50",
     "clamp",
     "contrast_response",

@@ -54,7 +54,7 @@ def trace_fields(
             "there. Use a model that takes [channels, height, width]."
         )
     image = frames.shape[2:][-2:]
-    masks = {name: mask_of(region, image, f"The region {name}").cpu() for name, region in regions.items()}
+    masks = {name: as_mask(region, image, f"The region {name}").cpu() for name, region in regions.items()}
     recorder = Recorder(model, layers, None)
     bypasses = [taps.Tap(x.module, around=lambda _, __, drive, ___: drive) for x in mechanisms_in(recorder.module)]
     with (
@@ -112,7 +112,7 @@ def _spans(recorder: Recorder, frames: Tensor, axis: int) -> dict[str, tuple[Ten
     return spans
 
 
-def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:
+def as_mask(part: Any, shape: torch.Size, subject: str) -> Tensor:
     """A mask of this shape, from one that broadcasts to it or from slices of its last axes."""
     if isinstance(part, slice) or (isinstance(part, tuple) and all(isinstance(x, slice) or x is ... for x in part)):
         mask = torch.zeros(shape, dtype=torch.bool)
@@ -132,3 +132,6 @@ def mask_of(part: Any, shape: torch.Size, subject: str) -> Tensor:
 
 def broadcasts_to(x: Tensor, shape: torch.Size) -> bool:
     return x.dim() <= len(shape) and all(own in (1, n) for own, n in zip(x.shape[::-1], shape[::-1], strict=False))
+
+
+mask_of = as_mask  # SHIM

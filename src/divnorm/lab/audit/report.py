@@ -9,6 +9,7 @@ from torch import nn
 from divnorm import lab
 from divnorm.devices import default_device
 from divnorm.errors import RunError
+from divnorm.lab.audit import audit
 from divnorm.report.folder import run_folder
 from divnorm.report.page import CaptionedFigure, Findings, write_report
 from divnorm.report.plots import style
@@ -67,7 +68,7 @@ def audit_file(
     }
     with run_folder(out, configuration) if out else nullcontext():
         try:
-            found = lab.audit(network, chosen, layers, baseline=other, sequences=sequences, seed=seed)
+            found = audit(network, chosen, layers, baseline=other, sequences=sequences, seed=seed)
         except ValueError as error:
             raise RunError(str(error)) from error
         if out:
