@@ -44,7 +44,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _kernels_for_any_size(monkeypatch):
     """Or a test on one small frame would compare the loop with itself."""
-    monkeypatch.setattr("divnorm.temporal.mechanism._FEWEST_FUSED", 0)
+    monkeypatch.setattr("divnorm.temporal.dispatch.MAX_LOOP_UNITS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -158,7 +158,7 @@ def test_one_samples_state_can_be_reset(kind):
 
 
 def test_lone_small_frames_need_no_launch_and_match_the_whole(monkeypatch, launches):
-    monkeypatch.setattr("divnorm.temporal.mechanism._FEWEST_FUSED", 100)
+    monkeypatch.setattr("divnorm.temporal.dispatch.MAX_LOOP_UNITS", 100)
     layer, drive, state, responses = dn.Divisive(), torch.rand(2, 6, 5), None, []
     for frame in drive.split(1, 1):
         response, state = layer.stream(frame, state)

@@ -108,6 +108,14 @@ def test_mistakes_in_a_subclass_are_named():
         def step(self, drive, state, p):
             return drive
 
+    class Unwrapped(dn.Additive):
+        derived = ("gain",)
+
+        def derive(self, p):
+            return p.beta.exp()
+
+    with pytest.raises(TypeError, match="one tensor for each name"):
+        Unwrapped()(torch.rand(2, 3))
     with pytest.raises(TypeError, match="NamedTuple called State"):
         Stateless()
     with pytest.raises(TypeError, match=r"must return \(response"):

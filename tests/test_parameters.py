@@ -61,3 +61,13 @@ def test_fixed_parameters_are_saved_but_not_given_to_an_optimizer(learn, learned
 def test_bad_values_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("exponent", [0.5, 0.3, 2, torch.tensor(0.3, requires_grad=True)])
+def test_a_safe_power_is_a_power_with_a_gradient_of_zero_at_zero(exponent):
+    base = torch.tensor([0.0, 0.25, 3.0], requires_grad=True)
+    raised = dn.safe_power(base, exponent)
+    torch.testing.assert_close(raised, base**exponent)
+    gradient = torch.autograd.grad(raised.sum(), base)[0]
+    assert gradient[0] == 0
+    torch.testing.assert_close(gradient[1:], exponent * base[1:] ** (exponent - 1))

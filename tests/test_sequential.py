@@ -93,8 +93,8 @@ def test_the_fast_path_is_on_by_default_and_convolves_a_repeated_frame_once(laun
     small_network()(video(2, 12, 12)).sum().backward()
     assert [name for name, _ in launches] == [
         "kernels.forward",
-        "winners.pool",
-        "winners.backward",
+        "conv_pool_kernels.pool",
+        "conv_pool_kernels.backward",
         "kernels.backward",
     ]
     assert launches[0][1]["source"].shape == (9, 2, 12, 12)
@@ -286,3 +286,104 @@ def test_mixing_behind_a_gain_that_starts_at_zero_is_found(adapted):
     assert gain == 0
     nn.init.ones_(gain)
     assert_same([network(frames)], [dn.Additive()(frames - frames.mean(0))], 1e-6)
+
+
+class Scaled(nn.Module):
+    """A user's layer that subtracts the mean of its batch, if it is switched to."""
+
+    def __init__(self, centres):
+        super().__init__()
+        self.centres = centres
+        self.gain = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+
+    def forward(self, x):
+        return self.gain * (x - x.mean(0) if self.centres else x)
+
+
+@pytest.mark.parametrize(("centres", "batches"), [(True, [3] * 6), (False, [18])])
+def test_a_users_layer_with_a_hook_is_tried_where_the_hook_cannot_see(centres, batches):
+    layer, frames, seen = Scaled(centres), video(4), []
+    expected = frame_by_frame([layer], frames)
+    layer.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    assert_same([dn.Sequential(layer)(frames)], [expected])
+    assert seen == batches
+
+
+def test_a_layer_that_cannot_be_tried_gets_one_frame_at_a_time():
+    frames = video(4)
+    expected = 2 * (frames - frames.mean(0))
+    assert_same([torch.vmap(dn.Sequential(Scaled(True)))(frames[None])[0]], [expected])
+    gradient = torch.func.grad(lambda x: dn.Sequential(Scaled(True))(x)[:, 0].square().sum())(frames)
+    assert gradient[:, 0].any()
+    assert not gradient[:, 1:].any()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_same([dn.Sequential(Scaled(True))(frames)], [expected])
+    replaced = nn.Identity()
+    replaced.forward = lambda x: 2 * (x - x.mean(0))
+    assert_same([dn.Sequential(replaced)(frames)], [expected])
+
+
+def test_a_layer_that_is_switched_to_mixing_is_tried_again():
+    network, frames = dn.Sequential(Scaled(False)), video(4)
+    network(frames)
+    network[0].centres = True
+    assert_same([network(frames)], [2 * (frames - frames.mean(0))])
+
+
+def test_torchs_layers_along_the_batch_do_not_see_the_future():
+    block, frames = nn.Sequential(nn.Softmax(0)), video(2, 2)
+    block.register_forward_hook(lambda *_: None)
+    for layer in block, nn.Softmax2d():
+        assert_same([dn.Sequential(layer)(frames)], [frames.softmax(0)])
+
+
+def test_a_lone_sequence_may_be_squeezed_by_a_layer_that_cannot_be_tried():
+    network = dn.Sequential(type("Squeeze", (nn.Module,), {"forward": lambda self, x: x.squeeze()})())
+    frames = video(4, 1)[:1]
+    assert_same([torch.vmap(network)(frames[None])[0]], [frames[..., 0]])
+
+
+def test_the_printed_plan_is_the_one_that_runs(launches):
+    network, frames = small_network(), video(2, 12, 12)
+    plan = network.plan(frames, last=True)
+    assert str(plan).splitlines() == [
+        "0 (Conv2d), 1 (Additive), 2 (MaxPool2d): share one kernel. "
+        "Repeated frames are computed once (9 of 18 are new).",
+        "3 (Conv2d), 4 (ReLU), 5 (MaxPool2d): share one kernel. Only the last frame is computed.",
+        "6 (Flatten): plain torch, because it has no kernel. Only the last frame is computed.",
+        "7 (Linear): plain torch, because it has no kernel. Only the last frame is computed.",
+    ]
+    launches.clear()
+    network(frames, last=True)
+    assert len(launches) == 2
+    assert len(launches[0][1]["source"]) == 9
+    assert len(launches[0][1]["response"]) == 3
+
+
+def test_a_plan_says_why_layers_share_no_kernel():
+    def reasons(network, frames, **options):
+        return {",".join(x.layers): x.description for x in network.plan(frames, **options).stages}
+
+    network, frames = small_network(), video(2, 12, 12)
+    assert "input needs gradients" in reasons(network, frames.clone().requires_grad_())["0"]
+    assert "last row or column" in reasons(network, video(2, 13, 13), stream=True)["2"]
+    with dn.reference_loop():
+        assert reasons(network, frames)["1"].startswith("a Python loop over the frames, because kernels are off")
+    network[1].register_forward_hook(lambda *_: None)
+    assert reasons(network, frames)["1"] == "a kernel of its own, because it has a hook."
+
+    nested = dn.Sequential(nn.Sequential(nn.Identity(), Scaled(True)), dn.Sequential(dn.PooledDivisive()))
+    assert reasons(nested, frames) == {
+        "0.0": "plain torch, because it has no kernel. Repeated frames are computed once (9 of 18 are new).",
+        "0.1": "plain torch, one frame at a time, because it mixes the samples of a batch.",
+        "1.0": "a kernel of its own, because it couples units.",
+    }
+
+
+def test_a_plan_leaves_the_statistics_and_the_generator_alone():
+    network, frames = small_network(nn.BatchNorm2d(8), nn.Dropout()), video(2, 12, 12)
+    before = copy.deepcopy(network.state_dict())
+    generator = torch.get_rng_state()
+    assert "one frame at a time" in str(network.plan(frames))
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,11 @@ def test_a_class_may_take_any_parameters_or_compute_their_names():
         (dn.Additive, "aplha", 0.9),
         (dn.Additive, "Beta", nn.Parameter(torch.ones(()))),
         (dn.Additive, "tau", [3, 4]),
+        (dn.Additive, "feedback", torch.zeros(2)),
+        (dn.Additive, "response", None),
+        (dn.DelayedNormalization, "fast", 0.5),
+        (dn.PowerLaw, "feedback1", 0),
+        (type("Subclass", (dn.Additive,), {}), "feedback", 0),
         (dn.Additive, "learn", ["beta"]),
         (dn.Additive, "channels", 4),
         (dn.Additive, "rectify", "False"),
@@ -117,6 +123,10 @@ def test_a_computed_value_is_otherwise_a_tensor():
     torch.save(layer.alpha, file)
     assert torch.load(io.BytesIO(file.getvalue())) == copy.deepcopy(layer.alpha) == 0.75
     assert repr(layer.alpha).startswith("tensor(0.75")
+    assert str(layer.alpha).startswith("tensor(0.75")
+    assert f"{layer.alpha:.3f}" == "0.750"
+    fixed = dn.Additive(0.75, learn=False).alpha
+    assert float(fixed) == fixed.numpy() == np.asarray(fixed) == pickle.loads(pickle.dumps(fixed)) == 0.75
 
 
 def test_lateral_learns_by_name_too():

@@ -1,5 +1,6 @@
-"""Parameters that stay in their ranges, and the checks of a layer's settings."""
+"""Parameters that stay within their ranges, and layers whose settings either take effect or are refused."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,137 +10,444 @@ from functools import cache
 from inspect import unwrap
 from numbers import Integral, Number
 from types import CodeType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from divnorm._kernels import NotFusable, Reach
 from divnorm._kernels.compat import KeepsPrecision
 from divnorm.devices import as_tensor
+from divnorm.errors import ArgumentError
 
-Numbers = float | Sequence[float] | Tensor
-"""One number, or one for each channel."""
+Numbers = float | Sequence[float] | NDArray[np.floating] | Tensor
+"""A parameter's value is one number for all channels, or one number for each channel."""
+
+_MIN_POSITIVE = 1e-6  # The square of its reciprocal is still far from overflow in float32.
+_MAX_VALUES_IN_REPR = 6
 
 
 @dataclass
 class Real:
-    """A parameter that may be any number, with its initial value."""
+    """The initial value of a parameter that may be any finite number. Subclasses allow a narrower range."""
 
     value: Numbers
     description = "finite"
 
     @staticmethod
     def contains(value: Tensor) -> Tensor:
+        """Return, for each number, whether it lies in the parameter's range."""
         return value.isfinite()
 
     @staticmethod
     def reflect(raw: Tensor) -> Tensor:
+        """Return the numbers that an optimizer has produced, reflected into the parameter's range at its ends."""
         return raw
 
 
 class Fraction(Real):
-    """A parameter that stays between 0 and 1, ends included."""
+    """The initial value of a mechanism's parameter that must stay between 0 and 1, ends included.
+
+    An optimizer moves a raw value, which is reflected at 0 and at 1. Inside the range the raw value is the parameter
+    itself, so learning is as fast as without a constraint.
+
+    Parameters
+    ----------
+    value : float or sequence of float
+        One number, or one for each channel if the mechanism has `channels`.
+
+    Examples
+    --------
+    `Additive` declares its `alpha` as a fraction.
+
+    >>> import divnorm as dn
+    >>> layer = dn.Additive(alpha=0.5)
+    >>> layer.raw_alpha.data += 0.75  # An optimizer overshoots 1 by 0.25.
+    >>> layer.alpha.item()
+    0.75
+    """
 
     description = "between 0 and 1"
 
     @staticmethod
     def contains(value: Tensor) -> Tensor:
+        """Return, for each number, whether it lies between 0 and 1."""
         return (value >= 0) & (value <= 1)
 
     @staticmethod
     def reflect(raw: Tensor) -> Tensor:
+        """Return the numbers reflected at 0 and at 1, as often as it takes to bring them between the two."""
         folded = raw.remainder(2)
         return folded.where(folded <= 1, 2 - folded)
 
 
-_SMALLEST = 1e-6  # its reciprocal squared is far from overflow in float32
-
-
 class Positive(Real):
-    """A parameter that stays above 0."""
+    """The initial value of a mechanism's parameter that must stay at or above 1e-6, so that it is safe to divide by.
 
-    description = f"positive (at least {_SMALLEST})"
+    An optimizer moves a raw value, which is reflected at that bound. Above it the raw value is the parameter itself,
+    so learning is as fast as without a constraint.
+
+    Parameters
+    ----------
+    value : float or sequence of float
+        One number, or one for each channel if the mechanism has `channels`.
+
+    Examples
+    --------
+    `Divisive` declares its `sigma` as positive.
+
+    >>> import divnorm as dn
+    >>> layer = dn.Divisive(sigma=0.25)
+    >>> layer.raw_sigma.data -= 0.75  # An optimizer overshoots 0 by 0.5.
+    >>> round(layer.sigma.item(), 3)
+    0.5
+    """
+
+    description = f"positive (at least {_MIN_POSITIVE})"
 
     @staticmethod
     def contains(value: Tensor) -> Tensor:
-        return (value.float() >= _SMALLEST) & value.isfinite()
+        """Return, for each number, whether it is finite and at least 1e-6."""
+        return (value.float() >= _MIN_POSITIVE) & value.isfinite()
 
     @staticmethod
     def reflect(raw: Tensor) -> Tensor:
-        return torch.where(raw >= _SMALLEST, raw, 2 * _SMALLEST - raw)
+        """Return the numbers, with those below 1e-6 reflected at that bound."""
+        return torch.where(raw >= _MIN_POSITIVE, raw, 2 * _MIN_POSITIVE - raw)
 
 
 def safe_power(base: Tensor, exponent: Tensor | float) -> Tensor:
-    """A power of a base that is not negative, with a gradient of zero at zero where a root's is infinite."""
-    is_fixed = isinstance(exponent, int | float)
-    if is_fixed and exponent >= 1:
+    """Raise non-negative numbers to a power, with a gradient that stays finite where the base is zero.
+
+    Rectified units are often exactly zero. There the gradient of `base ** exponent` is infinite for an exponent
+    below 1, and one silent unit would turn every weight into NaN. This function gives a gradient of zero there.
+    A mechanism's step that uses it still runs on the kernels.
+
+    Parameters
+    ----------
+    base : Tensor
+        Numbers that are zero or positive, of any shape.
+    exponent : Tensor or float
+        A positive number, or a tensor that broadcasts against `base`, such as a learned parameter.
+
+    Returns
+    -------
+    Tensor
+        `base ** exponent`, which is zero wherever the base is zero.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> x = torch.tensor([0.0, 4.0], requires_grad=True)
+    >>> torch.autograd.grad((x**0.5).sum(), x)[0].tolist()
+    [inf, 0.25]
+    >>> torch.autograd.grad(dn.safe_power(x, 0.5).sum(), x)[0].tolist()
+    [0.0, 0.25]
+    """
+    is_constant = isinstance(exponent, int | float)
+    if is_constant and exponent >= 1:
         return base if exponent == 1 else base**exponent
-    silent = base == 0
-    safe = base.masked_fill(silent, 1)
-    if is_fixed:
-        return (safe.sqrt() if exponent == 0.5 else safe**exponent).masked_fill(silent, 0)
-    return (safe.log() * exponent).exp().masked_fill(silent, 0)
+    is_zero = base == 0
+    nonzero = base.masked_fill(is_zero, 1)
+    if is_constant:
+        raised = nonzero.sqrt() if exponent == 0.5 else nonzero**exponent
+    else:
+        raised = (nonzero.log() * exponent).exp()
+    return raised.masked_fill(is_zero, 0)
 
 
 power = safe_power  # SHIM
 
 
-def checked_reach(name: str, reach: Reach) -> Reach:
-    if reach != "all" and not (isinstance(reach, Integral) and reach > 0 and reach % 2):
-        raise ValueError(f"{name} must be an odd number of units or 'all', not {reach!r}.")
-    return reach if reach == "all" else int(reach)
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    """Return a question about the nearest known name, or nothing if none is near."""
-    return "".join(f" Did you mean {match}?" for match in get_close_matches(name.lower(), known, 1, 0.75))
-
-
-@cache
-def names_in_code_of(kind: Any) -> set[str]:
-    """Return the attributes and the keywords that a layer's class uses, leaving out the bases of all layers."""
-    common = next(base for base in kind.__mro__ if "_is_common_base" in vars(base))
-    bases = [base for base in kind.__mro__ if not issubclass(common, base)]
-    names: set[str] = set()
-    for member in (member for base in bases for member in vars(base).values()):
-        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-        if hasattr(function, "__code__"):
-            names.update(_names_in_code(unwrap(function).__code__))
-    return names
-
-
-def _names_in_code(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in_code(constant)
-        else:
-            yield from (x for x in (constant if isinstance(constant, tuple) else [constant]) if isinstance(x, str))
-
-
-def looks_like_setting(value: object) -> bool:
-    """Whether this is a number, a truth value or an array. Other libraries hang other things on modules."""
-    if isinstance(value, list | tuple):
-        return all(map(looks_like_setting, value))
-    return isinstance(value, Number | np.generic | np.ndarray | Tensor) and not isinstance(value, nn.Parameter)
-
-
 def checked_flag(name: str, value: Any) -> bool:
-    """Refuse what is neither true nor false, such as the text "False"."""
+    """Return a setting as a bool, and refuse anything that is neither true nor false, such as the text "False"."""
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
-_READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+def checked_positive(name: str, value: float | Tensor) -> float:
+    """Return a setting as a float, after checking that it is positive, finite and not meant to be learned."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} cannot be learned. Give a plain number.")
+    if not 0 < value < math.inf:
+        raise ArgumentError(f"{name} must be positive and finite, not {value}.")
+    return float(value)
 
 
-class Computed(Tensor):
-    """A parameter's value, which is computed at each reading. It refuses a change in place, which would be lost."""
+def checked_reach(name: str, reach: Reach) -> Reach:
+    """Return the width of a pool, after checking that it is an odd number of units or "all"."""
+    if reach == "all":
+        return reach
+    if not (isinstance(reach, Integral) and reach > 0 and reach % 2 == 1):
+        raise ValueError(f"{name} must be an odd number of units or 'all', not {reach!r}.")
+    return int(reach)
 
-    # These give a new tensor, which Python then assigns to the parameter.
+
+def learned_names(learn: bool | Collection[str], names: list[str]) -> list[str]:
+    """Return the names of the parameters that a layer's option `learn` selects, out of `names`."""
+    if isinstance(learn, bool | np.bool_):
+        return names if learn else []
+    if not isinstance(learn, Collection) or isinstance(learn, Mapping):
+        raise TypeError(f"learn must be True, False or a list of some of {names}, not {learn!r}.")
+    selected = [learn] if isinstance(learn, str) else list(learn)
+    unknown = [name for name in selected if name not in names]
+    if unknown:
+        raise ValueError(f"Cannot learn {unknown}: the parameters are {names}.")
+    return selected
+
+
+def suggestion(name: str, choices: Collection[str]) -> str:
+    """Return " Did you mean ...?" with the choice that is nearest to a misspelt name, or "" if none is near."""
+    matches = get_close_matches(name.lower(), choices, n=1, cutoff=0.75)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def is_built_in(layer: nn.Module) -> bool:
+    """Return whether a layer's class is one of divnorm's, and not a user's subclass."""
+    return type(layer).__module__.startswith("divnorm.")
+
+
+class UserCode(NamedTuple):
+    """What the methods that a user wrote for a layer reveal about the names that the layer reads."""
+
+    names: frozenset[str]
+    """These are the attributes, keywords and strings that occur in the methods."""
+
+    @property
+    def computes_names(self) -> bool:
+        """Return whether the methods look attributes up by computed names, so that they might read any."""
+        return not self.names.isdisjoint(("getattr", "setattr", "vars"))
+
+
+@cache
+def user_code_of(cls: type) -> UserCode:
+    """Inspect the methods of a layer's class, apart from those that it inherits from divnorm and torch.
+
+    Built-in layers declare their settings. A user's class need not, so its code has to tell a setting from a typo.
+    """
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if base.__module__.startswith(("divnorm.", "torch.")):
+            continue
+        for member in vars(base).values():
+            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+            if hasattr(function, "__code__"):
+                names.update(_names_in_code(unwrap(function).__code__))
+    return UserCode(frozenset(names))
+
+
+def _names_in_code(code: CodeType) -> Iterator[str]:
+    """Yield the names and the strings that occur in a compiled function, and in the functions nested in it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in_code(constant)
+        elif isinstance(constant, tuple):  # The keywords of a call are stored as one tuple.
+            yield from (item for item in constant if isinstance(item, str))
+        elif isinstance(constant, str):
+            yield constant
+
+
+class CheckedSettings(nn.Module):
+    """A module that refuses an assignment which would have no effect, such as one to a misspelt setting.
+
+    A subclass lists in `_fixed_settings` what only its constructor may set, and in `_assignable_settings` what can
+    also be assigned later.
+    """
+
+    _fixed_settings: tuple[str, ...] = ()
+    _assignable_settings: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed_settings:
+            if name in vars(self):
+                model = type(self).__name__
+                raise AttributeError(f"This {model} is built around its {name}, so that is fixed. Make a new {model}.")
+        elif name not in self._assignable_settings and not name.startswith("_") and not hasattr(self, name):
+            self._check_new_attribute(name, value)
+        super().__setattr__(name, self._checked_setting(name, value))
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        """Return the value to store for an attribute, or raise. Constructors and assignments both pass through here."""
+        return value
+
+    def _check_new_attribute(self, name: str, value: object) -> None:
+        """Refuse a new attribute whose name is nearly that of a setting."""
+        hint = suggestion(name, (*self._fixed_settings, *self._assignable_settings))
+        if hint:
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}.{hint}")
+
+
+class _RunningStep(NamedTuple):
+    """The layer whose step is running in this context, and whether the call is only a probe by the tracer."""
+
+    layer: nn.Module
+    is_probe: bool
+
+
+_running_step: ContextVar[_RunningStep | None] = ContextVar("running_step", default=None)
+
+
+@contextmanager
+def guarding_step(layer: nn.Module, *, is_probe: bool) -> Iterator[None]:
+    """Within the block, the layer's step may not read a parameter from `self`, and a probe may assign no attribute."""
+    if torch.compiler.is_compiling():
+        yield
+        return
+    token = _running_step.set(_RunningStep(layer, is_probe))
+    try:
+        yield
+    finally:
+        _running_step.reset(token)
+
+
+class RangedParameters(CheckedSettings, KeepsPrecision):
+    """A layer whose parameters stay within their ranges under any optimizer, and are read and assigned by name.
+
+    A parameter `alpha` is stored as `raw_alpha`, which is a torch parameter if it is learned and a buffer if not.
+    Reading `alpha` reflects the raw value into the range.
+    """
+
+    _fixed_settings: tuple[str, ...] = ("channels",)
+    _assignable_settings: tuple[str, ...] = ("space", "features", "include_self", "channel_dim")  # SHIM
+
+    def __init__(
+        self, parameters: Mapping[str, Real | Numbers], channels: int | None, learn: bool | Collection[str]
+    ) -> None:
+        super().__init__()
+        learned = learned_names(learn, list(parameters))
+        if channels is not None and not (isinstance(channels, Integral) and channels > 0):
+            raise ValueError(f"channels must be a positive whole number or None, not {channels!r}.")
+
+        self.channels = None if channels is None else int(channels)
+        self.ranges: dict[str, type[Real]] = {}
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        for name, value in parameters.items():
+            if hasattr(self, name):
+                raise ValueError(f"A parameter cannot be called {name!r}, which every mechanism already has.")
+            initial = value if isinstance(value, Real) else Real(value)
+            self.ranges[name] = type(initial)
+            raw = torch.empty(() if channels is None else (channels,), dtype=dtype)
+            raw.copy_(self._checked_parameter(name, initial.value))
+            if name in learned:
+                self.register_parameter(f"raw_{name}", nn.Parameter(raw))
+            else:
+                self.register_buffer(f"raw_{name}", raw)
+
+    @property
+    def learned(self) -> list[str]:
+        """Return the names of the parameters that are learned, such as `["alpha", "beta"]`."""
+        buffers = dict(self.named_buffers(recurse=False))
+        return [name for name in self.ranges if f"raw_{name}" not in buffers]
+
+    def natural_values(self) -> dict[str, Tensor]:
+        """Return every parameter's value as the equations use it.
+
+        Returns
+        -------
+        dict of str to Tensor
+            The values by name. Each has the shape `[channels]`, or is a scalar if all channels share it.
+        """
+        return {name: self._natural_value(name) for name in self.ranges}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the constructor's arguments that are not parameters, as they are saved with a model."""
+        return {"channels": self.channels}
+
+    def extra_repr(self) -> str:
+        values = [f"{name}={_format_values(x)}" for name, x in self.natural_values().items() if not x.is_meta]
+        settings = [f"{name}={value}" for name, value in self.settings().items() if value is not None]
+        return ", ".join(values + settings)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("ranges", ()):
+            return super().__getattr__(name)
+        if torch.compiler.is_compiling():
+            return self._natural_value(name)
+        running = _running_step.get()
+        if running and running.layer is self:
+            # The value is not aligned with the channels, so it would broadcast along the wrong axis.
+            raise TypeError(f"{type(self).__name__}.step reads self.{name}. Use p.{name}.")
+        value = self._natural_value(name)
+        is_computed = type(value) is Tensor and value is not getattr(self, f"raw_{name}")
+        return value.as_subclass(ComputedValue) if is_computed else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        running = None if torch.compiler.is_compiling() else _running_step.get()
+        if running and running.is_probe:
+            raise NotFusable(f"it assigns to the attribute {name}")
+        if name not in self.__dict__.get("ranges", ()):
+            super().__setattr__(name, value)
+            return
+        raw = getattr(self, f"raw_{name}")
+        if isinstance(value, nn.Parameter) and value is not raw:
+            raise TypeError(f"Assigning to {name} copies a value. To share or replace it, assign to raw_{name}.")
+        with torch.no_grad():
+            raw.copy_(self._checked_parameter(name, value))
+
+    def _check_new_attribute(self, name: str, value: object) -> None:
+        """Refuse a new attribute that the layer will never read, if it is a number or has nearly a setting's name."""
+        code = user_code_of(type(self))
+        if "ranges" not in vars(self) or name.startswith("raw_") or name in code.names:
+            return
+        attributes = [x for x in vars(self) if not x.startswith("_") and x not in ("ranges", "training")]
+        settings = [*self.ranges, *attributes]
+        hint = suggestion(name, settings)
+        looks_like_setting = bool(hint) or _is_numeric(value)
+        if name == "learn" or (looks_like_setting and not code.computes_names):
+            raise AttributeError(
+                f"{type(self).__name__} has no setting {name!r}, so assigning to it would do nothing.{hint} "
+                f"It has {', '.join(settings)}. A subclass can add others in its __init__."
+            )
+
+    def _natural_value(self, name: str) -> Tensor:
+        """Return one parameter's raw value, reflected into its range."""
+        raw = getattr(self, f"raw_{name}")
+        if raw.itemsize < 4:
+            raise TypeError(f"raw_{name} is in {raw.dtype}, which rounds a slow decay to none. Keep it in float32.")
+        return self.ranges[name].reflect(raw)
+
+    def _checked_parameter(self, name: str, value: Numbers) -> Tensor:
+        """Return a parameter's new value as a float64 tensor, after checking its shape and its range."""
+        numbers = as_tensor(value, device="cpu").detach().double()
+        if numbers.shape not in ((), (self.channels,)):
+            raise ValueError(
+                f"{name} has shape {list(numbers.shape)}, but the layer has channels={self.channels}. "
+                "Give one number, or one for each channel together with channels=N."
+            )
+        if not self.ranges[name].contains(numbers).all():
+            raise ValueError(f"{name} must be {self.ranges[name].description}, not {numbers.tolist()}.")
+        return numbers
+
+
+def _is_numeric(value: object) -> bool:
+    """Return whether a value is a number, a bool or an array. Other libraries attach other objects to modules."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, Number | np.generic | np.ndarray | Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _format_values(values: Tensor) -> str:
+    """Format a parameter for a repr: as one number if all channels agree, and otherwise as a list or a range."""
+    numbers = values.detach().flatten().tolist()
+    if len(set(numbers)) == 1:
+        return f"{numbers[0]:.6g}"
+    if len(numbers) <= _MAX_VALUES_IN_REPR:
+        return f"[{', '.join(f'{x:.6g}' for x in numbers)}]"
+    return f"[{len(numbers)} values from {min(numbers):.6g} to {max(numbers):.6g}]"
+
+
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+class ComputedValue(Tensor):
+    """A parameter's value, which is computed anew at each reading and so refuses a change in place."""
+
+    # For `layer.alpha += 0.1`, these return a new tensor, which Python then assigns to the parameter.
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self + other
 
@@ -155,6 +463,9 @@ class Computed(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self.as_subclass(Tensor), format_spec)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
@@ -163,174 +474,15 @@ class Computed(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
-        if writes and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        is_in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+        target = args[0] if args else kwargs.get("tensor")
+        if is_in_place and isinstance(target, cls):
             raise TypeError(
                 "This value is computed from a raw parameter, so a change in place would be lost. Assign to it, as "
                 "in layer.alpha = 0.9, or use the raw one, as in layer.raw_alpha.requires_grad_(False)."
             )
-        plain_types = tuple(Tensor if issubclass(kind, cls) else kind for kind in types)
+        plain_types = tuple(Tensor if issubclass(x, cls) else x for x in types)
         result = Tensor.__torch_function__(func, plain_types, args, kwargs)
-        return result.as_subclass(cls) if func == _READ_DATA else result
-
-
-_MOST_SHOWN = 6  # values of one parameter in a repr
-
-
-class _Stepping(NamedTuple):
-    layer: nn.Module
-    is_probe: bool
-
-
-_stepping: ContextVar[_Stepping | None] = ContextVar("stepping", default=None)
-
-
-class RangedParameters(KeepsPrecision):
-    """Parameter `alpha` is stored as `raw_alpha`: a torch parameter if learned, and a buffer if fixed."""
-
-    _is_common_base = True
-    _fixed_settings: tuple[str, ...] = ("channels",)
-
-    def __init__(
-        self, parameters: dict[str, Real | Numbers], channels: int | None, learn: bool | Collection[str]
-    ) -> None:
-        super().__init__()
-        learned = learned_names(learn, list(parameters))
-        if channels is not None and not (isinstance(channels, Integral) and channels > 0):
-            raise ValueError(f"channels must be a positive whole number or None, not {channels!r}.")
-
-        self.channels = None if channels is None else int(channels)
-        self.ranges: dict[str, type[Real]] = {}
-        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-        for name, given in parameters.items():
-            if hasattr(self, name):
-                raise ValueError(f"A parameter cannot be called {name!r}, which every mechanism already has.")
-            declared = given if isinstance(given, Real) else Real(given)
-            self.ranges[name] = type(declared)
-            raw = torch.empty(() if channels is None else (channels,), dtype=dtype)
-            raw.copy_(self._checked(name, declared.value))
-            if name in learned:
-                self.register_parameter(f"raw_{name}", nn.Parameter(raw))
-            else:
-                self.register_buffer(f"raw_{name}", raw)
-
-    @property
-    def learned(self) -> list[str]:
-        """The names of the parameters that an optimizer is given."""
-        fixed = dict(self.named_buffers(recurse=False))
-        return [name for name in self.ranges if f"raw_{name}" not in fixed]
-
-    @property
-    def _is_built_in(self) -> bool:
-        return type(self).__module__.startswith("divnorm.")
-
-    def natural_values(self) -> dict[str, Tensor]:
-        """Each parameter's value, as the equations use it."""
-        return {name: self._natural(name) for name in self.ranges}
-
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments that are not parameters, as saved with a model."""
-        return {"channels": self.channels}
-
-    def _checked_setting(self, name: str, value: Any) -> Any:
-        """Return the value to store for an attribute, or refuse it. Constructors and assignments both come here."""
-        if name in self._fixed_settings and value != vars(self).get(name, value):
-            raise AttributeError(f"{name} sets the shape of the parameters, so it cannot change. Make a new layer.")
-        return value
-
-    def extra_repr(self) -> str:
-        values = [f"{name}={_shown(x)}" for name, x in self.natural_values().items() if not x.is_meta]
-        return ", ".join(values + [f"{name}={x}" for name, x in self.settings().items() if x is not None])
-
-    @contextmanager
-    def _running_step(self, *, is_probe: bool) -> Iterator[None]:
-        """Within the block, a step cannot read a parameter from `self`, and a probe of it can assign nothing."""
-        if torch.compiler.is_compiling():
-            yield
-            return
-        token = _stepping.set(_Stepping(self, is_probe))
-        try:
-            yield
-        finally:
-            _stepping.reset(token)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.__dict__.get("ranges", ()):
-            return super().__getattr__(name)
-        if torch.compiler.is_compiling():
-            return self._natural(name)
-        if (now := _stepping.get()) and now.layer is self:
-            # It is not aligned with the channels, and would broadcast along the wrong axis.
-            raise TypeError(f"{type(self).__name__}.step reads self.{name}. Use p.{name}.")
-        value = self._natural(name)
-        is_computed = type(value) is Tensor and value is not getattr(self, f"raw_{name}")
-        return value.as_subclass(Computed) if is_computed else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not torch.compiler.is_compiling() and (now := _stepping.get()) and now.is_probe:
-            raise NotFusable(f"it assigns to the attribute {name}")
-        if name in self.__dict__.get("ranges", ()):
-            if isinstance(value, nn.Parameter) and value is not getattr(self, f"raw_{name}"):
-                raise TypeError(f"Assigning to {name} copies a value. To share or replace it, assign to raw_{name}.")
-            with torch.no_grad():
-                getattr(self, f"raw_{name}").copy_(self._checked(name, value))
-            return
-        if "ranges" in self.__dict__ and not name.startswith(("_", "raw_")) and not hasattr(self, name):
-            self._check_new_attribute(name, value)
-        super().__setattr__(name, self._checked_setting(name, value))
-
-    def _check_new_attribute(self, name: str, value: object) -> None:
-        """Refuse a number that nothing will read, and whatever has nearly the name of a setting."""
-        named = names_in_code_of(cast(Any, type(self)))
-        if name in named or name == "channel_dim":
-            return
-        known = [*self.ranges, *(x for x in vars(self) if not x.startswith("_") and x not in ("ranges", "training"))]
-        hint = suggestion(name, known)
-        # A user's class that computes the names of its attributes may read any.
-        is_open = not self._is_built_in and not named.isdisjoint(("getattr", "setattr", "vars"))
-        if name == "learn" or (not is_open and (hint or looks_like_setting(value))):
-            raise AttributeError(
-                f"{type(self).__name__} has no setting {name!r}, so assigning to it would do nothing.{hint} "
-                f"It has {', '.join(known)}. A subclass can add others in its __init__."
-            )
-
-    def _natural(self, name: str) -> Tensor:
-        raw = getattr(self, f"raw_{name}")
-        if raw.itemsize < 4:
-            raise TypeError(f"raw_{name} is in {raw.dtype}, which rounds a slow decay to none. Keep it in float32.")
-        return self.ranges[name].reflect(raw)
-
-    def _checked(self, name: str, value: Numbers) -> Tensor:
-        numbers = as_tensor(value, device="cpu").detach().double()
-        if numbers.shape not in ((), (self.channels,)):
-            raise ValueError(
-                f"{name} has shape {list(numbers.shape)}, but the layer has channels={self.channels}. "
-                "Give one number, or one for each channel together with channels=N."
-            )
-        if not self.ranges[name].contains(numbers).all():
-            raise ValueError(f"{name} must be {self.ranges[name].description}, not {numbers.tolist()}.")
-        return numbers
-
-
-def learned_names(learn: bool | Collection[str], names: list[str]) -> list[str]:
-    """Return those of the parameters' names that the option `learn` chooses."""
-    if isinstance(learn, bool | np.bool_):
-        return names if learn else []
-    if not isinstance(learn, Collection) or isinstance(learn, Mapping):
-        raise TypeError(f"learn must be True, False or a list of some of {names}, not {learn!r}.")
-    chosen = [learn] if isinstance(learn, str) else list(learn)
-    unknown = [name for name in chosen if name not in names]
-    if unknown:
-        raise ValueError(f"Cannot learn {unknown}: the parameters are {names}.")
-    return chosen
-
-
-def _shown(values: Tensor) -> str:
-    """Give one number if all channels have the same, and otherwise each of them or their range."""
-    numbers = values.detach().flatten().tolist()
-    if len(set(numbers)) == 1:
-        return f"{numbers[0]:.6g}"
-    if len(numbers) <= _MOST_SHOWN:
-        return f"[{', '.join(f'{x:.6g}' for x in numbers)}]"
-    return f"[{len(numbers)} values from {min(numbers):.6g} to {max(numbers):.6g}]"
+        return result.as_subclass(cls) if func == _GET_DATA else result

@@ -14,7 +14,7 @@ from divnorm._bench.networks import setting, step_of
 from divnorm._bench.timing import OURS, Result, both_ways, race
 from divnorm._hooks import taps
 from divnorm.spatial.third_order import log_weights
-from divnorm.temporal import fusion
+from divnorm.temporal import planning
 
 Work = Callable[[], object]
 
@@ -52,8 +52,8 @@ def families(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
             },
         ),
         ("Max-pool inside a scan", _without_pool_in_scan, {**steps, "every layer": every_layer}),
-        ("Thin convolution inside a scan", partial(patch.object, fusion, "_THIN_FILTER", 0), steps),
-        ("Convolution, ReLU and max-pool", _disabling(fusion, "_convolve_and_pool"), steps),
+        ("Thin convolution inside a scan", partial(patch.object, planning, "MAX_THIN_FILTER", 0), steps),
+        ("Convolution, ReLU and max-pool", _disabling(planning, "_conv_pool_stage"), steps),
         ("Channel means inside a scan", _disabling(taps, "content_with"), {"dn.record": recording}),
         (
             "Unrolled samplers",
@@ -79,10 +79,7 @@ def _disabling(owner: object, name: str) -> Callable[[], Any]:
 
 
 def _without_pool_in_scan() -> Any:
-    adapt = fusion._adapt
-    return patch.object(
-        fusion, "_adapt", lambda program, layers, *rest, **options: adapt(program, layers[:1], *rest, **options)
-    )
+    return _disabling(planning.Planner, "_shared_window")()
 
 
 def _within(context: Callable[[], Any], work: Work) -> None:

@@ -1,17 +1,20 @@
-"""Adaptation across time: mechanisms, and networks that hold them."""
+"""Adaptation across time: the mechanisms, and the networks that hold them.
 
-from divnorm._hooks.carry import detach
-from divnorm._hooks.isolation import evaluating
+`mechanism` states what a mechanism is, and `dispatch` decides how one runs. `planning` decides how a `Sequential`
+runs its layers, with the help of `layers` and `trials`. `adapting` adds mechanisms to other people's networks.
+"""
+
+from divnorm._hooks import detach, evaluating
 from divnorm.parameters import Fraction, Positive
 from divnorm.temporal.adapted import Adapted
 from divnorm.temporal.adapting import adapt
 from divnorm.temporal.additive import Additive
 from divnorm.temporal.base import Temporal
 from divnorm.temporal.delayed import DelayedNormalization
-from divnorm.temporal.divisive import Divisive
+from divnorm.temporal.divisive import Divisive, PooledDivisive
 from divnorm.temporal.lateral import Lateral
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.pooled import PooledDivisive
+from divnorm.temporal.planning import NetworkPlan
 from divnorm.temporal.power_law import PowerLaw
 from divnorm.temporal.sequential import Sequential
 
@@ -23,6 +26,7 @@ __all__ = [
     "Fraction",
     "Lateral",
     "Mechanism",
+    "NetworkPlan",
     "PooledDivisive",
     "Positive",
     "PowerLaw",

@@ -1,36 +1,59 @@
-"""Additive adaptation (Lange 2023, eqs 2.2 and 2.3, after Vinken et al. 2020)."""
+"""Additive adaptation, in which each unit subtracts a running average of its own responses."""
 
 from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
 from divnorm.parameters import Fraction, Numbers
-from divnorm.temporal.mechanism import Mechanism, Options, known
+from divnorm.temporal.mechanism import Mechanism, MechanismOptions, check_options
 
 
 class Additive(Mechanism):
-    """Each unit subtracts a running average of its own past responses from its rectified drive L.
+    """A layer in which each unit subtracts a running average of its own past responses from its drive.
+
+    It takes `[batch, time, ...]` and returns the response R in the same shape. With L the rectified input:
 
         G(t) = α G(t-1) + (1-α) R(t-1)
         R(t) = relu(L(t) - β G(t))
 
-    Under a constant drive the response settles at L / (1 + β) if -1 < β < (1+α) / (1-α). It oscillates
-    above that range and diverges below it.
+    Under a constant drive the response settles at L / (1 + β) if -1 < β < (1+α) / (1-α). It oscillates above that
+    range and diverges below it. The state has the fields `feedback` (G) and `response` (R).
 
-    Args:
-        alpha: The share of G that is *kept* at each frame, from 0 to 1. (In `Divisive` it is the share taken in.)
-        beta: The strength of suppression. A negative value enhances.
-        options: See `Mechanism`.
+    Parameters
+    ----------
+    alpha : float or sequence of float, default 0.5
+        The fraction of G that is *kept* at each frame, from 0 to 1. In `Divisive` it is the fraction taken in.
+    beta : float or sequence of float, default 1.0
+        The strength of suppression. A negative value enhances the response.
+    **options
+        `channels`, `channel_dim`, `learn` and `rectify`, as in `Mechanism`.
+
+    References
+    ----------
+    Lange (2023), equations 2.2 and 2.3, after Vinken et al. (2020).
+
+    Examples
+    --------
+    The response to a constant stimulus starts at 1 and falls toward 1 / (1 + β).
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> response = dn.Additive(alpha=0.8, beta=1.0)(torch.ones(1, 6))
+    >>> [round(x, 2) for x in response[0].tolist()]
+    [1.0, 0.8, 0.68, 0.61, 0.56, 0.54]
     """
 
     class State(NamedTuple):
-        feedback: Tensor  # G
-        response: Tensor  # R
+        """The running average G and the last response R."""
 
-    def __init__(self, alpha: Numbers = 0.5, beta: Numbers = 1.0, **options: Unpack[Options]) -> None:
-        super().__init__(alpha=Fraction(alpha), beta=beta, **known(options))
+        feedback: Tensor
+        response: Tensor
+
+    def __init__(self, alpha: Numbers = 0.5, beta: Numbers = 1.0, **options: Unpack[MechanismOptions]) -> None:
+        super().__init__(alpha=Fraction(alpha), beta=beta, **check_options(options))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        """Update the running average, and return the drive less its multiple, with the new state."""
         feedback = p.alpha * state.feedback + (1 - p.alpha) * state.response
         response = (drive - p.beta * feedback).relu()
         return response, self.State(feedback, response)

@@ -1,33 +1,60 @@
-"""Delayed normalization (Zhou et al. 2019; Groen et al. 2022)."""
+"""Delayed normalization, in which a filtered drive is divided by a slower copy of itself."""
 
 from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
 from divnorm.parameters import Numbers, Positive, safe_power
-from divnorm.temporal.mechanism import Mechanism, Options, known
+from divnorm.temporal.mechanism import Mechanism, MechanismOptions, check_options
 
 
 class DelayedNormalization(Mechanism):
-    """Each unit filters its rectified drive, and is divided by a slower copy of the result.
+    """A layer in which each unit filters its rectified drive, and is divided by a slower copy of the result.
 
-        L = drive * t exp(-t/τ1)        P = L * exp(-t/τ2)        R = L^n / (σ^n + P^n)
+    It takes `[batch, time, ...]` and returns the response R in the same shape. With `*` for convolution over time:
 
-    Both kernels have unit sum over t = 0, 1, 2... The first is zero at t = 0, so a response starts one frame late.
+        L = drive * t exp(-t/τ1)
+        P = L * exp(-t/τ2)
+        R = L^n / (σ^n + P^n)
 
-    Args:
-        tau1, tau2: In frames.
-        sigma: The semi-saturation constant.
-        exponent: n.
-        options: See `Mechanism`.
+    Both filters sum to 1 over t = 0, 1, 2... The first is zero at t = 0, so a response starts one frame late.
+
+    Parameters
+    ----------
+    tau1 : float or sequence of float, default 1.0
+        The time constant τ1 of the linear response, in frames.
+    tau2 : float or sequence of float, default 5.0
+        The time constant τ2 of the normalization pool, in frames.
+    sigma : float or sequence of float, default 0.1
+        The semi-saturation constant σ, in the units of the input.
+    exponent : float or sequence of float, default 2.0
+        The exponent n.
+    **options
+        `channels`, `channel_dim`, `learn` and `rectify`, as in `Mechanism`.
+
+    References
+    ----------
+    Zhou et al. (2019), and Groen et al. (2022).
+
+    Examples
+    --------
+    The response to a constant stimulus starts a frame late, peaks, and falls as the pool catches up.
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> response = dn.DelayedNormalization()(torch.ones(1, 6))
+    >>> [round(x, 1) for x in response[0].tolist()]
+    [0.0, 10.5, 10.9, 7.0, 4.7, 3.4]
     """
 
     class State(NamedTuple):
-        smoothed: Tensor  # the drive after the first of the two equal stages that make up t exp(-t/τ1)
-        linear: Tensor  # L
-        pool: Tensor  # P
+        """The outputs of the filters. `smoothed` lies between the two equal stages that make up t exp(-t/τ1)."""
 
-    derived = "fast", "slow"
+        smoothed: Tensor
+        linear: Tensor
+        pool: Tensor
+
+    derived = ("fast", "slow")
 
     def __init__(
         self,
@@ -35,25 +62,27 @@ class DelayedNormalization(Mechanism):
         tau2: Numbers = 5.0,
         sigma: Numbers = 0.1,
         exponent: Numbers = 2.0,
-        **options: Unpack[Options],
+        **options: Unpack[MechanismOptions],
     ) -> None:
         super().__init__(
             tau1=Positive(tau1),
             tau2=Positive(tau2),
             sigma=Positive(sigma),
             exponent=Positive(exponent),
-            **known(options),
+            **check_options(options),
         )
 
     def derive(self, p: Any) -> tuple[Tensor, Tensor]:
-        """The share that each filter keeps from one frame to the next."""
+        """Return the fractions that the fast filter and the slow filter keep from one frame to the next."""
         return (-1 / p.tau1).exp(), (-1 / p.tau2).exp()
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        """Advance the filters by one frame, and return the normalized response with the new state."""
         smoothed = p.fast * state.smoothed + (1 - p.fast) * drive
         linear = p.fast * state.linear + (1 - p.fast) * state.smoothed
         pool = p.slow * state.pool + (1 - p.slow) * linear
-        # In units of the larger term below, no power overflows or leaves 0 / 0.
-        unit, smaller = pool.maximum(p.sigma).reciprocal(), pool.minimum(p.sigma)
-        response = safe_power(linear * unit, p.exponent) / (1 + safe_power(smaller * unit, p.exponent))
+        # Measured in units of the denominator's larger term, no power overflows or leaves 0 / 0.
+        scale = pool.maximum(p.sigma).reciprocal()
+        smaller = pool.minimum(p.sigma)
+        response = safe_power(linear * scale, p.exponent) / (1 + safe_power(smaller * scale, p.exponent))
         return response, self.State(smoothed, linear, pool)

@@ -1,38 +1,68 @@
-"""Divisive adaptation (Lange 2023, eqs 1.2, 1.3, 2.4 and 2.5, after Heeger 1992)."""
+"""Divisive adaptation, in which past responses lower a unit's gain: its own responses, or those of a pool."""
 
-import math
 from typing import Any, NamedTuple, Unpack
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from divnorm.parameters import Fraction, Numbers, Positive, checked_flag, safe_power
-from divnorm.temporal.mechanism import Mechanism, Options, known
+from divnorm._kernels import Coupling, Reach, couple
+from divnorm.parameters import Fraction, Numbers, Positive, checked_flag, checked_positive, checked_reach, safe_power
+from divnorm.temporal.mechanism import Mechanism, MechanismOptions, check_options
 
 
 class Divisive(Mechanism):
-    """Each unit's gain on its rectified drive L falls with a running average of its own past responses.
+    """A layer in which each unit's gain falls with a running average of its own past responses.
+
+    It takes `[batch, time, ...]` and returns the response R in the same shape. With L the rectified input:
 
         G(t) = (1-α) G(t-1) + α R(t-1)
         R(t) = (L(t) sqrt(max(K - G(t-1), 0)) / σ) ^ exponent
 
     With the default options, the response to a constant drive settles only if L < 2σ sqrt(K / (α (2+α))), which is
-    0.72 for the default parameters. Above that it oscillates for ever.
+    0.72 for the default parameters. Above that it oscillates for ever. The state has the fields `feedback` (G) and
+    `response` (R).
 
-    Args:
-        k: The level of G at which a unit falls silent. Positive.
-        sigma: The semi-saturation constant. Positive.
-        alpha: The share of R that is *taken in* at each frame, from 0 to 1. (In `Additive` it is the share kept.)
-        exponent: 1 is the thesis's eq. 2.4, and 2 is its eq. 1.2.
-        delay: The frames until a response first acts on the gain: 2 as printed, or 1 to feed R(t) into G(t).
-        root: Whether to take the square root.
-        options: See `Mechanism`.
+    Parameters
+    ----------
+    k : float or sequence of float, default 0.3
+        The level K of the running average at which a unit falls silent. It must be positive.
+    sigma : float or sequence of float, default 0.3
+        The semi-saturation constant σ, in the units of the input. It must be positive.
+    alpha : float or sequence of float, default 0.1
+        The fraction of R that is *taken in* at each frame, from 0 to 1. In `Additive` it is the fraction kept.
+    exponent : float, default 1
+        The power to which the response is raised. It is not learned.
+    delay : {2, 1}, default 2
+        The number of frames until a response first acts on the gain. 2 is the equation above, and 1 feeds R(t) into
+        G(t).
+    root : bool, default True
+        Whether to take the square root.
+    **options
+        `channels`, `channel_dim`, `learn` and `rectify`, as in `Mechanism`.
+
+    References
+    ----------
+    Lange (2023), after Heeger (1992). An exponent of 1 gives equations 2.4 and 2.5, and an exponent of 2 gives
+    equations 1.2 and 1.3.
+
+    Examples
+    --------
+    The gain starts to fall two frames after a constant stimulus comes on.
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> response = dn.Divisive()(torch.full((1, 6), 0.5))
+    >>> [round(x, 2) for x in response[0].tolist()]
+    [0.91, 0.91, 0.76, 0.59, 0.43, 0.3]
     """
 
     class State(NamedTuple):
-        feedback: Tensor  # G
-        response: Tensor  # R
+        """The running average G and the last response R."""
 
-    _step_methods = "step", "pool"
+        feedback: Tensor
+        response: Tensor
+
+    _assignable_settings = (*Mechanism._assignable_settings, "exponent", "delay", "root")
+    _step_methods = ("step", "pool")
 
     def __init__(
         self,
@@ -43,34 +73,117 @@ class Divisive(Mechanism):
         exponent: float = 1,
         delay: int = 2,
         root: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[MechanismOptions],
     ) -> None:
-        super().__init__(k=Positive(k), sigma=Positive(sigma), alpha=Fraction(alpha), **known(options))
+        super().__init__(k=Positive(k), sigma=Positive(sigma), alpha=Fraction(alpha), **check_options(options))
         self.exponent = exponent
         self.delay = delay
         self.root = root
 
+    def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        """Scale the drive by the present gain, and return that response with the updated running average."""
+        headroom = (p.k - state.feedback).relu()
+        gain = safe_power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
+        response = safe_power(drive * gain, self.exponent)
+        pooled = self.pool(response if self.delay == 1 else state.response)
+        return response, self.State((1 - p.alpha) * state.feedback + p.alpha * pooled, response)
+
+    def pool(self, response: Tensor) -> Tensor:
+        """Return the signal that each unit adapts to, which is its own response. A subclass may pool over units.
+
+        Parameters
+        ----------
+        response : Tensor
+            One frame of responses, of shape `[batch, ...]`.
+
+        Returns
+        -------
+        Tensor
+            The input to each unit's running average. It broadcasts against `response`.
+        """
+        return response
+
+    def settings(self) -> dict[str, Any]:
+        """Return the constructor's arguments that are not parameters, as they are saved with a model."""
+        return {"exponent": self.exponent, "delay": self.delay, "root": self.root, **super().settings()}
+
     def _checked_setting(self, name: str, value: Any) -> Any:
         if name == "exponent":
-            if isinstance(value, nn.Parameter) or not 0 < value < math.inf:
-                raise ValueError(f"exponent must be positive and finite, and is not learned. It cannot be {value}.")
-            return float(value)
+            return checked_positive(name, value)
+        if name == "root":
+            return checked_flag(name, value)
         if name == "delay":
             if value not in (1, 2):
                 raise ValueError(f"delay must be 1 or 2 frames, not {value}.")
             return int(value)
-        return checked_flag(name, value) if name == "root" else super()._checked_setting(name, value)
+        return super()._checked_setting(name, value)
 
-    def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        headroom = (p.k - state.feedback).relu()
-        gain = safe_power(headroom, 0.5 if self.root else 1) * p.sigma.reciprocal()
-        response = safe_power(drive * gain, self.exponent)
-        taken_in = self.pool(response if self.delay == 1 else state.response)
-        return response, self.State((1 - p.alpha) * state.feedback + p.alpha * taken_in, response)
+
+class PooledDivisive(Divisive):
+    """A divisive layer in which each unit adapts to the summed responses of its neighbours and itself.
+
+    It takes `[batch, time, channels, ...]`. The response is that of `Divisive`, with the running average
+
+        G(t) = (1-α) G(t-1) + α Σ_k R_k(t-1)
+
+    where k runs over the unit's pool. Units beyond the edge of the input count as silent.
+
+    Parameters
+    ----------
+    k, sigma, alpha : float or sequence of float
+        As in `Divisive`. A larger pool needs a larger `k` to adapt by the same amount.
+    space : int or "all", default 3
+        How many units the pool spans along each axis other than the channels'. A number must be odd.
+    features : int or "all", default 1
+        How many channels the pool spans. A number must be odd.
+    **options
+        `exponent`, `delay` and `root` as in `Divisive`, and the options of `Mechanism`.
+
+    References
+    ----------
+    Lange (2023), equation 1.3.
+
+    Examples
+    --------
+    Only the first of three units in a row is driven at first. When all three are then tested, its neighbour has
+    adapted too, and the unit beyond has not.
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> row = torch.tensor([[0.5, 0.0, 0.0]] * 3 + [[0.5, 0.5, 0.5]])
+    >>> response = dn.PooledDivisive(space=3, channel_dim=2)(row.view(1, 4, 1, 3))
+    >>> [round(x, 2) for x in response[0, -1, 0].tolist()]
+    [0.59, 0.59, 0.91]
+    """
+
+    _assignable_settings = (*Divisive._assignable_settings, "space", "features")
+
+    def __init__(
+        self,
+        k: Numbers = 0.3,
+        sigma: Numbers = 0.3,
+        alpha: Numbers = 0.1,
+        *,
+        space: Reach = 3,
+        features: Reach = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(k, sigma, alpha, **options)
+        self.space = space
+        self.features = features
 
     def pool(self, response: Tensor) -> Tensor:
-        """What each unit adapts to: here, itself."""
-        return response
+        """Return the sum of one frame's responses over each unit's pool."""
+        return couple(response, self._coupling())
 
     def settings(self) -> dict[str, Any]:
-        return {"exponent": self.exponent, "delay": self.delay, "root": self.root, **super().settings()}
+        """Return the constructor's arguments that are not parameters, as they are saved with a model."""
+        return {"space": self.space, "features": self.features, **super().settings()}
+
+    def _coupling(self) -> Coupling:
+        return Coupling(self.frame_axis, self.space, self.features)
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        if name in ("space", "features"):
+            return checked_reach(name, value)
+        return super()._checked_setting(name, value)

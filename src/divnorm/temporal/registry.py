@@ -7,10 +7,9 @@ from collections.abc import Mapping
 
 from divnorm.temporal.additive import Additive
 from divnorm.temporal.delayed import DelayedNormalization
-from divnorm.temporal.divisive import Divisive
+from divnorm.temporal.divisive import Divisive, PooledDivisive
 from divnorm.temporal.lateral import Lateral
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.pooled import PooledDivisive
 from divnorm.temporal.power_law import PowerLaw
 
 MECHANISMS: Mapping[str, type[Mechanism]] = {

@@ -1,54 +1,130 @@
-"""A network of ordinary layers and mechanisms, over sequences."""
+"""A network of ordinary layers and mechanisms, over sequences. It runs the stages that `planning` chooses."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from divnorm import _kernels
-from divnorm._hooks import probing, taps
-from divnorm._hooks.carry import Carry, NetworkState, divide
-from divnorm._hooks.isolation import is_torch_layer
-from divnorm._hooks.layouts import Layout
+from divnorm import _hooks, _kernels
+from divnorm._hooks import Carry, NetworkState
 from divnorm._kernels import Frames
 from divnorm.notes import HasNotes
-from divnorm.parameters import RangedParameters
-from divnorm.temporal import layers as kinds
+from divnorm.temporal import dispatch
 from divnorm.temporal.base import Temporal, check_sequence
-from divnorm.temporal.following import Follower
-from divnorm.temporal.fusion import fuse
-from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.verifying import mixes_frames
-
-_MAY_RETURN_INPUT = (nn.Identity, nn.Flatten, nn.Unflatten, *kinds.DROPOUTS)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_probed: WeakKeyDictionary[nn.Module, dict[torch.Size, Layout | None]] = WeakKeyDictionary()
-_mixing: WeakKeyDictionary[nn.Module, dict[torch.Size, tuple[bool, bool]]] = WeakKeyDictionary()
+from divnorm.temporal.layers import BATCH_NORMS, CONVOLUTIONS, is_plain, is_standard, is_watched
+from divnorm.temporal.planning import (
+    ConvPoolStage,
+    LayerStage,
+    NetworkPlan,
+    Planner,
+    ScanStage,
+    SequenceStage,
+    Stage,
+    StageSummary,
+)
+from divnorm.temporal.trials import ChannelTracker, LayoutsByModule, output_layout
 
 
 class Sequential(nn.Sequential, Temporal, HasNotes):
-    """Like `nn.Sequential`, for [batch, time, ...]. It gives what a loop over the frames would, sooner.
+    """A network like `nn.Sequential` that takes sequences of shape `[batch, time, ...]`, and can hold mechanisms.
 
-    Ordinary layers see time folded into the batch. Where nobody could tell the difference, neighbouring
-    layers share a kernel, and a frame that repeats the one before is computed once.
+    It gives the values and gradients that a loop over the frames would give, in less time. Ordinary layers see time
+    folded into the batch. Wherever the result stays the same, neighbouring layers share a kernel, and a frame that
+    repeats the one before is computed once. `plan` shows where that happens.
+
+    Parameters
+    ----------
+    *args : nn.Module or OrderedDict
+        The layers in order, or one ordered dict that names them. Each is a mechanism, another `dn.Sequential`, or a
+        module that maps one `[batch, ...]` tensor to another and holds no mechanism.
+
+    Attributes
+    ----------
+    notes : dict
+        Any plain data that should be saved with the network.
+
+    Examples
+    --------
+    The adapting layer makes the output differ from frame to frame, although the image stays the same.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(nn.AvgPool2d(2), dn.Additive(alpha=0.8), nn.Flatten())
+    >>> output = net(torch.ones(8, 3, 1, 4, 4))
+    >>> output.shape
+    torch.Size([8, 3, 4])
+    >>> [round(x, 2) for x in output[0, :, 0].tolist()]
+    [1.0, 0.8, 0.68]
     """
 
     State = NetworkState
 
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None) -> Tensor:
-        """The output at every frame, or with `last` only `output[:, -1]`, which takes less work."""
-        if taps.is_bypassed(self):
-            return taps.through(self, partial(Sequential.forward, self), frames, last=last, carry=carry)
+        """Respond to whole sequences, starting at rest.
+
+        Parameters
+        ----------
+        frames : Tensor
+            The input, of shape `[batch, time, ...]`.
+        last : bool, default False
+            Whether to return only the output at the last frame, which takes less work.
+        carry : Carry, optional
+            `stream` and networks pass the state in and out through this. An overriding `forward` must pass it on.
+
+        Returns
+        -------
+        Tensor
+            The output, of shape `[batch, time, ...]`, or `[batch, ...]` with `last`.
+        """
+        if _hooks.taps_were_bypassed(self):
+            return _hooks.call_with_taps(self, partial(Sequential.forward, self), frames, last=last, carry=carry)
         check_sequence(frames)
         if last and frames.shape[1] == 0:
             raise ValueError("A sequence of no frames has no last frame.")
-        return _kernels.outside_compiler(self._respond, frames, last, carry or Carry(wanted=False))
+        return _kernels.call_outside_compiler(_run_network, frames, self, last, carry or Carry(keep_state=False))
+
+    def plan(self, frames: Tensor, *, last: bool = False, stream: bool = False) -> NetworkPlan:
+        """Show which layers share a kernel, which run in plain torch and why, and where work is skipped.
+
+        The plan depends on the input's shape, precision and repeats, on the network's mode and on whether gradients
+        are on. To be sure that it is the plan that runs, the network is called once, and so are its hooks. Its
+        buffers and the random generators are then put back as they were.
+
+        Parameters
+        ----------
+        frames : Tensor
+            The input, of shape `[batch, time, ...]`.
+        last : bool, default False
+            Whether to show the plan of `net(frames, last=True)`.
+        stream : bool, default False
+            Whether to show the plan of `net.stream(frames)`, which must also keep the final state.
+
+        Returns
+        -------
+        NetworkPlan
+            An account that prints as one line for each stage.
+
+        Examples
+        --------
+        >>> import torch
+        >>> from torch import nn
+        >>> import divnorm as dn
+        >>> net = dn.Sequential(nn.Conv2d(1, 16, 5), dn.Additive(), nn.MaxPool2d(2), nn.Flatten())
+        >>> still_images = torch.rand(8, 1, 1, 28, 28).expand(8, 3, 1, 28, 28)
+        >>> print(net.plan(still_images, last=True))
+        0 (Conv2d), 1 (Additive), 2 (MaxPool2d): share one kernel. Repeated frames are computed once (8 of 24 are new).
+        3 (Flatten): plain torch, because it has no kernel. Only the last frame is computed.
+        """
+        check_sequence(frames)
+        carry = _LoggingCarry(keep_state=stream)
+        options = {"last": True} if last else {}  # A subclass's forward need not take it.
+        with _hooks.fork_rng(frames.device), _hooks.restoring_attributes(self):
+            self(frames, carry=carry, **options)
+        return NetworkPlan(tuple(carry.stages))
 
     def __add__(self, other: nn.Sequential) -> "Sequential":
         return Sequential(*super().__add__(other))
@@ -59,185 +135,202 @@ class Sequential(nn.Sequential, Temporal, HasNotes):
     def __mul__(self, other: int) -> "Sequential":
         return Sequential(*super().__mul__(other))
 
-    def _respond(self, sequence: Tensor, last: bool, carry: Carry) -> Tensor:
-        layers: list[nn.Module] = []
-        tapped = _flatten(self, layers, defaultdict(list))
-        temporal = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
-        held = dict(zip(temporal, divide(carry, len(temporal)), strict=True))
-        carries = [held.get(position, carry) for position in range(len(layers))]
-        if len(sequence) == 1 and sequence.requires_grad:
-            sequence = _kernels.row_major(sequence)  # the gradient may go on to a batch norm outside this network
-        if _may_write_to_input(layers):
-            sequence = sequence.clone()
-        follower = Follower(self, layers, tapped) if taps.are_attached() else None
-        frames, fast = Frames.of(sequence), _kernels.scans_apply(sequence)
-        if fast and _can_skip_repeats(layers, sequence):
-            frames = frames.without_repeats()
-        # From this layer on, nothing looks at any frame but the last.
-        cut = max([_layers_that_need_every_frame(layers), *tapped]) if fast and last else len(layers) + 1
 
-        done = 0
-        while done < len(layers):
-            if done >= cut:
-                frames = frames.last_frame()
-            inner = follower.enter(done, frames.rows) if follower else {}
-            may_join = follower is None or follower.axis in (None, 1)  # the kernel takes its means for maps
-            ends = (end + (may_join and _can_join_pool(own)) for end, own in tapped.items() if end > done)
-            stop = min([len(layers), *ends])
-            needed = cut - done + (cut in tapped)  # a tap needs every frame of its layer's output too
-            fused = fuse(layers[done:stop], frames, carries[done:], needed) if fast else None
-            frames, count = fused or (_call(layers[done], frames, carries[done], fast, inner), 1)
-            done += count
-            if follower:
-                follower.leave(done - 1, frames.rows.dim(), tapped.get(done, ()))
-            for layer in tapped.get(done, ()):
-                frames = taps.tap_output(layer, frames)
+@dataclass
+class _LoggingCarry(Carry):
+    """A carry that also takes out of a network's call a summary of each stage that ran."""
 
-        if follower:
-            taps.channel_axes()[self] = follower.axis
-        carry.state = NetworkState(tuple(own.state for own in held.values()))
-        return (frames.last_frame().rows if last else frames.sequence()).contiguous()
+    stages: list[StageSummary] = field(default_factory=list)
 
 
-def _flatten(
-    network: Iterable[nn.Module], layers: list[nn.Module], tapped: dict[int, list[nn.Module]]
-) -> dict[int, list[nn.Module]]:
-    """Add the innermost layers to `layers`, and return the tapped modules by the number of layers up to their end."""
-    for layer in network:
-        if isinstance(layer, nn.Sequential) and kinds.is_plain(layer, nn.Sequential):
-            _flatten(layer, layers, tapped)
-        elif isinstance(layer, Temporal) or not any(isinstance(part, Temporal) for part in kinds.parts(layer)):
-            layers.append(layer)
+def _run_network(sequence: Tensor, network: Sequential, last: bool, carry: Carry) -> Tensor:
+    """Plan one call of a network and run its stages. The state comes from `carry`, and the final one is left there."""
+    planner = Planner(network, sequence, last=last, keep_state=carry.keep_state)
+    carries = _split_carry(carry, planner.layers)
+    tracker = ChannelTracker(network, planner.layers, planner.tapped) if _hooks.taps_are_attached() else None
+
+    if len(sequence) == 1 and sequence.requires_grad:
+        sequence = _kernels.row_major(sequence)  # The gradient may go on to a batch norm outside this network.
+    frames = Frames.of(sequence.clone() if planner.copies_input else sequence)
+    if planner.skips_repeats:
+        frames = frames.without_repeats()
+
+    position = 0
+    while position < len(planner.layers):
+        if position >= planner.last_only_from:
+            frames = frames.last_frame()
+        layouts = tracker.enter(position, frames.rows) if tracker else {}
+        stage = planner.choose_stage(position, frames, tracker.axis if tracker else None)
+
+        if isinstance(stage, ScanStage):
+            output = _run_scan(stage, frames, carries[position if stage.convolution is None else position + 1])
+        elif isinstance(stage, ConvPoolStage):
+            output = _run_conv_pool(stage, frames)
+        elif isinstance(stage, SequenceStage):
+            output = _run_sequence(stage, frames, carries[position])
         else:
-            raise TypeError(
-                f"A {type(layer).__name__} in this network holds a mechanism, which would mistake its "
-                "frames for sequences. Hold mechanisms in a dn.Sequential, which can be nested and can have hooks."
-            )
-        if taps.on(layer):
-            tapped[len(layers)].append(layer)
-    return tapped
+            output = _run_layer(stage, frames, layouts, planner.has_kernels)
+        if isinstance(carry, _LoggingCarry):
+            carry.stages += _summarize(network, planner, stage, position, frames, carries.get(position))
+
+        frames = output
+        position += len(stage.layers)
+        tapped = planner.tapped.get(position, ())
+        if tracker:
+            tracker.leave(position - 1, frames.rows.dim(), tapped)
+        for module in tapped:
+            frames = _hooks.apply_taps(module, frames)
+
+    if tracker:
+        _hooks.channel_axes()[network] = tracker.axis
+    carry.state = NetworkState(tuple(part.state for part in carries.values()))
+    return (frames.last_frame().rows if last else frames.sequence()).contiguous()
 
 
-def _can_join_pool(tapped: list[nn.Module]) -> bool:
-    """Whether these modules, which end at one place, are a lone mechanism whose kernel can serve its taps."""
-    layer, *others = tapped
-    return (
-        not others
-        and isinstance(layer, Mechanism)
-        and layer.channel_dim is None
-        and taps.content_with(layer) is not None
+def _split_carry(carry: Carry, layers: list[nn.Module]) -> dict[int, Carry]:
+    """Return a carry for each mechanism and inner network, by its position, that holds its part of the state."""
+    positions = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
+    if isinstance(carry, _LoggingCarry):
+        return {position: _LoggingCarry(keep_state=carry.keep_state) for position in positions}
+    return dict(zip(positions, _hooks.split_carry(carry, len(positions)), strict=True))
+
+
+def _summarize(
+    network: Sequential, planner: Planner, stage: Stage, position: int, frames: Frames, carry: Carry | None
+) -> list[StageSummary]:
+    """Return the line of a plan for a stage that has just run on these frames, or an inner network's own lines."""
+    names = _layer_names(network, planner.layers)[position:]
+    if isinstance(carry, _LoggingCarry) and carry.stages:
+        return [
+            inner._replace(layers={f"{names[0]}.{name}": class_name for name, class_name in inner.layers.items()})
+            for inner in carry.stages
+        ]
+    layers = {name: type(layer).__name__ for name, layer in zip(names, stage.layers, strict=False)}
+    return [StageSummary(layers, planner.describe(stage, position, frames))]
+
+
+def _layer_names(network: Sequential, layers: list[nn.Module]) -> list[str]:
+    """Return the name that each of a network's innermost layers has at its place in the network."""
+    names: list[str] = []
+    for name, module in network.named_modules(remove_duplicate=False):
+        is_inside_previous = bool(names) and name.startswith(f"{names[-1]}.")
+        if len(names) < len(layers) and module is layers[len(names)] and not is_inside_previous:
+            names.append(name)
+    return names
+
+
+def _run_scan(stage: ScanStage, frames: Frames, carry: Carry) -> Frames:
+    """Run a mechanism on its kernel, together with any convolution and max-pool that share it."""
+    if stage.convolution is not None:
+        frames = frames._replace(rows=_padded(frames.rows, stage.convolution))
+    channel_sums = None
+    if stage.tap_summary:
+        channel_sums = "absolute" if stage.tap_summary == "magnitudes" else "signed"
+    scan = dispatch.run_elementwise(
+        stage.mechanism,
+        stage.traced,
+        frames,
+        stage.drive_shape,
+        carry,
+        convolution=stage.convolution,
+        window=stage.window,
+        last=stage.last_only,
+        channel_sums=channel_sums,
     )
+    if scan.channel_sums is not None:  # The taps get each channel's mean, as a map of one unit.
+        means = scan.channel_sums[..., None, None] / (stage.drive_shape[1] * stage.drive_shape[2])
+        _hooks.apply_taps(stage.mechanism, Frames(means, frames.batch, frames.time))
+    return scan.frames
 
 
-def _may_write_to_input(layers: list[nn.Module]) -> bool:
-    """Return whether a layer that may work in place could be handed the caller's own tensor."""
-    for layer in layers:
-        if isinstance(layer, Mechanism) and type(layer).forward is Mechanism.forward:
-            return kinds.is_watched(layer)
-        if not kinds.is_known(layer) or getattr(layer, "inplace", False):
-            return True
-        if type(layer) not in _MAY_RETURN_INPUT:
-            break
-    return False
+def _run_conv_pool(stage: ConvPoolStage, frames: Frames) -> Frames:
+    """Run a convolution, a ReLU and a max-pool as one operation."""
+    convolution = stage.convolution
+    images = _padded(frames.rows, convolution)
+    pooled = _kernels.conv_relu_pool(images, convolution.weight, convolution.bias, convolution.stride, stage.window)
+    return frames._replace(rows=pooled)
 
 
-def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
-    """Equal frames have different gradients, and there is nothing to gain without work before a mechanism.
-
-    On a GPU, the host would have to wait to learn how many differ.
-    """
-    if not _kernels.kernels_apply(sequence):
-        return False
-    needs_gradient = sequence.requires_grad and torch.is_grad_enabled()
-    return sequence.shape[1] > 1 and not needs_gradient and bool(layers) and kinds.is_repeatable(layers[0])
+def _padded(images: Tensor, convolution: Any) -> Tensor:
+    """Return images with a convolution's padding added, since the kernels do not pad."""
+    above, beside = convolution.padding
+    return functional.pad(images, (beside, beside, above, above)) if above or beside else images
 
 
-def _layers_that_need_every_frame(layers: list[nn.Module]) -> int:
-    needs = (not kinds.is_known(layer) or kinds.uses_batch_statistics(layer) for layer in layers)
-    return max((position for position, need in enumerate(needs, start=1) if need), default=0)
+def _run_sequence(stage: SequenceStage, frames: Frames, carry: Carry) -> Frames:
+    """Call a mechanism or an inner network as a module, with `[batch, time, ...]`."""
+    layer = stage.layers[0]
+    sequence = frames.sequence()
+    if is_watched(layer):
+        sequence = sequence.contiguous()  # A hook may call view().
+    with _hooks.folded_call(frames.batch, frames.time, layer):
+        return Frames.of(layer(sequence, carry=carry))
 
 
-def _call(layer: nn.Module, frames: Frames, carry: Carry, fast: bool, inner: Any) -> Frames:
-    """Run one layer through its own `__call__`. `inner` has the layouts of the modules in it that have taps."""
-    if isinstance(layer, Temporal):
-        sequence = frames.sequence()
-        with taps.folded(frames.batch, frames.time, layer):
-            return Frames.of(layer(sequence.contiguous() if kinds.is_watched(layer) else sequence, carry=carry))
-    if frames.runs is not None and not kinds.is_repeatable(layer):
+def _run_layer(stage: LayerStage, frames: Frames, layouts: LayoutsByModule, has_kernels: bool) -> Frames:
+    """Call an ordinary layer with all frames at once, or with one at a time. `layouts` is for the taps inside it."""
+    layer = stage.layers[0]
+    if stage.expands_repeats:
         frames = frames.every_frame()
+    _check_rank(layer, frames)
+    if not stage.why_not_folded:
+        with _hooks.folded_call(frames.batch, frames.time, layer, layouts=layouts):
+            output = _call_layer(layer, frames.rows, frames.batch, has_kernels)
+            return frames._replace(rows=_checked_output(layer, frames.rows, output))
 
-    rows = frames.rows
-    if isinstance(layer, _CONVOLUTIONS) and rows.dim() != len(layer.kernel_size) + 2:
-        shape = [frames.batch, frames.time, *rows.shape[1:]]
+    outputs = []
+    for count, frame in enumerate(frames.sequence().unbind(1), start=1):
+        with _hooks.folded_call(frames.batch, 1, layer, more_frames=count < frames.time, layouts=layouts):
+            outputs.append(_checked_output(layer, frame, _call_layer(layer, frame, frames.batch, has_kernels)))
+    return frames._replace(rows=torch.stack(outputs, 1).flatten(0, 1))
+
+
+def _check_rank(layer: nn.Module, frames: Frames) -> None:
+    """Refuse input with too few axes, in which torch would silently take the frames for channels or features."""
+    rank = frames.rows.dim()
+    if isinstance(layer, CONVOLUTIONS) and rank != len(layer.kernel_size) + 2:
+        shape = [frames.batch, frames.time, *frames.rows.shape[1:]]
         raise ValueError(
             f"{type(layer).__name__} needs [batch, time, channels] and {len(layer.kernel_size)} more axes, "
             f"but got {shape}. To show still images for T frames: x[:, None].expand(-1, T, *x.shape[1:])."
         )
-    if rows.dim() == 1 and isinstance(layer, nn.Linear | nn.LayerNorm):
+    if rank == 1 and isinstance(layer, nn.Linear | nn.LayerNorm):
         raise ValueError(
             f"{type(layer).__name__} needs [batch, time, features], but got {[frames.batch, frames.time]}. "
             "For a single feature, pass x[..., None]."
         )
-    run = kinds.in_suitable_layout(layer, frames.batch, fast)
-
-    if frames.time and _mixes_batch(layer, rows, frames.time):
-        outputs = []
-        for t, frame in enumerate(rows.unflatten(0, (frames.batch, frames.time)).unbind(1), start=1):
-            with taps.folded(frames.batch, 1, layer, more=t < frames.time, layouts=inner):
-                outputs.append(_as_rows(layer, frame, run(frame), fast))
-        return frames._replace(rows=torch.stack(outputs, 1).flatten(0, 1))
-    with taps.folded(frames.batch, frames.time, layer, layouts=inner):
-        return frames._replace(rows=_as_rows(layer, rows, run(rows), fast))
 
 
-def _mixes_batch(layer: nn.Module, rows: Tensor, time: int) -> bool:
-    """Return whether a sample's result depends on the others, so that folding time would show the layer the future."""
-    if kinds.uses_batch_statistics(layer) or _works_along_batch(layer, rows):
-        return True
-    if (
-        time == 1
-        or all(is_torch_layer(x) or isinstance(x, RangedParameters) for x in kinds.parts(layer))
-        or not _kernels.is_eager(rows)
-    ):
-        return False
-    known = _mixing.setdefault(layer, {})
-    if rows.shape[1:] not in known and not kinds.is_watched(layer):
-        twin = layer
-        with suppress(Exception):  # the trial changes the layer for a moment, and another thread may be using it
-            twin = copy.deepcopy(layer)
-        found = probing.survey(twin, rows[0], may_fail=True)
-        known[rows.shape[1:]] = (False, False) if found.failure else mixes_frames(twin, found, [], rows[0].detach())
-    always, in_training = known.get(rows.shape[1:], (False, False))
-    return always or (in_training and any(part.training for part in layer.modules()))
+def _call_layer(layer: nn.Module, rows: Tensor, batch: int, has_kernels: bool) -> Any:
+    """Call an ordinary layer with its input in a memory layout that is both fast and safe for it."""
+    if has_kernels and is_plain(layer, nn.Conv2d):
+        return layer(_kernels.channels_last(rows))
+    if batch == 1 and (isinstance(layer, BATCH_NORMS) or not is_standard(layer)):
+        # Torch's norms give wrong gradients for a lone image with its channels last.
+        output = layer(_kernels.row_major(rows))
+        return _kernels.row_major(output) if isinstance(output, Tensor) else output
+    if isinstance(layer, nn.GroupNorm) and torch.is_grad_enabled():
+        # With the channels last, torch's backward pass crashes if only the weights need a gradient.
+        return layer(rows if rows.requires_grad and is_standard(layer) else _kernels.row_major(rows))
+    if has_kernels and not is_standard(layer):
+        return layer(rows.contiguous())  # Other people's code may call view().
+    return layer(rows)
 
 
-def _works_along_batch(layer: nn.Module, rows: Tensor) -> bool:
-    """Return whether one of torch's layers is set to mix the first axis, in which it would see the future."""
-    if isinstance(layer, nn.Softmax | nn.LogSoftmax | nn.Softmin):
-        return layer.dim in (0, -rows.dim()) or (layer.dim is None and rows.dim() in (1, 3))
-    if isinstance(layer, nn.TransformerEncoder):
-        layer = layer.layers[0]
-    return isinstance(layer, nn.TransformerEncoderLayer) and not (layer.self_attn.batch_first and rows.dim() == 3)
-
-
-def _as_rows(layer: nn.Module, rows: Tensor, output: Any, fast: bool) -> Tensor:
-    """Return a layer's output for these rows, once it is clear that its first axis is the batch."""
+def _checked_output(layer: nn.Module, rows: Tensor, output: Any) -> Tensor:
+    """Return a layer's output for some rows, once it is clear that its first axis is the batch."""
     if isinstance(output, Tensor):
-        fits = output.shape[:1] == rows.shape[:1]
-        # A lone frame may lose its axis to squeeze(), and another axis may be as long as the batch by chance.
-        is_in_doubt = not fits if len(rows) == 1 else fits and len(rows) in output.shape[1:]
-        layout = _layout(layer, rows) if is_in_doubt and (fast or not fits) and not kinds.is_known(layer) else None
-        if layout is not None and layout.batch_axis == 0:
-            return layout.rows(output, len(rows), type(layer).__name__)
-        if layout is None and fits:
+        has_right_length = output.shape[:1] == rows.shape[:1]
+        # A lone frame may lose its axis to squeeze(), and another axis may happen to be as long as the batch.
+        may_be_squeezed = len(rows) == 1 and not has_right_length
+        may_be_swapped = len(rows) != 1 and has_right_length and len(rows) in output.shape[1:]
+        is_in_doubt = (may_be_squeezed or may_be_swapped) and not is_standard(layer)
+        layout = output_layout(layer, rows) if is_in_doubt else None
+        if layout is not None:
+            if layout.batch_axis == 0:
+                return layout.rows(output, len(rows), type(layer).__name__)
+        elif has_right_length:
             return output
+        elif is_in_doubt and 1 not in output.shape:  # No axis can be the batch, so all of it belongs to the frame.
+            return output[None]
     raise TypeError(f"Each layer must return one tensor and keep the batch axis, and {layer} does not.")
-
-
-def _layout(layer: nn.Module, rows: Tensor) -> Layout | None:
-    """Return that of a layer's output, or None if it cannot be probed, or a hook would see the probe."""
-    known = _probed.setdefault(layer, {})
-    if rows.shape[1:] not in known and not kinds.is_watched(layer):
-        found = probing.survey(layer, rows[0], may_fail=True)
-        known[rows.shape[1:]] = None if found.failure else found.outputs.get("")
-    return known.get(rows.shape[1:])

@@ -1,0 +1,255 @@
+"""Learns what a `Sequential` must know about a user's layer, by calling the layer on a few trial frames.
+
+It must know whether the layer mixes the samples of a batch, where the output has its batch axis, and, for
+recordings and interventions, where it has its channels.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from divnorm import _hooks, _kernels
+from divnorm._hooks import Layout, ModelLayouts
+from divnorm._kernels import compat
+from divnorm.parameters import RangedParameters, is_built_in
+from divnorm.temporal.base import Temporal
+from divnorm.temporal.layers import (
+    BATCH_NORMS,
+    CONVOLUTIONS,
+    STANDARD,
+    is_watched,
+    parts,
+    replaced_methods,
+    runs_torch_code,
+    uses_batch_statistics,
+)
+from divnorm.temporal.mechanism import Mechanism
+
+LayoutsByModule = dict[nn.Module, Mapping[int, Layout]]
+"""For each tapped module inside a layer, this gives the layout of its output at each of its calls."""
+
+_SOFTMAXES = (nn.Softmax, nn.LogSoftmax, nn.Softmin)
+_MAY_WORK_ALONG_BATCH = (*_SOFTMAXES, nn.Softmax2d, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_NO_HOOKS_OF_ITS_OWN = nn.Identity()
+
+
+class LayerTraits(NamedTuple):
+    """What a trial has shown about a layer, for frames of one shape."""
+
+    output_layout: Layout | None
+    always_mixes: bool
+    mixes_in_training: bool
+
+
+_traits: WeakKeyDictionary[nn.Module, dict[torch.Size, tuple[object, LayerTraits | None]]] = WeakKeyDictionary()
+_latest_layouts: WeakKeyDictionary[nn.Module, tuple[object, ModelLayouts]] = WeakKeyDictionary()
+
+
+def why_not_folded(layer: nn.Module, rows: Tensor, time: int) -> str | None:
+    """Return why a layer must get one frame at a time, or None if time can be folded into its batch.
+
+    A layer that mixes the samples of its batch would see the future if time were folded in. One frame at a time is
+    right for any layer, so that is also the answer for a layer that cannot be tried.
+    """
+    if uses_batch_statistics(layer):
+        return "it takes statistics over the batch"
+    if _works_along_batch(layer, rows.dim()):
+        return "it works along the batch axis"
+    if time == 1 or all(_treats_samples_alone(part, is_outermost=part is layer) for part in parts(layer)):
+        return None
+    traits = _traits_of(layer, rows)
+    if traits is None:
+        return "it could not be tried, and might mix the samples of a batch"
+    if traits.always_mixes or (traits.mixes_in_training and any(part.training for part in layer.modules())):
+        return "it mixes the samples of a batch"
+    return None
+
+
+def output_layout(layer: nn.Module, rows: Tensor) -> Layout | None:
+    """Return the layout of a layer's output, or None if it cannot be tried or a hook might change the output."""
+    traits = None if is_watched(layer) else _traits_of(layer, rows)
+    return None if traits is None else traits.output_layout
+
+
+def _works_along_batch(layer: nn.Module, rank: int) -> bool:
+    """Return whether one of torch's layers is set to mix along the first axis of an input with `rank` axes."""
+    if isinstance(layer, _SOFTMAXES):
+        return layer.dim in (0, -rank) or (layer.dim is None and rank in (1, 3))
+    if isinstance(layer, nn.Softmax2d):
+        return rank == 3
+    if isinstance(layer, nn.TransformerEncoder):
+        layer = layer.layers[0]
+    return isinstance(layer, nn.TransformerEncoderLayer) and not (layer.self_attn.batch_first and rank == 3)
+
+
+def _treats_samples_alone(part: nn.Module, *, is_outermost: bool) -> bool:
+    """Return whether a module is known to need no trial. `_works_along_batch` has judged only the outermost one."""
+    if isinstance(part, RangedParameters):
+        return is_built_in(part) and "forward" not in vars(part)
+    if not is_outermost and isinstance(part, _MAY_WORK_ALONG_BATCH):
+        return False
+    return _hooks.is_torch_layer(part) and runs_torch_code(part)
+
+
+def _traits_of(layer: nn.Module, rows: Tensor) -> LayerTraits | None:
+    """Return what a trial shows about a layer, or None if there can be none. It is tried anew only after a change."""
+    if torch.compiler.is_compiling():
+        return None
+    configuration = _configuration(layer, exact=False)
+    by_shape = _traits.setdefault(layer, {})
+    tried_with, traits = by_shape.get(rows.shape[1:], (None, None))
+    if tried_with == configuration:
+        return traits
+    # A transform, a mode or a global hook would see the trial.
+    if not _kernels.is_eager(rows) or compat.has_hooks(_NO_HOOKS_OF_ITS_OWN):
+        return None
+    traits = _try_layer(layer, rows[0].detach())
+    by_shape[rows.shape[1:]] = configuration, traits
+    return traits
+
+
+def _try_layer(layer: nn.Module, frame: Tensor) -> LayerTraits | None:
+    """Call a copy of a layer on trial frames, where no hook sees it. Return None if that cannot be done, or fails."""
+    if any("forward" in replaced_methods(part) for part in layer.modules()):
+        return None  # The replacement would go on calling the original layer.
+    try:
+        subject = _copy_without_hooks(layer)  # A trial changes a layer for a moment, and another thread may use it.
+    except Exception:
+        if is_watched(layer):
+            return None
+        subject = layer
+    layouts = _hooks.probe_layouts(subject, frame, may_fail=True)
+    if layouts.failure:
+        return None
+    return LayerTraits(layouts.outputs.get(""), *_hooks.detect_batch_mixing(subject, layouts, [], frame))
+
+
+def _copy_without_hooks(layer: nn.Module) -> nn.Module:
+    """Return a deep copy of a layer, in which no module has a hook."""
+    substitutes: dict[int, Any] = {}
+    for part in layer.modules():
+        for name, value in vars(part).items():
+            if name.endswith("_hooks") and isinstance(value, dict):
+                substitutes[id(value)] = type(value)()
+            elif isinstance(value, Tensor) and not value.is_leaf:  # Torch refuses to copy such a tensor.
+                substitutes[id(value)] = value.detach().clone()
+    return copy.deepcopy(layer, substitutes)
+
+
+def _configuration(layer: nn.Module, *, exact: bool) -> list[object]:
+    """Return a layer's modules and their plain attributes, to tell whether an earlier trial still holds.
+
+    Unless `exact`, a number counts only as zero or not, so that a counter or a schedule sets off no new trial.
+    """
+    configuration: list[object] = []
+    for name, part in layer.named_modules():
+        switches = {
+            key: value if exact or isinstance(value, str) else bool(value)
+            for key, value in vars(part).items()
+            if key != "training" and (value is None or isinstance(value, (int, float, str)))
+        }
+        configuration.append((name, id(part), type(part), switches))
+    return configuration
+
+
+class ChannelTracker:
+    """Follows the channel axis along a network's layers during one call, for the taps that need to know it.
+
+    It knows where torch's usual layers put the channels, and probes any other layer. `axis` is the axis of the
+    channels in `[frames, ...]` after the layers that have run so far, or None if nothing tells.
+    """
+
+    def __init__(self, network: nn.Module, layers: Sequence[nn.Module], tapped: Mapping[int, list[nn.Module]]) -> None:
+        self._layers = layers
+        self._axes = _hooks.channel_axes()
+        self.axis = self._axes.get(network) or _expected_axis(layers)
+        if _need_channels([network]) or network in self._axes:
+            self._needed_until = len(layers)
+        else:
+            ends = [end for end, modules in tapped.items() if _need_channels(modules)]
+            ends += [end for end, layer in enumerate(layers, start=1) if _need_channels(layer.modules())]
+            self._needed_until = max(ends, default=0)
+
+    def enter(self, position: int, rows: Tensor) -> LayoutsByModule:
+        """Follow the axis through a layer that is about to get `rows`, and return the layouts of its tapped modules."""
+        layer = self._layers[position]
+        is_needed = position < self._needed_until
+        if isinstance(layer, Temporal):
+            if is_needed:
+                self.axis = self._axis_after(layer, rows.dim())
+                self._axes[layer] = self.axis
+            return {}
+        tapped = {module: name for name, module in layer.named_modules() if name and _hooks.taps_on(module)}
+        if not tapped and (_is_predictable(layer) or not is_needed or len(rows) == 0):
+            self.axis = self._axis_after(layer, rows.dim())
+            return {}
+
+        cache = _hooks.block_cache()
+        key = layer, rows.shape[1:], self.axis
+        if key not in cache:
+            cache[key] = _probe_channels(layer, rows[0], self.axis)
+        layouts = cache[key].layers
+        if cache[key].failure and not all(layouts[name] for name in tapped.values()):
+            raise ValueError(
+                f"To find its axes, a {type(layer).__name__} was given two and three frames of shape "
+                f"{list(rows.shape[1:])}, and it raised {cache[key].failure}. It must take any number of them."
+            )
+        first_call = layouts[""].get(1)
+        probed_axis = None if first_call is None else first_call.channel_axis
+        self.axis = probed_axis or _expected_axis(self._layers[position + 1 :])
+        return {module: layouts[name] for module, name in tapped.items()}
+
+    def leave(self, position: int, rank: int, tapped: Iterable[nn.Module]) -> None:
+        """Note the axis for the tapped modules that end with a layer. An inner network has noted its own."""
+        layer = self._layers[position]
+        if isinstance(layer, Mechanism):  # It may have shared a kernel, and so not have been entered.
+            self.axis = self._axis_after(layer, rank)
+        elif isinstance(layer, Temporal):
+            self.axis = self._axes.get(layer)
+        self._axes.update(dict.fromkeys(tapped, self.axis))
+
+    def _axis_after(self, layer: nn.Module, rank: int) -> int | None:
+        """Return the channel axis after a layer that needs no probing, whose input has `rank` axes."""
+        if isinstance(layer, Mechanism):
+            return _hooks.declared_channel_axis(layer, rank) or self.axis
+        if type(layer) in (*CONVOLUTIONS, nn.Flatten):
+            return 1
+        return -1 if type(layer) in (nn.Linear, nn.Embedding) else self.axis
+
+
+def _probe_channels(layer: nn.Module, frame: Tensor, axis: int | None) -> ModelLayouts:
+    """Probe a layer with its hooks, which may move axes, unless it was last probed under the same conditions."""
+    conditions = frame.shape, frame.dtype, axis, _configuration(layer, exact=True)
+    latest = _latest_layouts.get(layer)
+    if latest is None or latest[0] != conditions:
+        latest = conditions, _hooks.probe_layouts(layer, frame, axis, may_fail=True)
+        _latest_layouts[layer] = latest
+    return latest[1]
+
+
+def _need_channels(modules: Iterable[nn.Module]) -> bool:
+    """Return whether a tap on any of these modules needs to know the channel axis."""
+    return any(tap.needs_channels for module in modules for tap in _hooks.taps_on(module))
+
+
+def _is_predictable(layer: nn.Module) -> bool:
+    """Return whether a layer's type alone tells where its output has the channels."""
+    if type(layer) is nn.Flatten:
+        return layer.start_dim == 1 and layer.end_dim == -1
+    return type(layer) is nn.Embedding or (type(layer) in STANDARD and type(layer) is not nn.Unflatten)
+
+
+def _expected_axis(layers: Iterable[nn.Module]) -> int | None:
+    """Return the axis on which these layers expect the channels of their input, or None if none of them tells."""
+    for layer in layers:
+        if type(layer) in (*CONVOLUTIONS, *BATCH_NORMS, nn.GroupNorm):
+            return 1
+        if type(layer) is nn.Linear or (type(layer) is nn.LayerNorm and len(layer.normalized_shape) == 1):
+            return -1
+        if type(layer) is nn.Flatten or not (isinstance(layer, Mechanism) or _is_predictable(layer)):
+            break
+    return None
