@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from divnorm._kernels.simd import checks
+from divnorm._kernels import checks
 
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
@@ -124,10 +124,10 @@ def interpreter(monkeypatch):
     # Triton's own sum chose the compiler when it was imported, which other tests need.
     monkeypatch.setattr(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
     monkeypatch.setattr(dispatch, "kernels_on", lambda device: "gpu")
-    launch._written.cache_clear()
+    launch._jit_kernel.cache_clear()
     with np.errstate(all="ignore"):
         yield
-    launch._written.cache_clear()
+    launch._jit_kernel.cache_clear()
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

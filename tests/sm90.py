@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from divnorm._kernels import dispatch
-from divnorm._kernels.simd import checks
+from divnorm._kernels import checks, dispatch
 from divnorm._kernels.triton import launch
 
 
@@ -28,7 +27,7 @@ def compile_instead_of_launching(replace):
     replace(triton.JITFunction, "run", lambda *a, warmup, **k: kernels.append(run(*a, warmup=True, **k)))
     replace(dispatch, "kernels_on", lambda device: "gpu")
     replace(checks, "passes", lambda *arguments: True)  # no kernel runs, so none could pass its trial
-    launch._written.cache_clear()
+    launch._jit_kernel.cache_clear()
     return kernels
 
 

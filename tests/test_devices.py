@@ -71,7 +71,7 @@ def with_kernels(device, request, monkeypatch):
         request.getfixturevalue("interpreter")
         run = launch._run
         monkeypatch.setattr(dispatch, "kernels_on", lambda own: "gpu" if own == device else "cpu")
-        monkeypatch.setattr(dispatch, "_ORDINARY", (*dispatch._ORDINARY, posing.Posing))
+        monkeypatch.setattr(dispatch, "_ORDINARY_TYPES", (*dispatch._ORDINARY_TYPES, posing.Posing))
         monkeypatch.setattr(launch, "_run", lambda *arguments, **options: run(*map(posing.inner, arguments), **options))
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import divnorm as dn
-from divnorm._kernels.simd.operations import OPERATIONS
+from divnorm._kernels.simd import OPERATIONS
 from divnorm._kernels.triton import launch
 
 BOTH_WAYS = ["scan_forward", "scan_backward"]
@@ -104,10 +104,20 @@ def test_nan_infinity_and_ties_are_torchs(name, gpu, triton_launches):
         assert triton_launches == BOTH_WAYS
 
 
-def test_those_steps_use_every_operation():
+def test_those_steps_use_every_operation(monkeypatch):
     layers = [*map(Custom, FUSED.values()), *(layer for name in AT_EDGES for layer in edge_layers(name))]
-    programs = [layer.program(torch.ones(1)) for layer in layers]
-    assert {x.name for own in programs for x in (*own.forward.operations, *own.backward.operations)} == {*OPERATIONS}
+    traces = []
+
+    def spy(plan, inputs):
+        traces.append(plan.traced)
+        raise InterruptedError  # Nothing needs to be compiled.
+
+    monkeypatch.setattr("divnorm._kernels.scan.ElementwiseLaunch", spy)
+    for layer in layers:
+        with pytest.raises(InterruptedError):
+            layer(torch.ones(1, 2))
+    names = {x.name for traced in traces for x in (*traced.forward.operations, *traced.backward.operations)}
+    assert names == {*OPERATIONS}
 
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt"])
@@ -215,7 +225,7 @@ def test_checkpointing_and_second_derivatives(gpu):
 
 
 def test_more_programs_than_one_launch_takes(gpu, monkeypatch, triton_launches):
-    monkeypatch.setattr(launch, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(launch, "_MAX_PROGRAMS_PER_LAUNCH", 2)
     assert_layer_matches_loop(dn.Additive().double().to(gpu), drive_of(gpu, 3, 2, 4))
     assert len(triton_launches) == 4
 

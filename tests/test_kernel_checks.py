@@ -8,8 +8,7 @@ from helpers import assert_layer_matches_loop, assert_network_matches_loop, asse
 from torch import nn
 
 import divnorm as dn
-from divnorm._kernels import compat, simd
-from divnorm._kernels.simd import checks
+from divnorm._kernels import checks, compat, simd
 from divnorm._kernels.triton import launch as gpu_launch
 
 
@@ -62,7 +61,7 @@ def test_a_network_takes_plain_torch(result, sabotage):
     assert checks._failures
 
 
-@pytest.mark.parametrize("result", ["final", "totals"])
+@pytest.mark.parametrize("result", ["final", "channel_sums"])
 def test_states_and_recorded_means_are_checked_too(result, sabotage):
     sabotage(result)
     network, frames = dn.Sequential(dn.Additive(), nn.MaxPool2d(2)), torch.rand(2, 3, 2, 4, 4)

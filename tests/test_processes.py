@@ -88,7 +88,7 @@ def test_threads_give_the_same_answer_with_or_without_openmp(monkeypatch, two_th
     expected = layer(drive)
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(response, expected) for response in pool.map(layer, [drive] * 6))
-    monkeypatch.setattr(sys.modules["divnorm._kernels.simd.launch"], "_openmp", None)
+    monkeypatch.setattr("divnorm._kernels.simd.runtime._openmp", None)
     assert torch.equal(layer(drive), expected)
 
 

@@ -1,12 +1,12 @@
 """Every use of a private name of torch, each with a fallback for a release that lacks it.
 
-A question whose answer is out of reach gets the answer that keeps a model on plain torch, which is slower and right.
-Numba and llvmlite are used through their public names alone.
+If torch cannot answer a question, the fallback is the answer that keeps a model on plain torch, which is slower but
+right. Numba and llvmlite are used only through their public names.
 """
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 from importlib import import_module
@@ -16,19 +16,24 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Signature = ParamSpec("_Signature")
+_Answer = TypeVar("_Answer")
 _MISSING = (AttributeError, ImportError)
 _HAS_DYNAMO = find_spec("torch._dynamo") is not None
 
+FORWARD_METHODS = ("forward", "_conv_forward")
+"""These are the methods through which one of torch's own layers computes its output."""
+
 pytree: Any = import_module("torch.utils._pytree" if find_spec("torch.utils._pytree") else "torch.utils.pytree")
-"""Torch's walker of nested containers, under its private name or its public one. Libraries register theirs with it."""
+"""This is torch's module for walking nested containers, with which other libraries register their own containers."""
 
 
-def _falling_back_to(answer: Any) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def _falling_back_to(answer: Any) -> Callable[[Callable[_Signature, _Answer]], Callable[_Signature, _Answer]]:
+    """Return a decorator that makes a function give `answer` if a name that it needs is missing from torch."""
+
+    def decorate(function: Callable[_Signature, _Answer]) -> Callable[_Signature, _Answer]:
         @wraps(function)
-        def guarded(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        def guarded(*arguments: _Signature.args, **options: _Signature.kwargs) -> _Answer:
             try:
                 return function(*arguments, **options)
             except _MISSING:
@@ -41,7 +46,7 @@ def _falling_back_to(answer: Any) -> Callable[[Callable[_Arguments, _Result]], C
 
 @_falling_back_to(True)
 def operations_are_watched() -> bool:
-    """Whether a transform, forward-mode differentiation or a mode such as a flop counter must see each operation."""
+    """Return whether a transform, forward-mode autograd or a mode such as a flop counter must see each operation."""
     modes = torch.overrides._get_current_function_mode_stack()
     return (
         torch._C._are_functorch_transforms_active()
@@ -52,14 +57,14 @@ def operations_are_watched() -> bool:
 
 
 @_falling_back_to(False)
-def has_memory(tensor: Tensor) -> bool:
-    """Whether a kernel can read the tensor. It cannot read the gradients of a vectorized backward pass."""
+def has_storage(tensor: Tensor) -> bool:
+    """Return whether a tensor has memory for a kernel to read. Gradients in a vectorized backward pass have none."""
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 @_falling_back_to(True)
 def compiles_one_graph() -> bool:
-    """Whether the compiler now at work allows no graph break, as with `fullgraph=True` or an export."""
+    """Return whether the running compiler forbids graph breaks, as it does with `fullgraph=True` or in an export."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().one_graph
@@ -67,41 +72,63 @@ def compiles_one_graph() -> bool:
 
 @_falling_back_to(True)
 def has_hooks(module: nn.Module, ignoring: Callable[[Any], bool] = lambda hook: False) -> bool:
-    """Whether calling the module runs a hook, apart from the forward hooks that `ignoring` picks out."""
-    everywhere = nn.modules.module
+    """Return whether calling a module runs any hook, apart from the forward hooks for which `ignoring` is true."""
+    registry = nn.modules.module
     return bool(
         not all(map(ignoring, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
         or module._backward_hooks
         or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
+        or registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
     )
 
 
 @_falling_back_to(True)
 def may_have_children(module: nn.Module) -> bool:
-    """Answer in a tenth of the time that `module.children()` takes."""
+    """Return whether a module has submodules, in a tenth of the time that `module.children()` takes."""
     return bool(module._modules)
 
 
 @_falling_back_to(False)
 def is_scripted(module: nn.Module) -> bool:
-    """Whether this is a TorchScript module. Torch is removing TorchScript, and without it there are none."""
+    """Return whether a module is a TorchScript module. A release of torch that has dropped TorchScript has none."""
     return isinstance(module, torch.jit.ScriptModule)
 
 
 @_falling_back_to(False)
 def is_tracing() -> bool:
-    """Whether TorchScript is recording the operations."""
+    """Return whether `torch.jit.trace` is recording the operations."""
     return torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Return the dictionaries in which torch keeps a module's own hooks, whatever their names are in this release."""
+    return [table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)]
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
-    """Return the module's own hooks of every kind, from whichever tables torch keeps them in."""
-    tables = (table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict))
-    return [hook for table in tables for hook in table.values()]
+    """Return a module's own hooks of every kind."""
+    return [hook for table in hook_tables(module) for hook in table.values()]
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    """Return the hooks that run before or after a module's `forward`, or all its hooks if torch does not say which."""
+    with suppress(*_MISSING):
+        return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return hooks_of(module)
+
+
+def training_hooks(weights: Iterable[Tensor]) -> list[tuple[int, Any]]:
+    """Return the hooks on these weights' gradients, and those that torch runs for every module or optimizer.
+
+    Each hook comes after a number that identifies where it is registered.
+    """
+    tables = [getattr(x, name, None) for x in weights for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+    for registry in vars(nn.modules.module), vars(import_module("torch.optim.optimizer")):
+        tables += [table for name, table in registry.items() if name.startswith("_global_") and name.endswith("_hooks")]
+    return [(position, hook) for position, table in enumerate(tables) for hook in (table or {}).values()]
 
 
 def uncompiled(model: Any) -> Any:
@@ -110,13 +137,13 @@ def uncompiled(model: Any) -> Any:
 
 
 def compiler_is_loaded() -> bool:
-    """Whether anything can have been compiled. To import the compiler and ask it would take seconds."""
+    """Return whether `torch.compile` may have been used, without the seconds that it takes to import the compiler."""
     return "torch._dynamo" in sys.modules or not _HAS_DYNAMO
 
 
 def tensor_version(tensor: Tensor) -> float:
     """Return a number that changes when the tensor is written to: torch's count of writes, or else a checksum."""
-    with suppress(RuntimeError, *_MISSING):  # tensors made in inference mode have no count
+    with suppress(RuntimeError, *_MISSING):  # Tensors made in inference mode have no count.
         return tensor._version
     return float(tensor.detach().float().nan_to_num().sum())
 
@@ -128,17 +155,17 @@ def remove_ddp_hooks(parallel: nn.Module) -> None:
 
 
 def is_patched(module: nn.Module) -> bool:
-    """Whether somebody has replaced a method that computes this torch layer, on the layer or on its class."""
-    for name in "forward", "_conv_forward":
+    """Return whether a method that computes one of torch's layers has been replaced, on the layer or on its class."""
+    for name in FORWARD_METHODS:
         method = getattr(type(module), name, None)
-        home = getattr(method, "__globals__", {}).get("__name__", "")
-        if name in vars(module) or (method is not None and not home.startswith("torch.nn.")):
+        defined_in = getattr(method, "__globals__", {}).get("__name__", "")
+        if name in vars(module) or (method is not None and not defined_in.startswith("torch.nn.")):
             return True
     return False
 
 
 def openmp_parallel() -> Any:
-    """Return the C function that runs work on torch's own threads, or None if it is out of reach."""
+    """Return the C function that runs work on torch's OpenMP threads, or None if this build does not export it."""
     with suppress(OSError, *_MISSING):
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
     return None
@@ -160,7 +187,9 @@ class KeepsPrecision(nn.Module):
         return super()._apply(convert, *arguments, **options)
 
 
-class _NoInterceptor:
+class _MissingDispatchMode:
+    """A stand-in for torch's dispatch modes that fails when it is entered, so that steps fall back to the loop."""
+
     def __enter__(self) -> None:
         raise NotImplementedError("this release of torch does not let divnorm follow its operations")
 
@@ -171,15 +200,15 @@ class _NoInterceptor:
 try:
     from torch.utils._python_dispatch import TorchDispatchMode
 except ImportError:
-    TorchDispatchMode = _NoInterceptor  # type: ignore[assignment, misc]
+    TorchDispatchMode = _MissingDispatchMode  # type: ignore[assignment, misc]
 
 
-class Interceptor(TorchDispatchMode):
-    """While it is active, its `__torch_dispatch__` sees each of torch's operations."""
+class DispatchMode(TorchDispatchMode):
+    """A base class for contexts whose `__torch_dispatch__` method sees every ATen operation that runs inside them."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds
+        return False  # The default imports torch's compiler, which takes seconds.
 
 
 write_stamp = tensor_version  # SHIM

@@ -1,4 +1,4 @@
-"""When the kernels can stand in for plain torch."""
+"""The rules that decide whether kernels may stand in for plain torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,40 +11,63 @@ from torch import Tensor
 from divnorm._kernels import compat
 from divnorm._kernels.triton.launch import can_launch
 
-_Result = TypeVar("_Result")
-_ORDINARY = (Tensor, torch.nn.Parameter)
-_reference: ContextVar[bool] = ContextVar("reference", default=False)
+_Returned = TypeVar("_Returned")
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_in_reference_loop: ContextVar[bool] = ContextVar("in_reference_loop", default=False)
 
 
 @contextmanager
 def reference_loop() -> Iterator[None]:
-    """Within this block, mechanisms run as a Python loop, and networks take no short cuts."""
-    token = _reference.set(True)
+    """Run in plain torch, without compiled kernels, inside a `with` block.
+
+    Mechanisms call their `step` once for each frame in a Python loop, and `Sequential` runs every layer on every
+    frame. The results are the same up to rounding, and they take longer. Use the block to debug a step on real
+    tensors, or to check a kernel. It affects only the thread or asyncio task that enters it.
+
+    Returns
+    -------
+    context manager
+        The block, which has no value. Blocks can be nested.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> layer = dn.Additive()
+    >>> drive = torch.ones(1, 3)  # [batch, time]
+    >>> with dn.reference_loop():
+    ...     expected = layer(drive)
+    >>> expected.tolist()
+    [[1.0, 0.5, 0.5]]
+    >>> torch.allclose(layer(drive), expected)
+    True
+    """
+    token = _in_reference_loop.set(True)
     try:
         yield
     finally:
-        _reference.reset(token)
+        _in_reference_loop.reset(token)
 
 
 def kernels_on(device: torch.device) -> Literal["cpu", "gpu"] | None:
-    """Which kernels a device has. Only NVIDIA's GPUs have any."""
+    """Return which set of kernels runs on a device, or None if none does. Among GPUs, only NVIDIA's have kernels."""
     if device.type == "cpu":
         return "cpu"
     return "gpu" if device.type == "cuda" and torch.version.hip is None and can_launch(device) else None
 
 
 def can_use_cpu_kernels(*tensors: Tensor) -> bool:
-    """Whether the kernels that only the CPU has can take these."""
+    """Return whether the kernels that exist only for the CPU can take these tensors."""
     return tensors[0].is_cpu and can_use_scan_kernels(*tensors) and kernels_on(tensors[0].device) == "cpu"
 
 
 def can_use_scan_kernels(first: Tensor, *others: Tensor) -> bool:
-    """Whether the kernels of a scan can take these, on whichever device."""
-    return is_eager(first, *others) and not _reference.get() and kernels_on(first.device) is not None
+    """Return whether the kernels of an elementwise scan, on the CPU or a GPU, can take these tensors."""
+    return is_eager(first, *others) and not _in_reference_loop.get() and kernels_on(first.device) is not None
 
 
 def is_eager(first: Tensor, *others: Tensor) -> bool:
-    """Whether these are ordinary tensors on one device, and nothing needs to see torch's operations on them."""
+    """Return whether these are ordinary tensors on one device, and no compiler or transform follows their use."""
     return (
         not torch.compiler.is_compiling()
         and not compat.is_tracing()
@@ -55,20 +78,22 @@ def is_eager(first: Tensor, *others: Tensor) -> bool:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor's numbers lie in memory as they are. A negated view, for one, holds their opposites."""
-    return type(tensor) in _ORDINARY and tensor.layout == torch.strided and not tensor.is_neg() and tensor.numel() > 0
+    """Return whether a tensor's memory holds its values as they are, unlike a sparse tensor's or a negated view's."""
+    is_strided = type(tensor) in _ORDINARY_TYPES and tensor.layout == torch.strided
+    return is_strided and not tensor.is_neg() and tensor.numel() > 0
 
 
-def call_outside_compiler(function: Callable[..., _Result], sequence: Tensor, *arguments: Any) -> _Result:
-    """Call `function`, hidden from `torch.compile`, which would trade the kernels for an unrolled loop."""
+def call_outside_compiler(function: Callable[..., _Returned], sequence: Tensor, *arguments: Any) -> _Returned:
+    """Call a function where `torch.compile` cannot see it, since that would trade the kernels for an unrolled loop."""
     if torch.compiler.is_dynamo_compiling() and (sequence.is_cpu or sequence.is_cuda):
-        from divnorm._kernels import compiler
+        from divnorm._kernels import dynamo
 
-        if not compiler.needs_one_graph():
-            return compiler.eagerly(function, sequence, *arguments)
+        if not dynamo.needs_one_graph():
+            return dynamo.call_eagerly(function, sequence, *arguments)
     return function(sequence, *arguments)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """Return a context that turns off autocast on this tensor's device."""
     is_on = (like.is_cpu or like.is_cuda) and torch.is_autocast_enabled(like.device.type)
     return torch.autocast(like.device.type, enabled=False) if is_on else nullcontext()

@@ -1,4 +1,4 @@
-"""A batch of sequences with time folded into the batch."""
+"""Sequences with time folded into the batch, and the memory layouts that they pass through."""
 
 from __future__ import annotations
 
@@ -14,61 +14,65 @@ from divnorm._kernels.dispatch import can_use_cpu_kernels
 
 
 class Frames(NamedTuple):
-    """One row for each frame, or for each run of equal frames if `runs` is given."""
+    """A batch of sequences, stored as one row for each frame or for each run of equal frames."""
 
     rows: Tensor
     batch: int
     time: int
     runs: Tensor | None = None
-    """[batch, time]: the row that each frame shows. It never falls."""
+    """This `[batch, time]` table holds each frame's row, and never decreases. It is None if no frames share a row."""
 
     @staticmethod
     def of(sequence: Tensor) -> Frames:
+        """Fold the time axis of a `[batch, time, ...]` tensor into its batch axis."""
         return Frames(sequence.flatten(0, 1), sequence.shape[0], sequence.shape[1])
 
     def without_repeats(self) -> Frames:
-        """Keep only the frames that differ, in any bit, from the one before. Gradients are not followed."""
-        flat = self.rows.detach().contiguous().view(-1).view(torch.uint8).numpy()
-        word = np.gcd(flat.size // len(self.rows), 8)
-        bits = flat.view(f"u{word}").reshape(self.batch, self.time, -1)
-        probes = bits[..., :: 1 + bits.shape[-1] // 32]  # they spare most comparisons when all frames differ
-        if (probes[:, 1:] != probes[:, :-1]).any(-1).all():
+        """Store each run of frames that are equal in every bit only once. The frames must not need gradients."""
+        raw_bytes = self.rows.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        word_size = np.gcd(raw_bytes.size // len(self.rows), 8)
+        words = raw_bytes.view(f"u{word_size}").reshape(self.batch, self.time, -1)
+        subset = words[..., :: 1 + words.shape[-1] // 32]  # A few words usually show that all frames differ.
+        if (subset[:, 1:] != subset[:, :-1]).any(-1).all():
             return self
         is_new = np.ones((self.batch, self.time), dtype=bool)
-        is_new[:, 1:] = (bits[:, 1:] != bits[:, :-1]).any(-1)
+        is_new[:, 1:] = (words[:, 1:] != words[:, :-1]).any(-1)
         if is_new.all():
             return self
         runs = torch.from_numpy(is_new.cumsum(dtype=np.int64).reshape(is_new.shape) - 1)
-        return self._replace(rows=_take(self.rows, torch.from_numpy(np.flatnonzero(is_new))), runs=runs)
+        return self._replace(rows=_take_rows(self.rows, torch.from_numpy(np.flatnonzero(is_new))), runs=runs)
 
     def every_frame(self) -> Frames:
+        """Return the same sequences with a separate row for every frame."""
         if self.runs is None:
             return self
-        return Frames(_take(self.rows, self.runs.flatten()), self.batch, self.time)
+        return Frames(_take_rows(self.rows, self.runs.flatten()), self.batch, self.time)
 
     def last_frame(self) -> Frames:
+        """Return only the last frame of each sequence."""
         if self.time == 1:
             return self
-        rows = self.sequence()[:, -1] if self.runs is None else _take(self.rows, self.runs[:, -1])
+        rows = self.sequence()[:, -1] if self.runs is None else _take_rows(self.rows, self.runs[:, -1])
         return Frames(rows, self.batch, 1)
 
     def sequence(self) -> Tensor:
-        """As [batch, time, ...]."""
+        """Return the frames as one `[batch, time, ...]` tensor."""
         return self.every_frame().rows.unflatten(0, (self.batch, self.time))
 
 
 def is_channels_last(rows: Tensor) -> bool:
+    """Return whether the channels of a `[batch, channels, ...]` tensor are innermost in memory."""
     return rows.dim() > 2 and not rows.is_contiguous() and rows.stride(1) == 1
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """Images in the layout that convolves fastest. Unlike `contiguous`, this also marks grey ones as such."""
+    """Return images in the layout that convolves fastest. Unlike `contiguous`, this sets grey images' strides too."""
     pixels = images.movedim(1, -1)
     return pixels.contiguous().view(-1).view(pixels.shape).movedim(-1, 1)
 
 
 def row_major(values: Tensor) -> Tensor:
-    """Like `Tensor.contiguous`, for the gradient as well as the values.
+    """Return a contiguous tensor whose gradient will be contiguous too.
 
     A lone image with its channels last has ambiguous strides. The backward pass of torch's batch norm and instance
     norm then takes it for a contiguous one, and gives wrong gradients. So no such image may reach those layers.
@@ -77,22 +81,23 @@ def row_major(values: Tensor) -> Tensor:
 
 
 def concat_time(sequences: Sequence[Tensor]) -> Tensor:
-    """One after another in time, in the layout of the last."""
-    moves = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1
-    parts = [x.movedim(2, -1) if moves else x for x in sequences]
+    """Concatenate `[batch, time, ...]` tensors along time, in the memory layout of the last one."""
+    is_moved = sequences[-1].dim() > 3 and sequences[-1].stride(2) == 1
+    parts = [x.movedim(2, -1) if is_moved else x for x in sequences]
     shape = len(parts[0]), sum(x.shape[1] for x in parts), *parts[0].shape[2:]
     whole = torch.cat(parts, 1, out=output_buffer(shape, *parts))
-    return whole.movedim(-1, 2) if moves else whole
+    return whole.movedim(-1, 2) if is_moved else whole
 
 
-def output_buffer(shape: Sequence[int], *sources: Tensor) -> Tensor | None:
-    """An `out` on huge pages, or None where torch must make the result itself."""
-    is_plain = can_use_cpu_kernels(*sources) and not any(x.requires_grad for x in sources)
-    return simd.empty(shape, sources[0].dtype) if is_plain else None
+def output_buffer(shape: Sequence[int], *inputs: Tensor) -> Tensor | None:
+    """Return memory on huge pages to pass as a torch function's `out`, or None if torch must allocate the result."""
+    is_allowed = can_use_cpu_kernels(*inputs) and not any(x.requires_grad for x in inputs)
+    return simd.empty(shape, inputs[0].dtype) if is_allowed else None
 
 
-def _take(rows: Tensor, which: Tensor) -> Tensor:
-    """`rows[which]` in the same layout, with a backward pass that adds in a fixed order."""
-    source = rows.movedim(1, -1) if (moves := is_channels_last(rows)) else rows
-    taken = torch.index_select(source, 0, which, out=output_buffer((len(which), *source.shape[1:]), source))
-    return taken.movedim(-1, 1) if moves else taken
+def _take_rows(rows: Tensor, indices: Tensor) -> Tensor:
+    """Return `rows[indices]` in the same memory layout, with a backward pass that adds in a fixed order."""
+    is_moved = is_channels_last(rows)
+    source = rows.movedim(1, -1) if is_moved else rows
+    taken = torch.index_select(source, 0, indices, out=output_buffer((len(indices), *source.shape[1:]), source))
+    return taken.movedim(-1, 1) if is_moved else taken

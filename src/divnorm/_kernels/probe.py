@@ -1,13 +1,16 @@
-"""Runs a step without computing anything, and logs what it asks of torch.
+"""The cache of traced steps, and the probe that tells whether a cached trace still describes a step.
 
-A step can depend on anything that Python can reach, so no list of attributes tells whether an old trace still
-holds. Instead a user's step is probed before every use, which takes microseconds, and the log is the key to its trace.
+A step can depend on anything that Python can reach, so no list of attributes could tell that. Instead a user's step
+is probed before every use: it runs without computing anything, which takes microseconds, while each call into torch
+is logged. The log is the key to its trace.
 """
 
 import pickle
 import random
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,100 +18,204 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from divnorm._kernels.reference import StepFunction
-from divnorm._kernels.simd.operations import OPERATIONS
+from divnorm._kernels import checks
+from divnorm._kernels.reference import StepFunction, override_coupling
+from divnorm._kernels.tracer import NotFusable, SideEffectError, TracedStep, check_elementwise, record_passes
+from divnorm.devices import CPU
+
+_CACHE_SIZE = 256
+_REPEATS = 400  # This many probes must agree before a step is traced, to catch one that changes now and then.
+
+_traces: dict[Hashable, TracedStep | NotFusable] = {}
+# Equal traces become one object, so that they share their kernels and the checks of those kernels.
+_intern = lru_cache(maxsize=_CACHE_SIZE)(TracedStep)
 
 
-class NotFusable(Exception):
-    """The step does something that the kernels cannot."""
+class KernelFailure(NotFusable):
+    """The reason that a traced step runs on the loop: one of its kernels failed to compile, or gave other results."""
 
 
-# These functions act on each unit alone, whatever the shape. Being listed is what proves it: a slice or a
-# transpose of a tiny tensor does nothing, so a trace alone would not notice one.
-_ELEMENTWISE = {
-    *OPERATIONS,
-    *("radd", "iadd", "isub", "rmul", "imul", "idiv", "rdiv", "truediv", "rtruediv", "itruediv", "rpow", "ipow"),
-    *("and", "iand", "or", "ror", "ior", "invert", "pos", "positive", "negative", "absolute", "square"),
-    *("multiply", "subtract", "divide", "true_divide", "clip", "max", "min", "expit", "softsign", "tanhshrink"),
-    *("less", "less_equal", "greater", "greater_equal", "not_equal", "dropout"),
-    *("detach", "contiguous", "to", "type_as", "float", "double", "bool"),
-    *("tensor", "as_tensor", "scalar_tensor", "new_tensor", "zeros_like", "ones_like", "full_like"),
-}
-_READABLE = ("dtype", "device")
+class _StepSignature(NamedTuple):
+    """The arguments that a step takes, and the number of times that it couples units."""
+
+    rest: tuple[float, ...]
+    parameters: int
+    couplings: int
+    dtype: torch.dtype
+
+    @property
+    def states(self) -> int:
+        """Return the number of state variables to trace with, which includes one for each coupling."""
+        return len(self.rest) + self.couplings
 
 
-def name_of_elementwise(function: Any) -> str:
-    """Return the plain name of a torch function that a kernel may stand in for, or raise `NotFusable`."""
-    name = getattr(function, "__name__", repr(function))
-    if name == "__get__":
-        name = function.__self__.__name__
-    if name in _READABLE or name == "_set_grad_enabled":
-        return name
-    if name in ("shape", "size", "dim", "ndim", "numel", "item", "tolist", "numpy", "__len__", "__bool__", "__float__"):
-        raise NotFusable("it reads a tensor's shape or values into Python")
-    if name.strip("_") not in _ELEMENTWISE:
-        action = "indexing" if name in ("__getitem__", "__setitem__") else name
-        raise NotFusable(f"it uses {action}, which is not one of the elementwise operations with a kernel")
-    return name
+class _ProbeLog(NamedTuple):
+    """Everything that a step asked of torch in one run."""
 
-
-class Behaviour(NamedTuple):
-    """All that a step asked of torch in one run."""
-
-    log: tuple[Hashable, ...]
+    calls: tuple[Hashable, ...]
     hides_gradient: bool
-    """Whether part of it ran without gradients. That may be an `autograd.Function`, whose backward pass is unseen."""
+    """Part of the step ran without gradients. That may be an `autograd.Function`, whose backward pass is not logged."""
 
 
-def behaviour_of(
-    step: StepFunction, states: int, parameters: int, dtype: torch.dtype, device: torch.device
-) -> Behaviour:
-    """Probe the step in the caller's thread, context and grad mode."""
-    probe = _Probe(dtype, device)
-    drive, *others = (probe.new_value() for _ in range(1 + states + parameters))
-    with probe:
-        response, state = step(drive, others[:states], others[states:])
-    return Behaviour((*probe.log, probe.names((response, *state))), probe.hides_gradient)
+def trace_step(
+    step: StepFunction,
+    rest: Sequence[float],
+    parameters: int,
+    dtype: torch.dtype,
+    device: torch.device = CPU,
+    *,
+    couplings: int = 0,
+    identity: Hashable = None,
+) -> TracedStep | NotFusable:
+    """Return the traced form of a step, or the reason that the kernels cannot run it.
+
+    `rest` holds the initial value of each state variable, and `parameters` counts the parameters. The step must call
+    `couple` exactly `couplings` times, and never on a value that depends on another such call in the same frame.
+    An `identity` must stand for all that the step depends on, and then the step is probed only on its first use.
+    Only divnorm's own steps have one.
+    """
+    signature = _StepSignature(tuple(rest), parameters, couplings, dtype)
+    traced = None if identity is None else _traces.get((identity, signature))
+    if traced is None:
+        if couplings:
+            step = partial(_with_couplings_as_state, step, len(rest))
+            device = CPU  # No other device has kernels for couplings.
+        traced = _probe_and_trace(step, signature, device, may_be_random=identity is None)
+        if identity is not None and isinstance(traced, TracedStep):
+            _remember((identity, signature), traced)
+    failure = checks.failure_of(traced)
+    return traced if failure is None else KernelFailure(failure)
+
+
+def _with_couplings_as_state(
+    step: StepFunction, states: int, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Run a step as an elementwise one, with what each unit receives and sends passed as extra state variables."""
+    received = list(state[states:])
+    sent = []
+
+    def exchange(units: Tensor) -> Tensor:
+        if not received:
+            raise NotFusable("it couples its units more often than its class does")
+        sent.append(units)
+        return received.pop(0)
+
+    with override_coupling(exchange):
+        response, next_state = step(drive, state[:states], parameters)
+    if received:
+        raise NotFusable("it couples its units less often than its class does")
+    return response, [*next_state, *sent]
+
+
+def _probe_and_trace(
+    step: StepFunction, signature: _StepSignature, device: torch.device, *, may_be_random: bool
+) -> TracedStep | NotFusable:
+    """Probe a step, and look up its trace under the probe's log. If the log is new, trace the step."""
+    probe = partial(_probe, step, signature, device)
+    try:
+        log = _without_global_randomness(probe) if may_be_random else probe()
+        key = log, torch.is_grad_enabled(), signature
+        traced = _traces.get(key)
+        if traced is None:
+            _in_new_thread(partial(_check_constancy, step, signature, log))
+        if traced is None or log.hides_gradient:
+            traced = _in_new_thread(partial(_trace, step, signature))
+            _remember(key, traced)
+    except NotFusable as reason:
+        return reason.with_traceback(None)
+    except SideEffectError:
+        raise
+    except Exception as error:  # If the fault is the step's own, the loop will raise it again on real data.
+        return NotFusable(f"it cannot run on single units ({error})")
+    return traced
+
+
+def _remember(key: Hashable, traced: TracedStep | NotFusable) -> None:
+    if len(_traces) >= _CACHE_SIZE:
+        _traces.clear()
+    _traces[key] = traced
+
+
+def _check_constancy(step: StepFunction, signature: _StepSignature, expected: _ProbeLog) -> None:
+    """Raise `NotFusable` unless a step always repeats its log on the CPU, where its trace will be made."""
+    for repeat in range(_REPEATS):
+        with torch.set_grad_enabled(repeat % 2 == 0):
+            if _probe(step, signature, CPU).calls != expected.calls:
+                raise NotFusable("it changes from call to call, or with the grad mode, the device or the thread")
+
+
+def _trace(step: StepFunction, signature: _StepSignature) -> TracedStep | NotFusable:
+    """Trace a step twice, since the probe cannot see its backward pass, and return the trace if both agree."""
+    try:
+        first, second = (record_passes(step, signature.states, signature.parameters, signature.dtype) for _ in range(2))
+    except NotFusable as reason:
+        return reason.with_traceback(None)
+    if repr(first) != repr(second):  # The text is compared because NaN differs from itself.
+        return NotFusable("its gradient changes from call to call")
+    return _intern(*first, signature.rest, signature.couplings)
+
+
+def _in_new_thread(function: Callable[[], Any]) -> Any:
+    """Call a function in a new thread, which is free of the caller's no_grad, autocast, checkpointing and device."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy_context().run, function).result()
+
+
+def _probe(step: StepFunction, signature: _StepSignature, device: torch.device) -> _ProbeLog:
+    """Log a step's calls into torch without running them, in the caller's thread, context and grad mode."""
+    mode = _ProbeMode(signature.dtype, device)
+    drive = mode.new_value()
+    state = [mode.new_value() for _ in range(signature.states)]
+    parameters = [mode.new_value() for _ in range(signature.parameters)]
+    with mode:
+        response, next_state = step(drive, state, parameters)
+    return _ProbeLog((*mode.calls, mode.describe((response, *next_state))), mode.hides_gradient)
+
+
+class _ProbeMode(TorchFunctionMode):
+    """A mode that logs each torch function and answers it with a placeholder."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.device = device
+        self.calls: list[Hashable] = []
+        self.labels: dict[int, tuple[int]] = {}
+        self.started_with_grad = torch.is_grad_enabled()
+        self.hides_gradient = False
+
+    def new_value(self) -> Tensor:
+        """Return the next placeholder, and note its number for the log."""
+        value = _placeholder(self.dtype, len(self.labels))
+        self.labels[id(value)] = (len(self.labels),)
+        return value
+
+    def describe(self, operands: Any) -> tuple[Hashable, ...]:
+        """Return the log's entry for each operand: the number of a placeholder, or the text of a constant."""
+        return tuple([self.labels.get(id(x)) or _describe_constant(x) for x in operands])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = check_elementwise(func)
+        if name in ("dtype", "device"):
+            return getattr(self, name)
+        if name == "_set_grad_enabled":
+            return func(*args)
+        if self.started_with_grad and not torch.is_grad_enabled():
+            self.hides_gradient = True
+        options = (*kwargs, *self.describe(kwargs.values())) if kwargs else ()
+        self.calls.append((func, *self.describe(args), *options))
+        return self.new_value()
 
 
 @cache
-def _stand_in(dtype: torch.dtype, number: int) -> Tensor:
-    """Return a real tensor, so that a step's checks of types give the usual answers."""
+def _placeholder(dtype: torch.dtype, number: int) -> Tensor:
+    """Return a distinct tensor for each number. It is a real one, so a step's type checks give the usual answers."""
     with torch.inference_mode(False):
         return torch.ones(2, dtype=dtype, device="cpu")
 
 
-class _Probe(TorchFunctionMode):
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        self.dtype, self.device = dtype, device
-        self.log: list[Hashable] = []
-        self.numbers: dict[int, tuple[int]] = {}
-        self.wants_gradient = torch.is_grad_enabled()
-        self.hides_gradient = False
-
-    def new_value(self) -> Tensor:
-        value = _stand_in(self.dtype, len(self.numbers))
-        self.numbers[id(value)] = (len(self.numbers),)
-        return value
-
-    def names(self, operands: Any) -> tuple[Hashable, ...]:
-        return tuple([self.numbers.get(id(x)) or _name_of_constant(x) for x in operands])
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of_elementwise(func)
-        if name in _READABLE:
-            return getattr(self, name)
-        if name == "_set_grad_enabled":
-            return func(*args)
-        if self.wants_gradient and not torch.is_grad_enabled():
-            self.hides_gradient = True
-        options = (*kwargs, *self.names(kwargs.values())) if kwargs else ()
-        self.log.append((func, *self.names(args), *options))
-        return self.new_value()
-
-
-def _name_of_constant(operand: Any) -> Hashable:
+def _describe_constant(operand: Any) -> Hashable:
+    """Return text that identifies a constant in a step, or raise `NotFusable` if it is a tensor or an array."""
     if isinstance(operand, Tensor):
         raise NotFusable("it uses a tensor that is not among its arguments")
     if isinstance(operand, torch.device):
@@ -120,23 +227,29 @@ def _name_of_constant(operand: Any) -> Hashable:
     return repr(operand)
 
 
-def without_global_draws(probe: Callable[[], Behaviour]) -> Behaviour:
-    """Run a probe. If it draws from Python's or NumPy's global generator, put the numbers back and refuse it."""
-    first = latest = _generator_states()
-    for _ in range(3):  # another thread's draws will not fall within every one of the probes
+def _without_global_randomness(probe: Callable[[], _ProbeLog]) -> _ProbeLog:
+    """Run a probe. If it draws from Python's or NumPy's global generator, rewind them and raise `NotFusable`."""
+    original = latest = _generator_states()
+    for _ in range(3):  # Draws by another thread are unlikely to fall within every one of three probes.
         try:
-            result: Behaviour | Exception = probe()
+            outcome: _ProbeLog | Exception = probe()
         except Exception as error:
-            result = error
-        previous, latest = latest, _generator_states()
+            outcome = error
+        previous = latest
+        latest = _generator_states()
         if latest == previous:
-            if isinstance(result, Exception):
-                raise result
-            return result
-    random.setstate(first[0])
-    np.random.set_state(pickle.loads(first[1]))
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+    python_state, numpy_state = original
+    random.setstate(python_state)
+    np.random.set_state(pickle.loads(numpy_state))
     raise NotFusable("it draws random numbers")
 
 
 def _generator_states() -> tuple[Any, bytes]:
+    """Return the states of Python's and NumPy's global generators, in a form that `==` can compare."""
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+trace = record_passes  # SHIM

@@ -1,1 +1,1 @@
-"""The kernels for the CPU, which Numba compiles."""
+"""The kernels for the CPU, which are written with `simd` and compiled by Numba."""

@@ -1,36 +1,38 @@
-"""A convolution with few weights, which a scan computes as it goes, so that its drive is never stored.
+"""A convolution with few weights, which a scan computes as it goes, so that its whole drive is never stored.
 
-Images are [rows, inputs, height, width]. `filters` is [weights + 1, channels], with the biases last. The drive
-and its gradient are a few lines of each row, as [rows, lines, width, channels].
+Images are `[rows, inputs, height, width]`. The filters are `[taps + 1, channels]`, where a *tap* is one weight of a
+filter, and the biases come last. The drive and its gradient exist only for a *strip* of a few lines at a time, as
+`[rows, lines, width, channels]`.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm._kernels.simd import REGISTERS, Builder, Pointer, Value
+from divnorm._kernels.simd import REGISTERS, Builder, KernelArgs, Pointer, Value
 
-_ACCUMULATORS = REGISTERS - 4
+ACCUMULATORS = REGISTERS - 4
+"""This many vector registers can hold running sums, which leaves a few for the operands."""
 
 
 class Strip(NamedTuple):
-    """The part of the drive that a tile needs."""
+    """The few lines of a convolution's output that one tile needs, in every distinct frame of one sample."""
 
     images: Pointer
-    """The first image of the sample."""
+    """This is the address of the sample's first input image."""
     rows: Value
     top: Value
     lines: int
     columns: int
-    """How many of each line are used. A pool may leave some out."""
+    """Only this many pixels of each line are used, since a pool may leave out the last ones."""
 
 
 class ThinConvolution(NamedTuple):
-    """Its geometry. There is no padding."""
+    """The shapes and stride of an unpadded convolution, with the methods that write its code into a scan's kernels."""
 
     image: tuple[int, ...]
     weight: tuple[int, ...]
@@ -38,85 +40,92 @@ class ThinConvolution(NamedTuple):
 
     @property
     def output(self) -> tuple[int, int, int]:
-        """Height, width and channels."""
+        """Return the height, the width and the number of channels of the convolution's output."""
         height, width = ((self.image[1 + i] - self.weight[2 + i]) // self.stride[i] + 1 for i in (0, 1))
         return height, width, self.weight[0]
 
     @property
     def taps(self) -> list[int]:
-        """Where each weight meets the image, from the corner of its patch."""
-        (_, height, width), (_, inputs, down, across) = self.image, self.weight
+        """Return the offset in an image of the pixel under each weight, measured from the corner of the patch."""
+        _, height, width = self.image
+        _, inputs, down, across = self.weight
         return [(c * height + y) * width + x for c in range(inputs) for y in range(down) for x in range(across)]
 
     @staticmethod
-    def filters(weight: Tensor, bias: Tensor | None) -> Tensor:
+    def pack_filters(weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Arrange a `Conv2d`'s weight and bias as one `[taps + 1, channels]` matrix, with the biases last."""
         return torch.cat([weight.flatten(1).T, weight.new_zeros(1, len(weight)) if bias is None else bias[None]])
 
-    def plain(self, images: Tensor, filters: Tensor) -> Tensor:
+    def reference(self, images: Tensor, filters: Tensor) -> Tensor:
+        """Convolve images with packed filters in plain torch, and return the result with its channels last."""
         return functional.conv2d(images, filters[:-1].T.reshape(self.weight), filters[-1], self.stride).movedim(1, -1)
 
-    def forward(self, k: Builder, a: Any, strip: Strip, drive: Pointer) -> None:
-        """Each register sums one position of several filters."""
-        channels, weights = self.output[2], len(self.taps)
+    def forward(self, k: Builder, args: KernelArgs, strip: Strip, drive: Pointer) -> None:
+        """Write the code that convolves a strip into `drive`. Each register sums one pixel of several channels."""
+        channels = self.weight[0]
+        tap_count = len(self.taps)
         for channel, masks in self._channel_groups(k):
-            span = _even_part(strip.columns, _ACCUMULATORS // len(masks))
-            for pixels, place in self._lines(k, strip):
+            span = _balanced_block(strip.columns, ACCUMULATORS // len(masks))
+            for pixels, line_offset in self._lines(k, strip):
                 for start in k.range(0, strip.columns, span):
-                    x = start.at_most(strip.columns - span)  # the last block may overlap the one before
-                    biases = _load(a.filters + weights * channels + channel, masks)
+                    x = start.at_most(strip.columns - span)  # The last block may overlap the one before.
+                    biases = _load_vectors(args.filters + tap_count * channels + channel, masks)
                     sums = [[k.variable(bias) for bias in biases] for _ in range(span)]
-                    for tap in k.range(0, weights):
-                        filters = _load(a.filters + tap * channels + channel, masks)
-                        under = pixels + (x * self.stride[1] + a.taps[tap])
+                    for tap in k.range(0, tap_count):
+                        weights = _load_vectors(args.filters + tap * channels + channel, masks)
+                        first_pixel = pixels + (x * self.stride[1] + args.taps[tap])
                         for i, totals in enumerate(sums):
-                            pixel = k.broadcast(under[i * self.stride[1]])
-                            for total, weight in zip(totals, filters, strict=True):
+                            pixel = k.broadcast(first_pixel[i * self.stride[1]])
+                            for total, weight in zip(totals, weights, strict=True):
                                 total.add_product(pixel, weight)
                     for i, totals in enumerate(sums):
-                        target = drive + (place + (x + i) * channels + channel)
+                        target = drive + (line_offset + (x + i) * channels + channel)
                         for v, (total, mask) in enumerate(zip(totals, masks, strict=True)):
                             (target + v * k.lanes).store(total.value, mask)
 
-    def backward(self, k: Builder, a: Any, strip: Strip, drive_grad: Pointer) -> None:
-        """Each register sums, for one weight of several filters, the gradient times the pixel under it."""
-        channels, taps = self.output[2], [*self.taps, None]
+    def backward(self, k: Builder, args: KernelArgs, strip: Strip, drive_grad: Pointer) -> None:
+        """Write the code that adds a strip's part of the filters' gradient. Each register sums for one tap."""
+        channels = self.weight[0]
+        taps = [*self.taps, None]  # The bias is a tap whose pixel is always 1.
         for channel, masks in self._channel_groups(k):
-            group = _even_part(len(taps), _ACCUMULATORS // len(masks))
-            for first in range(0, len(taps), group):
-                sums = {tap: [k.variable(k.zero) for _ in masks] for tap in taps[first : first + group]}
-                for pixels, place in self._lines(k, strip):
+            block = _balanced_block(len(taps), ACCUMULATORS // len(masks))
+            for first in range(0, len(taps), block):
+                sums = {tap: [k.variable(k.zero) for _ in masks] for tap in taps[first : first + block]}
+                for pixels, line_offset in self._lines(k, strip):
                     for x in k.range(0, strip.columns):
-                        gradients = _load(drive_grad + (place + x * channels + channel), masks)
-                        patch = pixels + x * a.stride  # a stride that the compiler knew would tempt it to spill
+                        grads = _load_vectors(drive_grad + (line_offset + x * channels + channel), masks)
+                        patch = pixels + x * args.stride  # A constant stride would lead LLVM to spill registers.
                         for tap, totals in sums.items():
                             pixel = k.zero.like(1) if tap is None else k.broadcast(patch[tap])
-                            for total, gradient in zip(totals, gradients, strict=True):
-                                total.add_product(pixel, gradient)
+                            for total, grad in zip(totals, grads, strict=True):
+                                total.add_product(pixel, grad)
                 for row, totals in enumerate(sums.values(), start=first):
-                    target = a.filters_grad + ((k.worker * len(taps) + row) * channels + channel)
+                    target = args.filters_grad + ((k.worker * len(taps) + row) * channels + channel)
                     for v, (total, mask) in enumerate(zip(totals, masks, strict=True)):
                         (target + v * k.lanes).add(total.value, mask)
 
     def _channel_groups(self, k: Builder) -> Iterator[tuple[Value, list[Value | None]]]:
-        """Up to two vectors of channels at a time, which share each pixel that is loaded."""
-        channels = self.output[2]
-        size = k.lanes * (2 if channels > k.lanes else 1)
+        """Write a loop over groups of up to two vectors of channels, and yield each one's first channel and masks."""
+        channels = self.weight[0]
+        size = k.lanes * (2 if channels > k.lanes else 1)  # Two vectors use each pixel that is loaded twice.
         for first in k.range(0, channels, size):
             remaining = [channels - first - offset for offset in range(0, size, k.lanes)]
             yield first, [k.first_lanes(count) if channels % size else None for count in remaining]
 
     def _lines(self, k: Builder, strip: Strip) -> Iterator[tuple[Pointer, Value]]:
-        """For each line of a strip, where its patches begin, and where it lies in the drive."""
+        """Write a loop over a strip's lines, and yield each one's first input pixel and its offset in the drive."""
+        _, width, channels = self.output
         for line in k.range(0, strip.rows * strip.lines):
-            row, y = line // strip.lines, strip.top + line % strip.lines
+            row = line // strip.lines
+            y = strip.top + line % strip.lines
             pixels = strip.images + (row * math.prod(self.image) + y * (self.stride[0] * self.image[2]))
-            yield pixels, line * (self.output[1] * self.output[2])
+            yield pixels, line * (width * channels)
 
 
-def _load(first: Pointer, masks: list[Value | None]) -> list[Value]:
+def _load_vectors(first: Pointer, masks: list[Value | None]) -> list[Value]:
     return [(first + v * first.k.lanes).load(mask) for v, mask in enumerate(masks)]
 
 
-def _even_part(total: int, most: int) -> int:
-    """The size of the fewest equal parts, of at most `most`, that cover `total`."""
-    return math.ceil(total / math.ceil(total / most))
+def _balanced_block(total: int, limit: int) -> int:
+    """Return the block size that covers `total` items with the fewest equal blocks of at most `limit` items."""
+    return math.ceil(total / math.ceil(total / limit))

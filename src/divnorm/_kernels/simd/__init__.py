@@ -1,27 +1,31 @@
 """Vector kernels for the CPU, written as Python functions and compiled by Numba.
 
-A kernel runs once, at compile time, on symbolic values. Loops over `k.range` and arithmetic on `Value`s
-become machine code; ordinary Python loops and conditions are unrolled and resolved on the spot.
+A kernel is a function `kernel(k, constants, args)` that runs once, at compile time, on symbolic values. `k` is the
+`Builder` that collects its code. Loops over `k.range` and arithmetic on `Value`s become machine code, while ordinary
+Python loops and conditions are unrolled and resolved on the spot.
 """
 
-from divnorm._kernels.simd.builder import Builder, Pointer
-from divnorm._kernels.simd.elementary import constant_power
-from divnorm._kernels.simd.launch import count_workers, launch
-from divnorm._kernels.simd.machine import REGISTERS, dense, empty, lanes_of
+from divnorm._kernels.simd.builder import REGISTERS, Builder, Pointer, Value, lanes_of
+from divnorm._kernels.simd.operations import OPERATIONS, apply_operation, constant_power, max_and_argmax
+from divnorm._kernels.simd.runtime import Kernel, KernelArgs, contiguous, count_workers, empty, launch
 from divnorm._kernels.simd.samplewise import samplewise
-from divnorm._kernels.simd.value import Value
 
 __all__ = [
+    "OPERATIONS",
     "REGISTERS",
     "Builder",
+    "Kernel",
+    "KernelArgs",
     "Pointer",
     "Value",
+    "apply_operation",
     "constant_power",
+    "contiguous",
     "count_workers",
-    "dense",
     "empty",
     "lanes_of",
     "launch",
+    "max_and_argmax",
     "samplewise",
 ]
 

@@ -1,1 +1,1 @@
-"""A scan's kernels for NVIDIA GPUs, written in Triton from the same traced step as the CPU's."""
+"""The kernels of an elementwise scan for NVIDIA GPUs, written in Triton from the same traced step as the CPU's."""

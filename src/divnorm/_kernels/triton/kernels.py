@@ -1,109 +1,286 @@
-"""GPU kernels that run a traced step over time, forward and backward, with a max-pool on its response.
+"""The GPU kernels that run an elementwise step over time, forward and backward, and max-pool its response.
 
-They are bound by memory, so each tensor is read or written once, and nothing lies between the two passes but a
-state for each segment. There are no atomic operations, so results repeat exactly.
+The kernels are limited by memory bandwidth, so each pass reads or writes each tensor once. They use no atomic
+operations, so results repeat exactly. Every offset has 64 bits.
+
+A frame of the response is a table of *lines* and *columns*. With a pool, those are its pixels and its channels. One
+Triton program takes a *tile* of that table through all the frames of one sample, with the state in registers, a
+*segment* of frames at a time. The backward pass gets only a *checkpoint* of the state before each segment.
+
+    source        [batch, time, units]
+    response      [batch, time - skipped, lines, columns]
+    initial       [batch, states, units]            like final; absent to start at rest
+    checkpoints   [batch, segments, states, units]  without the first segment's if that starts at rest
+    parameters    [parameters], [parameters, lines] or [parameters, columns]
+    channel_sums  [batch, time, tiles down, columns]
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
 
-from divnorm._kernels.pool import maximum
-from divnorm._kernels.replay import Replay
-from divnorm._kernels.simd import Value
-from divnorm._kernels.triton.source import Symbol
-from divnorm._kernels.triton.tiles import Tile
+from divnorm._kernels.planner import NO_POOL, ChannelSums, PoolWindow
+from divnorm._kernels.simd import Value, max_and_argmax
+from divnorm._kernels.tracer import Replay, TracedStep
+from divnorm._kernels.triton.source import TritonSource, TritonValue
+
+ParameterAxis = Literal["line", "column"] | None
+"""The axis of a frame's table along which the parameters vary, or None if they are scalars."""
 
 
-def forward(tile: Tile) -> None:
-    carried = tile.load_state("initial", tile.program.rest)
+class GpuVariant(NamedTuple):
+    """The constants for which a GPU kernel is specialized. Knowing the frame's size halves its need for registers."""
+
+    traced: TracedStep
+    window: PoolWindow
+    element: str
+    lines: int
+    columns: int
+    units: int
+    unpooled_width: int
+    tile: tuple[int, int]
+    warps: int
+    parameter_axis: ParameterAxis
+    segment_frames: int
+    has_short_segment: bool
+    skips_frames: bool
+    channel_sums: ChannelSums
+    max_registers: int | None = None
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Return how many tiles there are down and across a frame."""
+        return math.ceil(self.lines / self.tile[0]), math.ceil(self.columns / self.tile[1])
+
+
+def forward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
+    """Return the source of the kernel that computes the pooled response, and the other outputs among `tensors`."""
+    tile = _GpuTile(variant, tensors)
+    carried = tile.load_state("initial", variant.traced.rest)
     tile.write("segment = segments * 0")
     with tile.loop("segment < segments"):
-        drives, state = tile.drives(), list[Value](carried)
-        if "checkpoints" in tile.given:
+        drives = tile.load_drives()
+        state = list[Value](carried)
+        if "checkpoints" in tensors:
             cells, mask = tile.checkpoint()
             for cell, value in zip(cells, state, strict=True):
                 tile.store(cell, value, mask)
         for i, drive in enumerate(drives):
-            _, responses, after = _advance(tile, drive, state)
-            state = _if_exists(tile, i, after, state)
-            tile.store(tile.output("response", i), maximum(responses)[0], tile.mask(i, shown=True))
-            if "totals" in tile.given:
-                _store_totals(tile, i, responses)
+            _, responses, next_state = _advance(tile, drive, state)
+            state = tile.update_if_frame_exists(i, next_state, state)
+            tile.store(tile.output("response", i), max_and_argmax(responses)[0], tile.response_mask(i))
+            if variant.channel_sums:
+                _store_channel_sums(tile, i, responses)
         tile.assign(carried, state)
         tile.write("segment += 1")
     tile.store_state("final", carried)
+    return tile.lines
 
 
-def backward(tile: Tile) -> None:
-    """Computes a segment's states again from its checkpoint, holds them in registers, and then goes back.
+def backward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
+    """Return the source of the kernel that recomputes each segment in registers, and then goes back through it.
 
     A parameter's gradient is summed in the working type over one unit's segment, and in float64 from there on.
     """
-    states = len(tile.program.rest)
+    tile = _GpuTile(variant, tensors)
+    states = variant.traced.states
     carried = tile.load_state("final_grad", [0.0] * states)
     totals = [tile.variable(tile.constant(0, "tl.float64")) for _ in tile.parameters]
     tile.write("segment = segments - 1")
     with tile.loop("segment >= 0"):
-        state, drives = _state_before_segment(tile), tile.drives()
-        seeds = [tile.load(tile.output("response_grad", i), tile.mask(i, shown=True)) for i in range(len(drives))]
+        state = tile.load_checkpoint()
+        drives = tile.load_drives()
+        pooled_grads = [tile.load(tile.output("response_grad", i), tile.response_mask(i)) for i in range(len(drives))]
         tape = []
         for drive in drives:
             replays, responses, state = _advance(tile, drive, state)
-            tape.append((replays, maximum(responses)[1]))
+            tape.append((replays, max_and_argmax(responses)[1]))
 
-        state_grad, sums = list[Value](carried), list[Value]([tile.zero] * len(totals))
-        for i, (replays, winner) in reversed([*enumerate(tape)]):
+        state_grad = list[Value](carried)
+        sums = list[Value]([tile.zero] * len(totals))
+        for i, (replays, argmax) in reversed([*enumerate(tape)]):
             for w, replay in enumerate(replays):
-                seed = seeds[i].where(winner.equals(w), 0) if len(replays) > 1 else seeds[i]
-                drive_grad, *others = replay.run(tile.program.backward, [seed, *state_grad[tile.own(w)]])
-                state_grad[tile.own(w)] = _if_exists(tile, i, others[:states], state_grad[tile.own(w)])
-                sums = _if_exists(tile, i, [x + y for x, y in zip(sums, others[states:], strict=True)], sums)
-                if "source_grad" in tile.given:
-                    tile.store(tile.input("source_grad", i, w), drive_grad, tile.mask(i))
+                unit = tile.state_of_unit(w)
+                response_grad = pooled_grads[i].where(argmax.equals(w), 0) if len(replays) > 1 else pooled_grads[i]
+                drive_grad, *grads = replay.run(variant.traced.backward, [response_grad, *state_grad[unit]])
+                state_grad[unit] = tile.update_if_frame_exists(i, grads[:states], state_grad[unit])
+                sums = tile.update_if_frame_exists(i, [x + y for x, y in zip(sums, grads[states:], strict=True)], sums)
+                if "source_grad" in tensors:
+                    tile.store(tile.input("source_grad", i, w), drive_grad, tile.frame_mask(i))
         tile.assign(carried, state_grad)
         tile.write(*(f"{total} += {x}.to(tl.float64)" for total, x in zip(totals, sums, strict=True)), "segment -= 1")
     tile.store_state("initial_grad", carried)
-    if "parameter_grad" in tile.given:
+    if "parameter_grad" in tensors:
         _store_parameter_sums(tile, totals)
+    return tile.lines
 
 
-def _advance(tile: Tile, drive: Sequence[Value], state: list[Value]) -> tuple[list[Replay], list[Value], list[Value]]:
-    """One frame of each unit in the window: all its values, its response, and the next state."""
-    replays, responses, after = [Replay(tile.zero) for _ in drive], [], []
+class _GpuTile(TritonSource):
+    """A kernel's source, with the addresses and masks of the tile that one program works on.
+
+    In the methods, i is the index of a frame in the current segment, and w that of a unit in the pooling window.
+    """
+
+    def __init__(self, variant: GpuVariant, tensors: Collection[str]) -> None:
+        super().__init__(variant.tile, variant.element)
+        self.variant = variant
+        self.tensors = tensors
+        self.window = range(variant.window.size)
+        down, across = variant.tile
+        constants = {"lines": variant.lines, "columns": variant.columns, "units": variant.units}
+        constants["tiles_down"], constants["tiles_across"] = variant.grid
+        pixel = "line"
+        if variant.window != NO_POOL:
+            height, width = variant.window
+            windows = variant.unpooled_width // width
+            pixel = f"line // {windows} * {height * variant.unpooled_width} + line % {windows} * {width}"
+        self.write(
+            *(f"{name} = {name}.to(tl.int64)" for name in ("first_program", "time", "skipped")),
+            *(f"{name} = tl.full((), {size}, tl.int64)" for name, size in constants.items()),
+            "outputs = lines * columns",
+            f"segments = (time + {variant.segment_frames - 1}) // {variant.segment_frames}",
+            "program = first_program + tl.program_id(0)",
+            "band = program // tiles_across",
+            "tile_across = program % tiles_across",
+            "sample = band // tiles_down",
+            "tile_down = band % tiles_down",
+            f"tile_lines = tile_down * {down} + tl.arange(0, {down})",
+            f"tile_columns = tile_across * {across} + tl.arange(0, {across})",
+            "line = tile_lines[:, None]",
+            "column = tile_columns[None, :]",
+            "inside = (line < lines) & (column < columns)",
+            "output = line * columns + column",
+            f"unit = ({pixel}) * columns + column",
+        )
+        self.parameters = [self._load_parameter(n) for n in range(variant.traced.parameters)]
+
+    def frame(self, i: int) -> str:
+        """Return the expression for the index in the whole sequence of the segment's frame i."""
+        return f"segment * {self.variant.segment_frames} + {i}"
+
+    def input(self, tensor: str, i: int, w: int) -> str:
+        """Return the addresses of one unit of each window in a frame of the source, or of the source's gradient."""
+        return self._unit(tensor, f"sample * time + segment * {self.variant.segment_frames}", i, w)
+
+    def output(self, tensor: str, i: int) -> str:
+        """Return the addresses of the tile in a frame of the response, or of the response's gradient."""
+        first_frame = f"sample * (time - skipped) - skipped + segment * {self.variant.segment_frames}"
+        start = self.value(f"{tensor} + ({first_frame}) * outputs + output")
+        return f"{start} + {i} * outputs"
+
+    def frame_mask(self, i: int) -> str:
+        """Return a mask of the tile's units, which is false everywhere if frame i is past the sequence's end."""
+        exists = self._frame_exists(i)
+        return "inside" if exists is None else f"inside & {exists}"
+
+    def response_mask(self, i: int) -> str:
+        """Return a mask of the tile's outputs, which is false everywhere if frame i is skipped or past the end."""
+        mask = self.frame_mask(i)
+        return f"{mask} & ({self._broadcast(self.frame(i))} >= skipped)" if self.variant.skips_frames else mask
+
+    def update_if_frame_exists(self, i: int, new: list[Value], old: list[Value]) -> list[Value]:
+        """Return the `new` values, or the `old` ones if frame i is past the end of the sequence."""
+        exists = self._frame_exists(i)
+        return new if exists is None else [x.where(exists, y) for x, y in zip(new, old, strict=True)]
+
+    def load_drives(self) -> list[list[TritonValue]]:
+        """Load each unit's drive in every frame of the segment, all at once so that the waits for memory overlap."""
+        frames = range(self.variant.segment_frames)
+        return [[self.load(self.input("source", i, w), self.frame_mask(i)) for w in self.window] for i in frames]
+
+    def load_state(self, tensor: str, defaults: Collection[float]) -> list[TritonValue]:
+        """Load each unit's state in turn into variables, or give them the defaults if the tensor is absent."""
+        if tensor not in self.tensors:
+            return [self.variable(self.constant(value)) for _ in self.window for value in defaults]
+        return [self.load(cell, "inside") for cell in self._state(tensor, "sample")]
+
+    def store_state(self, tensor: str, state: list[TritonValue]) -> None:
+        """Store each unit's state in a tensor, unless that tensor is absent."""
+        if tensor in self.tensors:
+            for cell, value in zip(self._state(tensor, "sample"), state, strict=True):
+                self.store(cell, value, "inside")
+
+    def checkpoint(self) -> tuple[list[str], str]:
+        """Return the addresses of the state before this segment, and a mask that is false if it is not stored."""
+        omitted = 0 if "initial" in self.tensors else 1
+        cells = self._state("checkpoints", f"sample * (segments - {omitted}) + segment - {omitted}")
+        return cells, f"inside & ({self._broadcast('segment')} >= {omitted})"
+
+    def load_checkpoint(self) -> list[Value]:
+        """Return each unit's state before this segment, which is the resting state if no checkpoint holds it."""
+        rest = [value for _ in self.window for value in self.variant.traced.rest]
+        if "checkpoints" not in self.tensors:
+            return [self.constant(value) for value in rest]
+        cells, mask = self.checkpoint()
+        return [self.load(cell, mask, value) for cell, value in zip(cells, rest, strict=True)]
+
+    def state_of_unit(self, w: int) -> slice:
+        """Return the part of a list of state variables that belongs to one unit of the window."""
+        states = self.variant.traced.states
+        return slice(w * states, (w + 1) * states)
+
+    def _frame_exists(self, i: int) -> TritonValue | None:
+        """Return the test of whether the sequence includes the segment's frame i, or None if it always does."""
+        if i == 0 or not self.variant.has_short_segment:
+            return None
+        return self.value(f"{self._broadcast(self.frame(i))} < time", is_float=False)
+
+    def _broadcast(self, expression: str) -> str:
+        """Return an expression repeated over the tile.
+
+        Scalars are compared only after this, because Triton's interpreter broadcasts a boolean to the wrong type.
+        """
+        return f"tl.broadcast_to({expression}, {self.shape})"
+
+    def _state(self, tensor: str, row: str) -> list[str]:
+        """Return the addresses of each unit's state variables in one row of a `[rows, states, units]` tensor."""
+        states = self.variant.traced.states
+        return [self._unit(tensor, f"({row}) * {states}", n, w) for w in self.window for n in range(states)]
+
+    def _unit(self, tensor: str, first_row: str, row: int, w: int) -> str:
+        """Return the addresses of one unit of each window, in row `first_row + row` of a `[rows, units]` tensor."""
+        y, x = divmod(w, self.variant.window.width)
+        start = self.value(f"{tensor} + ({first_row}) * units + unit")
+        return f"{start} + ({row} * units + {y * self.variant.unpooled_width + x} * columns)"
+
+    def _load_parameter(self, n: int) -> TritonValue:
+        axis = self.variant.parameter_axis
+        if axis is None:
+            return self.value(self._broadcast(f"tl.load(parameters + {n})"))
+        return self.load(f"parameters + {n} * {axis}s + {self._broadcast(axis)}", "inside")
+
+
+def _advance(
+    tile: _GpuTile, drive: Sequence[Value], state: list[Value]
+) -> tuple[list[Replay], list[Value], list[Value]]:
+    """Run the step for each unit of the window, and return all its values, the responses and the next state."""
+    replays = [Replay(tile.zero) for _ in drive]
+    responses = []
+    next_state = []
     for w, replay in enumerate(replays):
-        response, *own = replay.run(tile.program.forward, [drive[w], *state[tile.own(w)], *tile.parameters])
+        arguments = [drive[w], *state[tile.state_of_unit(w)], *tile.parameters]
+        response, *unit_state = replay.run(tile.variant.traced.forward, arguments)
         responses.append(response)
-        after += own
-    return replays, responses, after
+        next_state += unit_state
+    return replays, responses, next_state
 
 
-def _if_exists(tile: Tile, i: int, new: list[Value], old: list[Value]) -> list[Value]:
-    exists = tile.exists(i)
-    return new if exists is None else [x.where(exists, y) for x, y in zip(new, old, strict=True)]
-
-
-def _state_before_segment(tile: Tile) -> list[Value]:
-    rest = [value for _ in tile.window for value in tile.program.rest]
-    if "checkpoints" not in tile.given:
-        return [tile.constant(value) for value in rest]
-    cells, mask = tile.checkpoint()
-    return [tile.load(cell, mask, value) for cell, value in zip(cells, rest, strict=True)]
-
-
-def _store_totals(tile: Tile, i: int, responses: list[Value]) -> None:
-    first, *others = (abs(x) if tile.variant.absolute else x for x in responses)
-    cells = f"totals + ((sample * time + {tile.frame(i)}) * tiles_down + tile_down) * columns + own_columns"
-    mask = f"(own_columns < columns) & (tl.broadcast_to({tile.frame(i)}, own_columns.shape) < time)"
+def _store_channel_sums(tile: _GpuTile, i: int, responses: list[Value]) -> None:
+    """Store the sum of this tile's unpooled responses in each channel, for the segment's frame i."""
+    first, *others = (abs(x) if tile.variant.channel_sums == "absolute" else x for x in responses)
+    cells = f"channel_sums + ((sample * time + {tile.frame(i)}) * tiles_down + tile_down) * columns + tile_columns"
+    mask = f"(tile_columns < columns) & (tl.broadcast_to({tile.frame(i)}, tile_columns.shape) < time)"
     tile.store(cells, f"tl.sum(tl.where(inside, {sum(others, first)}, 0), 0)", mask)
 
 
-def _store_parameter_sums(tile: Tile, totals: list[Symbol]) -> None:
-    """This tile's share, as [shares, parameters] followed by the lines or columns with which they vary."""
-    axis = tile.variant.varies
+def _store_parameter_sums(tile: _GpuTile, totals: list[TritonValue]) -> None:
+    """Store this tile's partial sum of each parameter's gradient, for each line or column along which it varies."""
+    axis = tile.variant.parameter_axis
     for n, total in enumerate(totals):
-        own = f"tl.where(inside, {total}, 0)"
+        masked = f"tl.where(inside, {total}, 0)"
         if axis is None:
-            tile.write(f"tl.store(parameter_grad + program * {len(totals)} + {n}, tl.sum(tl.sum({own}, 1), 0))")
+            tile.write(f"tl.store(parameter_grad + program * {len(totals)} + {n}, tl.sum(tl.sum({masked}, 1), 0))")
         else:
-            share, summed = ("band", 0) if axis == "column" else ("(sample * tiles_across + tile_across)", 1)
-            cells = f"parameter_grad + ({share} * {len(totals)} + {n}) * {axis}s + own_{axis}s"
-            tile.store(cells, f"tl.sum({own}, {summed})", f"own_{axis}s < {axis}s")
+            part, summed_axis = ("band", 0) if axis == "column" else ("(sample * tiles_across + tile_across)", 1)
+            cells = f"parameter_grad + ({part} * {len(totals)} + {n}) * {axis}s + tile_{axis}s"
+            tile.store(cells, f"tl.sum({masked}, {summed_axis})", f"tile_{axis}s < {axis}s")

@@ -1,4 +1,4 @@
-"""Writes the source of a Triton kernel. Its numbers stand in for `simd`'s, so both have one table of operations."""
+"""The writer of a Triton kernel's source. Its values stand in for those of `simd`, so both use the same operations."""
 
 from __future__ import annotations
 
@@ -8,65 +8,74 @@ from contextlib import contextmanager
 
 from divnorm._kernels.simd import Value
 
-_SYMBOLS = {"fadd": "+", "fsub": "-", "fmul": "*", "fdiv": "/", "and_": "&", "or_": "|"}
+_OPERATORS = {"fadd": "+", "fsub": "-", "fmul": "*", "fdiv": "/", "and_": "&", "or_": "|"}
 _FUNCTIONS = {"fabs": "abs", "fmuladd": "fma"}
 
 
-class Source:
-    """The body of a kernel, in which every real number is a tile of one shape and type."""
+class TritonSource:
+    """The lines of a Triton kernel's body, in which every floating-point value is a tile of one shape and type."""
 
     def __init__(self, shape: tuple[int, int], element: str) -> None:
-        self.shape, self.element = shape, element
+        self.shape = shape
+        self.element = element
         self.lines: list[str] = []
-        self._depth, self._known = 1, dict[str, Symbol]()
+        self._indent = 1
+        self._computed: dict[str, TritonValue] = {}
         self.zero = self.constant(0)
 
     def write(self, *lines: str) -> None:
-        self.lines += ["    " * self._depth + line for line in lines]
+        self.lines += ["    " * self._indent + line for line in lines]
 
-    def value(self, expression: str, *, is_real: bool = True) -> Symbol:
-        """Computed here, unless it has been before."""
-        if expression not in self._known:
-            self._known[expression] = self.variable(expression, is_real=is_real)
-        return self._known[expression]
+    def value(self, expression: str, *, is_float: bool = True) -> TritonValue:
+        """Return the value of an expression, and write the line that computes it unless an earlier line does."""
+        if expression not in self._computed:
+            self._computed[expression] = self.variable(expression, is_float=is_float)
+        return self._computed[expression]
 
-    def variable(self, start: object, *, is_real: bool = True) -> Symbol:
-        """A name of its own, which `assign` can change."""
+    def variable(self, initial: object, *, is_float: bool = True) -> TritonValue:
+        """Write a line that gives an expression a new name, whose value `assign` can later change."""
         name = f"v{len(self.lines)}"
-        self.write(f"{name} = {start}")
-        return Symbol(self, name, is_real)
+        self.write(f"{name} = {initial}")
+        return TritonValue(self, name, is_float)
 
-    def assign(self, variables: list[Symbol], values: list[Value]) -> None:
-        """All at once, since one's new value may be another's old one."""
+    def assign(self, variables: list[TritonValue], values: list[Value]) -> None:
+        """Assign several variables at once, since the new value of one may be the old value of another."""
         copies = [self.variable(value) for value in values]
         self.write(*(f"{variable} = {copy}" for variable, copy in zip(variables, copies, strict=True)))
 
-    def constant(self, number: float, element: str | None = None) -> Symbol:
+    def constant(self, number: float, element: str | None = None) -> TritonValue:
+        """Return a tile that is filled with one number, by default of the kernel's own type."""
         text = repr(float(number)) if math.isfinite(number) else f'float("{number}")'
         return self.value(f"tl.full({self.shape}, {text}, {element or self.element})")
 
-    def load(self, pointers: str, mask: str, other: float = 0) -> Symbol:
-        return self.variable(f"tl.load({pointers}, {mask}, {self.constant(other)}).to({self.element})")
+    def load(self, pointers: str, mask: str, default: float = 0) -> TritonValue:
+        """Load a tile and convert it to the kernel's type. Elements outside the mask get the default."""
+        return self.variable(f"tl.load({pointers}, {mask}, {self.constant(default)}).to({self.element})")
 
     def store(self, pointers: str, value: object, mask: str) -> None:
         self.write(f"tl.store({pointers}, {value}, {mask})")
 
     @contextmanager
     def loop(self, condition: str) -> Iterator[None]:
-        """What is computed in it cannot be used after it, and what was computed before may be out of date."""
+        """Write a `while` loop. No expression is reused across its start or end, where it might be out of date."""
         self.write(f"while {condition}:")
-        self._depth, self._known = self._depth + 1, {}
+        self._indent += 1
+        self._computed.clear()
         yield
-        self._depth, self._known = self._depth - 1, {}
+        self._indent -= 1
+        self._computed.clear()
 
 
-class Symbol(Value):
-    """A tile of real numbers or of truth values: using one writes the line that computes it."""
+class TritonValue(Value):
+    """A symbolic tile of floats or booleans. Using one writes the line of Triton source that computes it."""
 
-    has_elementary = True
+    has_fast_exp_and_log = True
 
-    def __init__(self, source: Source, name: str, is_real: bool) -> None:
-        self.source, self.name, self.is_real, self.element = source, name, is_real, source.element
+    def __init__(self, source: TritonSource, name: str, is_float: bool) -> None:
+        self.source = source
+        self.name = name
+        self.is_float = is_float
+        self.element = source.element
 
     def __str__(self) -> str:
         return self.name
@@ -76,15 +85,15 @@ class Symbol(Value):
         return 64 if self.element == "tl.float64" else 32
 
     def operate(self, instruction: str, other: Value) -> Value:
-        return self.source.value(f"{self} {_SYMBOLS[instruction]} {other}", is_real=self.is_real)
+        return self.source.value(f"{self} {_OPERATORS[instruction]} {other}", is_float=self.is_float)
 
     def compare(self, symbol: str, other: Value) -> Value:
-        return self.source.value(f"{self} {symbol} {other}", is_real=False)
+        return self.source.value(f"{self} {symbol} {other}", is_float=False)
 
     def like(self, other: Value | float) -> Value:
         if isinstance(other, Value):
             return other
-        return self.source.constant(other) if self.is_real else Symbol(self.source, str(bool(other)), is_real=False)
+        return self.source.constant(other) if self.is_float else TritonValue(self.source, str(bool(other)), False)
 
     def where(self, condition: Value, other: Value | float) -> Value:
         return self.source.value(f"tl.where({condition}, {self}, {self.like(other)})")

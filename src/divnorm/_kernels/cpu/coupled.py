@@ -1,0 +1,335 @@
+"""The CPU kernels for a step that is elementwise except for a linear coupling between the units of a frame.
+
+A worker takes a whole sample through its frames. In each frame it computes what every unit sends, applies the coupling
+to find what every unit receives, and then finishes the step. A *row* of scratch memory holds one number for each unit.
+A *page* has a row for each state variable, then one for each value received, and then one for each value sent. A few
+spare rows for the coupling's own use come before the pages.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from divnorm._kernels.cpu.kernels import StateVector, load_state, store_state
+from divnorm._kernels.reference import Coupling, Reach
+from divnorm._kernels.simd import REGISTERS, Builder, KernelArgs, Pointer, Value, contiguous, lanes_of
+from divnorm._kernels.tracer import Replay, TracedStep
+
+SPARE_ROWS = 2
+
+
+class CoupledVariant(NamedTuple):
+    """The constants for which a kernel of a coupled scan is specialized."""
+
+    traced: TracedStep
+    coupler: "_PoolCoupler | _MatrixCoupler"
+    scalar_parameters: bool
+
+
+def forward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
+    """Write the kernel that computes the response, and the final state if it is requested."""
+    for number in k.worker_range(args.batch):
+        sample = _CoupledSample(k, variant, args, number)
+        load_state(sample.state_vectors(page=0), args.initial, variant.traced.rest)
+        for t in k.range(0, args.time):
+            sample.couple(t, page=0)
+            sample.advance(t, from_page=0, to_page=0, responses=args.response)
+        store_state(sample.state_vectors(page=0), args.final)
+
+
+def backward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
+    """Write the kernel that computes each frame t again into page t, and then goes back in time.
+
+    The page after the last frame's holds the gradient of each kind of row.
+    """
+    for number in k.worker_range(args.batch):
+        sample = _CoupledSample(k, variant, args, number)
+        load_state(sample.state_vectors(page=0), args.initial, variant.traced.rest)
+        for t in k.range(0, args.time):
+            sample.couple(t, page=t)
+            with k.when(t < args.time - 1):
+                sample.advance(t, from_page=t, to_page=t + 1, responses=None)
+        load_state(sample.state_vectors(page=args.time), args.final_grad, [0.0] * variant.traced.states)
+        for frames_done in k.range(0, args.time):
+            t = args.time - 1 - frames_done
+            sample.couple_back(t)
+            sample.step_back(t)
+        store_state(sample.state_vectors(page=args.time), args.initial_grad)
+
+
+class _ScratchPage(NamedTuple):
+    """The addresses of the rows on one page of scratch memory."""
+
+    state: list[Pointer]
+    received: list[Pointer]
+    sent: list[Pointer]
+
+
+class _CoupledSample:
+    """One sample of the batch, with the methods that write each stage of its forward and backward pass."""
+
+    def __init__(self, k: Builder, variant: CoupledVariant, args: KernelArgs, number: Value) -> None:
+        self.k = k
+        self.variant = variant
+        self.traced = variant.traced
+        self.args = args
+        self.number = number
+        self.scratch = args.scratch + k.worker * args.scratch_size
+
+    def couple(self, t: Value, page: Value | int) -> None:
+        """Compute what every unit sends in frame t, and from that what every unit receives."""
+        rows = self._page(page)
+        for unit, mask in self._vectors():
+            outputs = Replay(self.k.zero).run(self.traced.forward, self._step_arguments(t, rows, unit, mask))
+            _store(rows.sent, unit, outputs[1 + self.traced.states :])
+        for sent, received in zip(rows.sent, rows.received, strict=True):
+            self.variant.coupler.apply(self.k, self.args, sent, received, self.scratch, transposed=False)
+
+    def advance(self, t: Value, from_page: Value | int, to_page: Value | int, responses: Pointer | None) -> None:
+        """Finish the step for frame t after `couple`, and store the next state and optionally the response."""
+        for unit, mask in self._vectors():
+            _, (response, *state) = self._replay_step(t, from_page, unit, mask)
+            _store(self._page(to_page).state, unit, state[: self.traced.states])
+            if responses is not None:
+                self._in_frame(responses, t, unit).store(response, mask)
+
+    def couple_back(self, t: Value) -> None:
+        """Compute the gradient of what units receive in frame t, and from that the gradient of what they send.
+
+        The row of the second gradient is still out of date while the first is computed, but the first does not use it.
+        """
+        args = self.args
+        grads = self._page(args.time)
+        for unit, mask in self._vectors():
+            received_grads = self._input_gradients(t, unit, mask)[1 + self.traced.states :][: self.traced.couplings]
+            _store(grads.received, unit, received_grads)
+            if args.sent is not None:  # The gradient of the coupling's matrix is computed from these two tensors.
+                for i, (sent, grad) in enumerate(zip(self._page(t).sent, received_grads, strict=True)):
+                    offset = unit + i * args.batch * args.time * args.units
+                    self._in_frame(args.sent, t, offset).store((sent + unit).load(), mask)
+                    self._in_frame(args.received_grad, t, offset).store(grad, mask)
+        for received, sent in zip(grads.received, grads.sent, strict=True):
+            self.variant.coupler.apply(self.k, args, received, sent, self.scratch, transposed=True)
+
+    def step_back(self, t: Value) -> None:
+        """Compute the gradients of frame t's drive, state and parameters, after `couple_back`."""
+        k = self.k
+        args = self.args
+        sums = [k.variable(k.zero) for _ in range(self.traced.parameters)]
+        for unit, mask in self._vectors():
+            drive_grad, *grads = self._input_gradients(t, unit, mask)
+            _store(self._page(args.time).state, unit, grads[: self.traced.states])
+            if args.source_grad is not None:
+                self._in_frame(args.source_grad, t, unit).store(drive_grad, mask)
+            for i, grad in enumerate(grads[self.traced.states + self.traced.couplings :]):
+                if self.variant.scalar_parameters:
+                    sums[i].value += grad.where(mask, 0)
+                else:
+                    (args.parameter_grad + (k.worker * len(sums) + i) * args.units + unit).add(grad, mask)
+        if self.variant.scalar_parameters:
+            for i, total in enumerate(sums):
+                (args.parameter_grad + (k.worker * len(sums) + i) * k.lanes).add(total.value)
+
+    def state_vectors(self, page: Value | int) -> Iterator[StateVector]:
+        """Write a loop over every vector of this sample's state on one page of scratch memory."""
+        for unit, mask in self._vectors():
+            for i, row in enumerate(self._page(page).state):
+                yield StateVector(i, row + unit, (self.number * self.traced.states + i) * self.args.units + unit, mask)
+
+    def _replay_step(self, t: Value, page: Value | int, unit: Value, mask: Value) -> tuple[Replay, list[Value]]:
+        """Run the step on one vector, reading what it sent from the page, and return all its values and its outputs."""
+        replay = Replay(self.k.zero)
+        rows = self._page(page)
+        for name, row in zip(self.traced.forward.outputs[1 + self.traced.states :], rows.sent, strict=True):
+            replay[str(name)] = (row + unit).load()
+        return replay, replay.run(self.traced.forward, self._step_arguments(t, rows, unit, mask))
+
+    def _input_gradients(self, t: Value, unit: Value, mask: Value) -> list[Value]:
+        """Return the gradients of one vector's drive, state, received values and parameters in frame t."""
+        grads = self._page(self.args.time)
+        output_grads = [(row + unit).load() for row in (*grads.state, *grads.sent)]
+        response_grad = self._in_frame(self.args.response_grad, t, unit).load(mask)
+        replay, _ = self._replay_step(t, t, unit, mask)
+        return replay.run(self.traced.backward, [response_grad, *output_grads])
+
+    def _step_arguments(self, t: Value, rows: _ScratchPage, unit: Value, mask: Value) -> list[Value]:
+        """Load one vector's drive, state, received values and parameters, which are the inputs of the traced step."""
+        args = self.args
+        if self.variant.scalar_parameters:
+            parameters = [self.k.broadcast(args.parameters[i]) for i in range(self.traced.parameters)]
+        else:
+            parameters = [(args.parameters + i * args.units + unit).load(mask) for i in range(self.traced.parameters)]
+        stored = [(row + unit).load() for row in (*rows.state, *rows.received)]
+        return [self._in_frame(args.source, t, unit).load(mask), *stored, *parameters]
+
+    def _vectors(self) -> Iterator[tuple[Value, Value]]:
+        """Write a loop over the vectors of a frame, and yield each one's first unit and its mask."""
+        for unit in self.k.range(0, self.args.units, self.k.lanes):
+            yield unit, self.k.first_lanes(self.args.units - unit)
+
+    def _page(self, page: Value | int) -> _ScratchPage:
+        first_sent = self.traced.states + self.traced.couplings
+        height = first_sent + self.traced.couplings
+        rows = [self.scratch + self.args.row_size * (page * height + SPARE_ROWS + i) for i in range(height)]
+        return _ScratchPage(rows[: self.traced.states], rows[self.traced.states : first_sent], rows[first_sent:])
+
+    def _in_frame(self, tensor: Pointer, t: Value, unit: Value) -> Pointer:
+        """Return the address of a unit in frame t of this sample, in a `[batch, time, units]` tensor."""
+        return tensor + (self.number * self.args.time + t) * self.args.units + unit
+
+
+def _store(rows: Sequence[Pointer], unit: Value, values: Sequence[Value]) -> None:
+    for row, value in zip(rows, values, strict=True):
+        (row + unit).store(value)
+
+
+def make_coupler(
+    frame: tuple[int, ...], coupling: Coupling, weight: Tensor | None, dtype: torch.dtype
+) -> "tuple[_PoolCoupler | _MatrixCoupler, dict[str, Any]]":
+    """Return the object that writes a coupling's code for frames of this shape, and the kernel arguments it needs."""
+    rank = len(frame) + 1  # A coupling's axes count the batch.
+    if weight is not None:
+        return _MatrixCoupler.for_frame(frame, coupling.axis % rank - 1, weight)
+    reaches: dict[int, Reach] = {}
+    for axis, (length, reach) in enumerate(zip(frame, coupling.reaches(rank).values(), strict=True)):
+        if reach != 1 and length > 1:
+            reaches[axis] = "all" if reach == "all" or reach >= 2 * length - 1 else reach
+    coupler = _PoolCoupler(tuple(reaches.values()) or (1,), coupling.include_self)
+    return coupler, _pool_tables(frame, tuple(reaches), dtype)
+
+
+class _PoolCoupler(NamedTuple):
+    """The writer of the code that sums each unit's pool, one axis at a time. Such a sum is its own transpose."""
+
+    reaches: tuple[Reach, ...]
+    include_self: bool
+
+    def apply(
+        self, k: Builder, args: KernelArgs, source: Pointer, target: Pointer, spare: Pointer, transposed: bool
+    ) -> None:
+        """Write the pooled sums of the row `source` into the row `target`, with partial sums in the `spare` rows."""
+        for axis, reach in enumerate(self.reaches):
+            is_last = axis == len(self.reaches) - 1
+            pooled = target if is_last and self.include_self else spare + axis % SPARE_ROWS * args.row_size
+            if reach == "all":
+                sums = _sum_whole_axis(k, args, axis, source, pooled)
+            else:
+                sums = _sum_neighbours(k, args, axis, reach, source)
+            for unit, neighbours in sums:
+                if self.include_self or not is_last:
+                    (pooled + unit).store((source + unit).load() + neighbours)
+                if not self.include_self:
+                    (target + unit).store(neighbours + (target + unit).load() if axis else neighbours)
+            source = pooled
+
+
+def _sum_neighbours(
+    k: Builder, args: KernelArgs, axis: int, reach: int, source: Pointer
+) -> Iterator[tuple[Value, Value]]:
+    """Write a loop over a row, and yield each vector's offset and the sum of its neighbours along one axis."""
+    for unit in k.range(0, args.units, k.lanes):
+        total = k.zero
+        mask = k.first_lanes(args.units - unit)
+        behind, ahead = (args.margins + (2 * axis + side) * args.units + unit for side in range(2))
+        for distance in range(1, reach // 2 + 1):
+            for margin, shift in (behind, -distance), (ahead, distance):
+                total += (source + unit + args.axes[2 * axis + 1] * shift).load(margin.load(mask) >= distance)
+        yield unit, total
+
+
+def _sum_whole_axis(
+    k: Builder, args: KernelArgs, axis: int, source: Pointer, spare: Pointer
+) -> Iterator[tuple[Value, Value]]:
+    """Write a loop over a row, and yield each vector's offset and the sum of all other units along one axis."""
+    length = args.axes[2 * axis]
+    stride = args.axes[2 * axis + 1]
+
+    def sum_line(first: Value, zero: Value, load: Callable[..., Value], store: Callable[..., None]) -> None:
+        """Store, for each unit of one line, the sum of all the units before it plus the sum of all those after it."""
+        before = k.variable(zero)
+        after = k.variable(zero)
+        for i in k.range(0, length):
+            unit = first + i * stride
+            store(spare + unit, before.value)
+            before.value += load(source + unit)
+        for i in k.range(0, length):
+            unit = first + (length - 1 - i) * stride
+            store(spare + unit, load(spare + unit) + after.value)
+            after.value += load(source + unit)
+
+    for start in k.range(0, args.units, length * stride):
+        with k.when(stride.equals(1)):  # Vectors would overlap here, and wait for each other's stores.
+            sum_line(start, source[0].like(0), lambda cell: cell[0], lambda cell, x: cell.__setitem__(0, x))
+        for column in k.range(0, stride.where(stride > 1, 0), k.lanes):
+            mask = k.first_lanes(stride - column)
+            sum_line(start + column, k.zero, partial(Pointer.load, mask=mask), partial(Pointer.store, mask=mask))
+    for unit in k.range(0, args.units, k.lanes):
+        yield unit, (spare + unit).load()
+
+
+@lru_cache(maxsize=16)
+def _pool_tables(frame: tuple[int, ...], axes: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return each pooled axis's length and stride, and every unit's distances to the two ends of that axis."""
+    sizes = [size for axis in axes for size in (frame[axis], math.prod(frame[axis + 1 :]))]
+    indices = torch.meshgrid([torch.arange(size, dtype=dtype, device="cpu") for size in frame], indexing="ij")
+    margins = [x for axis in axes for x in (indices[axis], frame[axis] - 1 - indices[axis])]
+    return {"axes": torch.tensor(sizes or [1, 1], device="cpu"), "margins": torch.stack(margins or [indices[0]])}
+
+
+class _MatrixCoupler(NamedTuple):
+    """The writer of the code that multiplies the channels by a matrix, with a block of the result in registers."""
+
+    channels_last: bool
+    block_rows: int
+    block_vectors: int
+
+    @staticmethod
+    def for_frame(frame: tuple[int, ...], axis: int, weight: Tensor) -> tuple["_MatrixCoupler", dict[str, Any]]:
+        """Choose the block size for frames with their channels on `axis`, and return the kernel arguments with it."""
+        channels = frame[axis]
+        if weight.shape != (channels, channels):  # The kernel would read past the end of the weight.
+            raise ValueError(f"A weight of shape {list(weight.shape)} cannot mix {channels} channels.")
+        outer = math.prod(frame[:axis])
+        inner = math.prod(frame[axis + 1 :])
+        rows, columns = (outer, channels) if inner == 1 else (channels, inner)
+        block_rows = 4 if rows > 2 else 1
+        vectors = math.ceil(columns / lanes_of(weight.dtype))
+        block_vectors = min(1 << (vectors - 1).bit_length(), REGISTERS // 2 // max(block_rows, 2))
+        sizes = {"outer": outer, "channels": channels, "inner": inner}
+        arguments = {"weight": contiguous(weight), "transpose": contiguous(weight.T), **sizes}
+        return _MatrixCoupler(inner == 1, block_rows, block_vectors), arguments
+
+    def apply(
+        self, k: Builder, args: KernelArgs, source: Pointer, target: Pointer, spare: Pointer, transposed: bool
+    ) -> None:
+        """Multiply the channels of the row `source` by the matrix or its transpose, into the row `target`."""
+        matrix = args.transpose if transposed != self.channels_last else args.weight
+        if self.channels_last:
+            self._matmul(k, target, source, matrix, args.outer, args.channels, args.channels)
+        else:
+            for start in k.range(0, args.units, args.channels * args.inner):
+                self._matmul(k, target + start, matrix, source + start, args.channels, args.channels, args.inner)
+
+    def _matmul(
+        self, k: Builder, result: Pointer, left: Pointer, right: Pointer, rows: Value, depth: Value, columns: Value
+    ) -> None:
+        """Multiply the `[rows, depth]` matrix `left` by the `[depth, columns]` matrix `right`, into `result`."""
+        for column in k.range(0, columns, self.block_vectors * k.lanes):
+            starts = [column + j * k.lanes for j in range(self.block_vectors)]
+            masks = [k.first_lanes(columns - start) for start in starts]
+            for top in k.range(0, rows, self.block_rows):
+                # The last block repeats the last row if it would run past the end.
+                lines = [(top + i).at_most(rows - 1) for i in range(self.block_rows)]
+                sums = {cell: k.variable(k.zero) for cell in product(range(len(lines)), range(len(starts)))}
+                for inner in k.range(0, depth):
+                    factors = [k.broadcast(left[line * depth + inner]) for line in lines]
+                    vectors = [(right + inner * columns + x).load(mask) for x, mask in zip(starts, masks, strict=True)]
+                    for (i, j), total in sums.items():
+                        total.add_product(factors[i], vectors[j])
+                for (i, j), total in sums.items():
+                    (result + lines[i] * columns + starts[j]).store(total.value, masks[j])

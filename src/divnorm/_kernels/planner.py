@@ -1,0 +1,164 @@
+"""The plan of a scan: what it must compute, on whichever device, and the same computation in plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from divnorm._kernels.autograd import Launch
+from divnorm._kernels.checks import OptionalTensors, random_like
+from divnorm._kernels.cpu.thin_convolution import ThinConvolution
+from divnorm._kernels.reference import Coupling, StepFunction, override_coupling, reference_scan
+from divnorm._kernels.simd import Value
+from divnorm._kernels.tracer import TracedStep
+
+TRIAL_FRAMES = 4
+"""A scan's kernel is checked on a sequence of this length, which is enough for a response to act on a later one."""
+
+ChannelSums = Literal["signed", "absolute"] | None
+"""A request to sum each channel's responses, or their magnitudes, over a frame before it is pooled."""
+
+
+class PoolWindow(NamedTuple):
+    """The window of a max-pool whose stride equals its size."""
+
+    height: int = 1
+    width: int = 1
+
+    @property
+    def size(self) -> int:
+        """Return the number of units in one window."""
+        return self.height * self.width
+
+    def covers(self, image_height: int, image_width: int) -> bool:
+        """Return whether every pixel of an image of this size lies in some window."""
+        return image_height % self.height == 0 and image_width % self.width == 0
+
+    def offsets(self, image_width: Value, channels: Value) -> list[Value]:
+        """Return how far each unit of a window lies from its first in a channels-last image, in reading order."""
+        return [(y * image_width + x) * channels for y in range(self.height) for x in range(self.width)]
+
+
+NO_POOL = PoolWindow()
+
+
+class ScanInputs(NamedTuple):
+    """The tensors of a scan that can have gradients. The axes of each frame are in memory order."""
+
+    source: Tensor
+    """This is the drive, or the input of the convolution, as `[rows, ...]`."""
+    weights: Tensor | None
+    """These are the filters of the convolution, or the matrix of the coupling."""
+    parameters: Tensor
+    """The parameters are stacked on the first axis, and each broadcasts against a frame."""
+    initial: Tensor | None
+    """The initial state is `[batch, states, ...]`, or None to start at rest."""
+
+
+class ScanBackend(Protocol):
+    """A class that launches the kernels of a scan on one kind of device."""
+
+    def __call__(self, plan: ScanPlan, inputs: ScanInputs) -> Launch:
+        """Lay out the kernels' work and memory for a plan and its inputs."""
+
+    def trial_frames(self, plan: ScanPlan) -> int:
+        """Return the length of a short sequence that uses the same kernels as the plan."""
+
+
+class ScanPlan(NamedTuple):
+    """Everything that defines a scan, apart from its `ScanInputs`.
+
+    It is a `KernelOperation` whose outputs are the response, the final state and the channel sums.
+    """
+
+    backend: ScanBackend
+    step: StepFunction
+    traced: TracedStep
+    frame: tuple[int, ...]
+    """One frame of the drive has this shape, which is `[height, width, channels]` with a convolution or a pool."""
+    batch: int
+    time: int
+    keep_state: bool
+    runs: Tensor | None = None
+    """This `[batch, time]` table holds each frame's row in the source. It is None if no frames share a row."""
+    skipped: int = 0
+    """This many frames at the start of each sequence get no response."""
+    convolution: ThinConvolution | None = None
+    coupling: Coupling | None = None
+    window: PoolWindow = NO_POOL
+    in_place: bool = False
+    channel_sums: ChannelSums = None
+    needs_checkpoints: bool = False
+    """A backward pass may follow, for which a GPU must store some states."""
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        """Return the shape of one frame of the response, after the pool."""
+        if self.window == NO_POOL:
+            return self.frame
+        height, width, channels = self.frame
+        return height // self.window.height, width // self.window.width, channels
+
+    @property
+    def response_shape(self) -> tuple[int, ...]:
+        return self.batch * (self.time - self.skipped), *self.output
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.batch, self.traced.states, *self.frame
+
+    @property
+    def leaves_units_unpooled(self) -> bool:
+        """Return whether some units at the edge lie in no window. The kernels do not visit those."""
+        return self.window != NO_POOL and not self.window.covers(*self.frame[:2])
+
+    @property
+    def family(self) -> TracedStep:
+        return self.traced
+
+    def prepare(self, *inputs: Any) -> Launch:
+        return self.backend(self, ScanInputs(*inputs))
+
+    def reference(self, *inputs: Any) -> OptionalTensors:
+        """Compute the response, the final state and the channel sums with the reference loop."""
+        source, weights, parameters, initial = inputs
+        rows = source.to(parameters.dtype) if self.convolution is None else self.convolution.reference(source, weights)
+        drive = rows.unflatten(0, (self.batch, self.time)) if self.runs is None else rows[self.runs]
+        state: Sequence[Tensor] = [torch.full_like(drive[:, 0], value) for value in self.traced.rest]
+        if initial is not None:
+            state = initial.unbind(1)
+        # The step's own coupling has other axes than the drive here, and a weight that is not among these inputs.
+        with override_coupling(self.coupling._replace(weight=weights).apply) if self.coupling else nullcontext():
+            response, state = reference_scan(self.step, drive, state, [*parameters])
+        sums = None
+        if self.channel_sums:
+            sums = (response.abs() if self.channel_sums == "absolute" else response).flatten(0, 1).sum((1, 2))
+        response = response[:, self.skipped :].flatten(0, 1)
+        if self.window != NO_POOL:
+            response = functional.max_pool2d(response.movedim(-1, 1), self.window).movedim(1, -1)
+        return response.to(source.dtype), torch.stack(list(state), 1) if self.keep_state else None, sums
+
+    def shortened(self) -> ScanPlan:
+        """Return the plan for one short sequence, which repeats and skips frames if this plan does."""
+        time = self.backend.trial_frames(self)
+        runs = None if self.runs is None else (torch.arange(time, device="cpu")[None] + 1) // 2
+        return self._replace(batch=1, time=time, runs=runs, skipped=time - 1 if self.skipped else 0)
+
+    def random_inputs(self, like: Any, generator: torch.Generator) -> ScanInputs:
+        """Draw inputs for a shortened plan that resemble `like`, the inputs of the full one.
+
+        The parameters stay near the real ones and in their ranges, but avoid values such as 0, which would hide faults.
+        """
+        source, weights, parameters, initial = like
+        if weights is not None:
+            weights = random_like(weights, generator) / len(weights) ** 0.5
+        if initial is not None:
+            initial = 0.1 * random_like(initial[:1], generator).abs()
+        parameters = 0.8 * parameters.detach().nan_to_num() + 0.1 + 0.05 * random_like(parameters, generator)
+        rows = self.time if self.runs is None else int(self.runs.max()) + 1
+        return ScanInputs(random_like(source, generator, (rows, *source.shape[1:])), weights, parameters, initial)
