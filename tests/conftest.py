@@ -6,14 +6,15 @@ import pytest
 import torch
 from hypothesis import settings
 
-from divnorm._kernels import checks
+from divnorm._kernels import checks, dispatch, simd
+from divnorm._kernels.triton import launch as triton_launch
 
 settings.register_profile("divnorm", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("divnorm")
 
 
 def pytest_configure(config):
-    if hasattr(config, "workerinput"):  # the workers fill the cores, so each keeps to one, with all that it starts
+    if hasattr(config, "workerinput"):  # The workers fill the cores, so each one and its subprocesses use one thread.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
 
@@ -43,13 +44,13 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _kernels_for_any_size(monkeypatch):
-    """Or a test on one small frame would compare the loop with itself."""
+    """Use the kernels even for one small frame, or a test would compare the loop with itself."""
     monkeypatch.setattr("divnorm.temporal.dispatch.MAX_LOOP_UNITS", 0)
 
 
 @pytest.fixture(autouse=True)
 def _no_kernel_fails_its_check():
-    """Or a faulty kernel would give way to the loop, and pass every comparison with it."""
+    """Fail a test in which a kernel fell back to the loop, which would pass every comparison with the loop."""
     yield
     failures = list(checks._failures.values())
     checks._failures.clear()
@@ -58,16 +59,17 @@ def _no_kernel_fails_its_check():
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Kernels are used without a trial."""
+    """Use kernels without first comparing them with plain torch."""
     monkeypatch.setattr(checks, "passes", lambda *arguments: True)
 
 
 @pytest.fixture
 def outside_trials(monkeypatch):
-    """Give a list that is left as it was by the trial of a new kernel."""
+    """Return a function that makes a list, from which whatever a new kernel's trial appends is removed."""
 
     def new_list():
-        entries, disagreement = [], checks._disagreement
+        entries = []
+        disagreement = checks._disagreement
 
         def forgetful(trial):
             count = len(entries)
@@ -84,10 +86,9 @@ def outside_trials(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch, outside_trials):
-    """The name and the arguments of each kernel that is launched."""
-    from divnorm._kernels import simd
-
-    calls, launch = outside_trials(), simd.launch
+    """Return a list that collects the name and the arguments of each CPU kernel that is launched."""
+    calls = outside_trials()
+    launch = simd.launch
 
     def spy(kernel, *constants, **arguments):
         calls.append((f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}", arguments))
@@ -100,41 +101,35 @@ def launches(monkeypatch, outside_trials):
 
 @pytest.fixture
 def triton_launches(monkeypatch, outside_trials):
-    """The name of each Triton kernel that is launched."""
-    from divnorm._kernels.triton import launch
-
-    names, run = outside_trials(), launch._run
+    """Return a list that collects the name of each Triton kernel that is launched."""
+    names = outside_trials()
+    run = triton_launch._run
 
     def spy(function, *arguments, **options):
         names.append(function.__name__)
         return run(function, *arguments, **options)
 
-    monkeypatch.setattr(launch, "_run", spy)
+    monkeypatch.setattr(triton_launch, "_run", spy)
     return names
 
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    """Every device gets the GPU's kernels, and Triton's interpreter runs them."""
+    """Give every device the GPU's kernels, and run them in Triton's interpreter."""
     tl = pytest.importorskip("triton.language")
-    from divnorm._kernels import dispatch
-    from divnorm._kernels.triton import launch
-
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # Triton's own sum chose the compiler when it was imported, which other tests need.
     monkeypatch.setattr(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
     monkeypatch.setattr(dispatch, "kernels_on", lambda device: "gpu")
-    launch._jit_kernel.cache_clear()
+    triton_launch._jit_kernel.cache_clear()
     with np.errstate(all="ignore"):
         yield
-    launch._jit_kernel.cache_clear()
+    triton_launch._jit_kernel.cache_clear()
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
-    """A device that runs the GPU's kernels."""
-    from divnorm._kernels import dispatch
-
+    """Return a device that runs the GPU's kernels: the CPU with Triton's interpreter, or a real GPU."""
     if request.param == "interpreter":
         request.getfixturevalue("interpreter")
         return torch.device("cpu")

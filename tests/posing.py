@@ -1,6 +1,6 @@
 """A device that keeps its numbers on the CPU, and is as strict about them as CUDA is.
 
-It refuses to mix its tensors with the CPU's, to draw with the CPU's generators, and to be read by NumPy. It notes
+It refuses to mix its tensors with the CPU's, to draw with the CPU's generators, and to be read by NumPy. It logs
 each time that a host would have to wait for it. Torch cannot forget a device, so `install` needs its own process.
 """
 
@@ -13,7 +13,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 NAME = "posing"
 waits = []
-"""The operations whose result the host needed."""
+"""This list collects the operations for whose result a host would have had to wait."""
 rules = types.SimpleNamespace(has_float64=True)
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -78,10 +78,10 @@ def _check(name, args, kwargs, stays):
         operands = [args[0], *args[2:]]
         if any(x.is_cpu or x.dtype == torch.bool for x in indices):
             waits.append(name)
-    strangers = [x for x in operands if isinstance(x, torch.Tensor) and not isinstance(x, Posing)]
+    cpu_tensors = [x for x in operands if isinstance(x, torch.Tensor) and not isinstance(x, Posing)]
     writes_to_cpu = name.endswith("_") and getattr(args[0], "is_cpu", False)
     if name != "copy_" and (
-        writes_to_cpu or any(x.dim() or name.removesuffix("_") not in _TAKE_CPU_NUMBERS for x in strangers)
+        writes_to_cpu or any(x.dim() or name.removesuffix("_") not in _TAKE_CPU_NUMBERS for x in cpu_tensors)
     ):
         raise RuntimeError(f"{name} got tensors on two devices: {NAME} and cpu.")
     if any(isinstance(x, torch._C.Generator) for x in operands):
@@ -91,7 +91,7 @@ def _check(name, args, kwargs, stays):
 
 
 class _Module(_DummyBackendModule):
-    """Its chance is the CPU's."""
+    """The device's backend module, which takes its random state from the CPU."""
 
     def get_rng_state(self, device=None):
         return torch.get_rng_state()

@@ -1,4 +1,4 @@
-"""Compiles the kernels for an H100 without one. Everything but the launch itself is as on a GPU."""
+"""Helpers that compile the kernels for an H100 without having one. Everything but the launch is as on a GPU."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ from divnorm._kernels.triton import launch
 
 
 def compile_instead_of_launching(replace):
-    """The list to which each kernel is then added. `replace` is like `setattr`."""
+    """Patch Triton with `replace`, which acts like `setattr`, and return the list that collects compiled kernels."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -37,7 +37,7 @@ def both_ways(model, shape, dtype=torch.float32):
 
 
 def resources(kernel):
-    """A thread's registers, and the bytes that it spills."""
+    """Return the number of registers that a thread uses, and the bytes that it spills."""
     import triton
 
     with tempfile.NamedTemporaryFile() as file:
@@ -48,6 +48,6 @@ def resources(kernel):
 
 
 def loads(kernel):
-    """The bytes that a thread gets from each of its loads."""
-    found = re.findall(r"ld\.global(?:\.v(\d))?\.[bfu](\d+)", kernel.asm["ptx"])
-    return [int(count or 1) * int(bits) // 8 for count, bits in found]
+    """Return the number of bytes that a thread gets from each of its loads."""
+    instructions = re.findall(r"ld\.global(?:\.v(\d))?\.[bfu](\d+)", kernel.asm["ptx"])
+    return [int(count or 1) * int(bits) // 8 for count, bits in instructions]

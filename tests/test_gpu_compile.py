@@ -33,11 +33,11 @@ def kernels(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "widths"),
+    ("mechanism", "dtype", "widths"),
     [(dn.Additive, torch.float32, [4, 2]), (dn.Divisive, torch.bfloat16, [4, 1]), (dn.Additive, torch.float16, [4, 2])],
 )
-def test_the_layer_spills_nothing_and_loads_vectors(kind, dtype, widths, kernels):
-    sm90.both_ways(kind(), SHAPE, dtype)
+def test_the_layer_spills_nothing_and_loads_vectors(mechanism, dtype, widths, kernels):
+    sm90.both_ways(mechanism(), SHAPE, dtype)
     assert [statistics.mode(sm90.loads(x)) // dtype.itemsize for x in kernels] == widths
     for kernel in kernels:
         registers, spilled = sm90.resources(kernel)

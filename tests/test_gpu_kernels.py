@@ -1,4 +1,4 @@
-"""The Triton kernels are the reference loop. Each test runs in Triton's interpreter, and on a GPU if there is one."""
+"""The Triton kernels agree with the reference loop, in Triton's interpreter and on a GPU if there is one."""
 
 import copy
 import itertools
@@ -83,7 +83,7 @@ def test_a_users_step_matches_the_loop(name, gpu, triton_launches):
 
 
 def edge_layers(name):
-    """The last frame's response is one of the functions, of that frame and the one before."""
+    """Yield layers whose last response is one of the named functions of that frame and the one before."""
     for number in range(len(AT_EDGES[name](torch.ones(1), torch.ones(1)))):
         yield signed(lambda x, g, a, n=number: AT_EDGES[name](x, 4 * g)[n].to(x.dtype) * a)
 
@@ -205,7 +205,7 @@ def test_normalization_and_an_adapted_model_match_the_loop(gpu, triton_launches)
     assert_layer_matches_loop(dn.Normalization(3).double().to(gpu), drive_of(gpu, 2, 3, 4, 4))
     frames = drive_of(gpu, 2, 3, 4)
     adapted = dn.adapt(nn.Sequential(nn.Linear(4, 5), nn.ReLU()).double().to(gpu), dn.Additive(), example=frames)
-    with torch.no_grad():  # so the kernel works in place
+    with torch.no_grad():  # Without gradients, the kernel works in place.
         ours = adapted(frames)
         with dn.reference_loop():
             assert_same([ours], [adapted(frames)])
@@ -216,8 +216,8 @@ def test_checkpointing_and_second_derivatives(gpu):
     layer, drive = dn.Divisive().double().to(gpu), drive_of(gpu, 1, 9, 3)
 
     def curvature():
-        (slope,) = torch.autograd.grad(layer(drive).sum(), drive, create_graph=True)
-        return with_gradients(slope, drive, *layer.parameters())
+        (gradient,) = torch.autograd.grad(layer(drive).sum(), drive, create_graph=True)
+        return with_gradients(gradient, drive, *layer.parameters())
 
     ours = [*curvature(), *with_gradients(checkpoint(layer, drive, use_reentrant=False), drive)]
     with dn.reference_loop():
@@ -232,7 +232,7 @@ def test_more_programs_than_one_launch_takes(gpu, monkeypatch, triton_launches):
 
 @pytest.mark.parametrize("shape", [(5, 2, 1 << 28), (1, 2, (1 << 31) + 512)])
 def test_offsets_beyond_two_to_the_31_in_the_interpreter(shape, interpreter, unchecked, monkeypatch):
-    """Only the last program runs, so next to none of this memory is ever touched."""
+    """Only the last Triton program is run, so almost none of this memory is touched."""
     run = launch._run
     monkeypatch.setattr(
         launch, "_run", lambda f, programs, warps, *a, **_: run(f, 1, warps, *a[:-3], programs - 1, *a[-2:])
@@ -256,15 +256,15 @@ def test_a_tensor_beyond_two_to_the_31(pooled):
         pytest.skip("needs 36 GiB of free GPU memory")
     network, copies = dn.Sequential(dn.Additive(), *[nn.MaxPool2d(2)] * pooled).cuda(), 820
     one = torch.rand(1, 20, 64, 64, 32, device="cuda", dtype=torch.bfloat16)
-    found = []
+    results = []
     for drive in one, one.repeat(copies, 1, 1, 1, 1):
         response = network(drive.requires_grad_().movedim(-1, 2))
         gradients = torch.autograd.grad(response, [drive, *network.parameters()], torch.ones_like(response))
-        found.append(
+        results.append(
             [response.detach()[-1].clone(), gradients[0][-1].clone(), *(x / len(drive) for x in gradients[1:])]
         )
     assert drive.numel() > 1 << 31
-    assert_same(*found, 1e-6)
+    assert_same(*results, 1e-6)
 
 
 @pytest.mark.gpu

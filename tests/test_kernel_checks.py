@@ -14,7 +14,7 @@ from divnorm._kernels.triton import launch as gpu_launch
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
-    """Every kernel is new, and the failures that a test causes are its own."""
+    """Treat every kernel as unchecked, and forget the failures that a test causes."""
     with monkeypatch.context() as patch:
         patch.setattr(checks, "_passed", set())
         patch.setattr(checks, "_failures", {})
@@ -41,7 +41,7 @@ def sabotage(monkeypatch):
 
 
 @pytest.mark.parametrize("result", [None, "response", "source_grad", "parameter_grad"])
-@pytest.mark.parametrize("make", [dn.Additive, lambda: dn.PooledDivisive(20, 5)], ids=["elementwise", "mixed"])
+@pytest.mark.parametrize("make", [dn.Additive, lambda: dn.PooledDivisive(20, 5)], ids=["elementwise", "coupled"])
 def test_a_mechanism_takes_the_loop_and_says_why(make, result, sabotage, caplog):
     sabotage(result)
     layer = make().double()
@@ -122,15 +122,15 @@ def test_an_unstable_step_is_not_mistaken_for_a_faulty_kernel(sigma):
 @pytest.mark.parametrize("name", ["_are_functorch_transforms_active", "_len_torch_dispatch_stack", "_has_storage"])
 def test_a_torch_without_a_private_name_gives_the_same_answer(name, monkeypatch):
     class Without:
-        """Stands in for torch where divnorm reads its private names."""
+        """A stand-in for a torch module that lacks one private name."""
 
         def __init__(self, module):
             self.module = module
 
-        def __getattr__(self, wanted):
-            if wanted == name:
-                raise AttributeError(wanted)
-            return Without(torch._C) if wanted == "_C" else getattr(self.module, wanted)
+        def __getattr__(self, attribute):
+            if attribute == name:
+                raise AttributeError(attribute)
+            return Without(torch._C) if attribute == "_C" else getattr(self.module, attribute)
 
     monkeypatch.setattr(compat, "torch", Without(torch))
     assert_layer_matches_loop(dn.Additive().double(), torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True))

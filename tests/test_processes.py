@@ -1,8 +1,9 @@
-"""Kernels beside other machinery: the disk cache, forks, threads and torch's compiler."""
+"""The kernels work with the disk cache, forks, threads and torch's compiler."""
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from helpers import assert_same, python, with_gradients
 from torch import nn
 
 import divnorm as dn
+from divnorm._kernels.simd import runtime
 
 RESPOND = "import torch, divnorm as dn; print(dn.Additive()(torch.ones(1, 3)).tolist())"
 RESPONSE = "[[1.0, 0.5, 0.5]]"
@@ -54,6 +56,15 @@ def test_kernels_work_with_nowhere_to_keep_them(tmp_path):
     assert python(RESPOND, env={**os.environ, **only, "NUMBA_DEBUG_CACHE": "1"}).strip() == RESPONSE
 
 
+@pytest.mark.parametrize("edited", ["_kernels/tracer.py", "spatial/filters.py"])
+def test_an_edit_to_any_source_that_a_kernel_may_use_makes_its_cached_code_stale(edited, monkeypatch):
+    identity = runtime.function_identity.__wrapped__
+    before = identity(dn.ThirdOrder.__init__)
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read_bytes(file) + (b"#" if file.match(edited) else b""))
+    assert identity(dn.ThirdOrder.__init__) != before
+
+
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_narrower_vectors_match_the_loop(capability):
     code = """
@@ -88,7 +99,7 @@ def test_threads_give_the_same_answer_with_or_without_openmp(monkeypatch, two_th
     expected = layer(drive)
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(response, expected) for response in pool.map(layer, [drive] * 6))
-    monkeypatch.setattr("divnorm._kernels.simd.runtime._openmp", None)
+    monkeypatch.setattr(runtime, "_openmp", None)
     assert torch.equal(layer(drive), expected)
 
 

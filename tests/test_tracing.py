@@ -71,10 +71,10 @@ def test_synonyms_and_defaults_keep_the_kernels(function, launches):
 
 @pytest.mark.parametrize("is_tensor", [torch.is_tensor, lambda x: type(x) is torch.Tensor])
 def test_an_attribute_behind_a_check_of_type_is_followed(is_tensor, launches):
-    slopes = [0.25]
-    layer = Custom(lambda x, g, a: F.leaky_relu(-x, slopes[0]) if is_tensor(x) else x)
-    for slopes[0] in 0.25, 0.5:
-        assert layer(torch.ones(1, 2)).tolist() == [[-slopes[0]] * 2]
+    leaks = [0.25]
+    layer = Custom(lambda x, g, a: F.leaky_relu(-x, leaks[0]) if is_tensor(x) else x)
+    for leaks[0] in 0.25, 0.5:
+        assert layer(torch.ones(1, 2)).tolist() == [[-leaks[0]] * 2]
     assert len(launches) == 2
 
 
@@ -229,7 +229,7 @@ def test_a_flop_counter_sees_the_convolution():
 def test_a_built_in_step_is_probed_again_once_a_part_of_it_is_replaced(monkeypatch, on_class):
     layer, drive, gain = dn.Divisive(), torch.rand(2, 5, 3), [2.0]
     layer(drive)
-    monkeypatch.setattr(dn.Divisive if on_class else layer, "pool", lambda *given: gain[0] * given[-1])
+    monkeypatch.setattr(dn.Divisive if on_class else layer, "pool", lambda *arguments: gain[0] * arguments[-1])
     for gain[0] in 2.0, 0.0:
         with dn.reference_loop():
             expected = layer(drive)
@@ -246,7 +246,7 @@ def test_a_forward_that_drops_the_state_is_named():
 
 
 class Careless(dn.Mechanism):
-    """It updates one field in place, and keeps its input in the other."""
+    """A mechanism that updates one state variable in place, and keeps its input in the other."""
 
     class State(NamedTuple):
         total: torch.Tensor

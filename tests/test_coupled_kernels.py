@@ -1,4 +1,4 @@
-"""Steps that mix units: the kernels are the reference loop, in every layout."""
+"""The kernels for steps that couple units agree with the reference loop, in every memory layout."""
 
 import numpy as np
 import pytest
@@ -54,9 +54,9 @@ def test_streams_and_second_derivatives(make, launches):
     def results():
         early, state = layer.stream(drive[:, :2])
         whole = torch.cat([early, layer.stream(drive[:, 2:], state)[0]], 1)
-        slopes = torch.autograd.grad(layer(drive).square().sum(), [drive, *layer.parameters()], create_graph=True)
         sources = drive, *layer.parameters()
-        return [*with_gradients(whole, *sources), *with_gradients(torch.cat([x.flatten() for x in slopes]), *sources)]
+        grads = torch.autograd.grad(layer(drive).square().sum(), sources, create_graph=True)
+        return [*with_gradients(whole, *sources), *with_gradients(torch.cat([x.flatten() for x in grads]), *sources)]
 
     fast = results()
     assert launches
@@ -64,7 +64,7 @@ def test_streams_and_second_derivatives(make, launches):
         assert_same(fast, results())
 
 
-@pytest.mark.parametrize("batch", [1, 10])  # plain torch, and the kernel
+@pytest.mark.parametrize("batch", [1, 10])  # A batch of 1 runs in plain torch, and one of 10 on the kernel.
 @pytest.mark.parametrize(("space", "features"), [(3, "all"), ("all", 3), (1, 1)])
 def test_a_dominant_unit_does_not_swamp_its_own_pool(batch, space, features):
     drive, layer = 0.1 * torch.rand(batch, 6, 9, 9), dn.Normalization(6, space=space, features=features)
