@@ -22,23 +22,24 @@ RUN = """
 import sys
 from functools import partial
 from divnorm.cli import main
-from divnorm.training import loop as training
+from divnorm.training import loop
 from divnorm.studies import noise_suppression as study
-training.SECONDS_PER_CHECKPOINT, training.STEPS_PER_ROW = 0, 2
+loop.SECONDS_PER_CHECKPOINT = 0
+loop.STEPS_PER_ROW = 2
 study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=3200), 64
 sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", sys.argv[1]]))
 """
 SWEEP = """
 import sys
-from divnorm.studies.sweeps import sweep
+import divnorm as dn
 grid = {"study": "noise-suppression", "mechanism": ["none", "additive"], "seed": 0, "dataset": "digits"}
-found = sweep(grid | {"epochs": 1, "epoch_size": 25_600, "test_images": 64}, sys.argv[1], processes=1)
-sys.exit(len(found.failures))
+result = dn.sweep(grid | {"epochs": 1, "epoch_size": 25_600, "test_images": 64}, sys.argv[1], processes=1)
+sys.exit(len(result.failures))
 """
 
 
 def torchrun(*arguments):
-    """The command for two ranks on the loopback interface."""
+    """Return the command for two ranks on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     environment = "env", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "CUDA_VISIBLE_DEVICES="
@@ -46,7 +47,7 @@ def torchrun(*arguments):
 
 
 def status(pid):
-    """The fields of /proc/PID/stat from the state on, or none if it is gone."""
+    """Return the fields of /proc/PID/stat from the state on, or none if it is gone."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return []
@@ -61,7 +62,7 @@ def is_alive(pid):
 
 
 def work_done(*pids):
-    """Their seconds on a processor, with their dead children's. Unlike the clock, it ignores a busy machine."""
+    """Return the CPU seconds of some processes and their dead children, which a busy machine does not change."""
     return sum(int(ticks) for pid in pids for ticks in status(pid)[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
@@ -128,8 +129,8 @@ if __name__ == "__main__":
         "sweep": (lambda out: [sys.executable, "-c", SWEEP, out], 20, ["parent", "all", "child"]),
         "torchrun": (lambda out: torchrun("--no-python", sys.executable, "-c", RUN, out), 10, ["child", "all"]),
     }
-    for kind in sys.argv[1:] or campaigns:
+    for name in sys.argv[1:] or campaigns:
         with tempfile.TemporaryDirectory() as scratch:
-            command, kills, victims = campaigns[kind]
+            command, kills, victims = campaigns[name]
             campaign(command, Path(scratch), kills, victims)
-        print(f"{kind}: {kills} kills changed nothing", flush=True)
+        print(f"{name}: {kills} kills changed nothing", flush=True)

@@ -1,6 +1,7 @@
 """Kills and full disks. Damaged files are in test_training.py and test_sweeps.py, and caches in test_processes.py."""
 
 import errno
+import importlib
 import os
 import signal
 import subprocess
@@ -14,17 +15,16 @@ import ranks
 import torch
 
 import divnorm as dn
-from divnorm.store import files
-from divnorm.sweeps.cell_folders import CellFolder, Job
+from divnorm.store.writing import PARTIAL
+from divnorm.sweeps.jobs import CellFolder, CellJob
 from divnorm.sweeps.local import run_locally
-from divnorm.training import loop as training
+from divnorm.training import loop
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
-# A worker whose cells count their attempts, and die in as many as they are asked to.
-WORKER = """
+# These cells count their attempts, and die in as many as they are asked to.
+WORK = """
 import os, signal, time
-from divnorm.sweeps.local import serve
 
 def work(folder, request):
     print("a line that is no reply")
@@ -34,15 +34,13 @@ def work(folder, request):
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(request.get("seconds", 0))
     return {"attempts": attempts}
-
-serve(work)
 """
 
 
 @pytest.fixture
 def frequent(monkeypatch):
-    monkeypatch.setattr(training, "STEPS_PER_ROW", 1)
-    monkeypatch.setattr(training, "SECONDS_PER_CHECKPOINT", 0)
+    monkeypatch.setattr(loop, "STEPS_PER_ROW", 1)
+    monkeypatch.setattr(loop, "SECONDS_PER_CHECKPOINT", 0)
 
 
 def train_and_save(folder, epochs):
@@ -56,9 +54,10 @@ def test_training_that_is_killed_at_random_moments_ends_in_the_same_files(tmp_pa
     """Forks are cheap enough for many kills. With a checkpoint at every step, some fall inside a write."""
     code = f"""
 import os, random, signal, time, pathlib, torch, faults, test_faults
-from divnorm.training import loop as training
+from divnorm.training import loop
 torch.set_num_threads(1)
-training.STEPS_PER_ROW, training.SECONDS_PER_CHECKPOINT = 1, 0
+loop.STEPS_PER_ROW = 1
+loop.SECONDS_PER_CHECKPOINT = 0
 home, rng, progress = pathlib.Path({str(tmp_path)!r}), random.Random(0), {{}}
 test_faults.train_and_save(home / "warm", 1)
 started = time.monotonic()
@@ -76,7 +75,7 @@ test_faults.train_and_save(home / "killed", 40)
 """
     helpers.python(code, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
     assert faults.contents(tmp_path / "killed") == faults.contents(tmp_path / "whole")
-    assert not list(tmp_path.glob(f"killed/checkpoints/*{files.PARTIAL}"))
+    assert not list(tmp_path.glob(f"killed/checkpoints/*{PARTIAL}"))
 
 
 @pytest.mark.parametrize("writes", range(5))
@@ -88,7 +87,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(writes, tmp_path, monkeypa
             train_and_save(tmp_path / "full", 1)
     expected = faults.contents(tmp_path / "whole")
     assert faults.check(tmp_path / "full", expected, {}) == ({"checkpoints/net": writes - 1} if writes else {})
-    assert not list(tmp_path.rglob(f"*{files.PARTIAL}"))
+    assert not list(tmp_path.rglob(f"*{PARTIAL}"))
     train_and_save(tmp_path / "full", 1)
     assert faults.contents(tmp_path / "full") == expected
 
@@ -104,21 +103,22 @@ def filling_after(writes):
 
 
 def test_a_cell_on_a_full_disk_tells_its_cause_and_is_not_finished(tmp_path, monkeypatch):
-    job = Job(CellFolder(tmp_path), {}, {})
-    job.request()
-    monkeypatch.setattr(CellFolder, "_capture_output", lambda _: None)
+    job = CellJob(CellFolder(tmp_path), lambda *_: {}, {}, {})
+    job.write_request()
+    monkeypatch.setattr("divnorm.sweeps.jobs._redirect_output", lambda _: None)
     monkeypatch.setattr(os, "fsync", filling_after(0))
-    assert "Free some space" in job.folder.perform(lambda *_: {}, torch.get_num_threads())
+    assert "Free some space" in job.run(torch.get_num_threads())
     assert job.result() is None
 
 
 @linux
 def test_a_killed_worker_is_replaced_but_not_for_ever(tmp_path, monkeypatch):
-    (tmp_path / "worker.py").write_text(WORKER)
+    (tmp_path / "dying_cells.py").write_text(WORK)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("divnorm.sweeps.local.ATTEMPTS", 2)
-    jobs = [Job(CellFolder(tmp_path / str(deaths)), {}, {"deaths": deaths}) for deaths in (1, 2, 0)]
-    causes = [cause for _, cause in run_locally("worker", jobs, 1, 1)]
+    work = importlib.import_module("dying_cells").work
+    jobs = [CellJob(CellFolder(tmp_path / str(deaths)), work, {}, {"deaths": deaths}) for deaths in (1, 2, 0)]
+    causes = [cause for _, cause in run_locally(jobs, 1, 1)]
     assert [job.result() and job.result()["attempts"] for job in jobs] == [2, None, 1]
     assert causes == [None, jobs[1].folder.failure(), None]
     assert "ended 2 times, last by 'Killed'" in causes[1]
@@ -127,13 +127,16 @@ def test_a_killed_worker_is_replaced_but_not_for_ever(tmp_path, monkeypatch):
 @linux
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])  # Windows lacks the first
 def test_a_worker_does_not_outlive_its_sweep(ending, tmp_path):
-    (tmp_path / "worker.py").write_text(WORKER)
+    (tmp_path / "dying_cells.py").write_text(WORK)
     code = f"""
 import pathlib, signal, sys
-from divnorm.sweeps.local import CellFolder, Job, run_locally
+from divnorm.sweeps.jobs import CellFolder, CellJob
+from divnorm.sweeps.local import run_locally
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.path.append({str(tmp_path)!r})
-list(run_locally("worker", [Job(CellFolder(pathlib.Path(sys.path[-1])), {{}}, {{"deaths": 0, "seconds": 300}})], 1, 1))
+from dying_cells import work
+job = CellJob(CellFolder(pathlib.Path(sys.path[-1])), work, {{}}, {{"deaths": 0, "seconds": 300}})
+list(run_locally([job], 1, 1))
 """
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as sweep:
         faults.until(lambda: list(tmp_path.glob("*.pid")))

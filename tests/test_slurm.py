@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 from submitit.core.utils import DelayedSubmission
+from test_sweeps import MECHANISM, TINY
 
+import divnorm as dn
 from divnorm.errors import RunError
 from divnorm.sweeps import slurm
-from divnorm.sweeps.cell_folders import CellFolder, Job
+from divnorm.sweeps.jobs import CellFolder, CellJob
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell"),
@@ -43,7 +45,9 @@ def work(folder, request):
 
 class Cluster:
     def __init__(self, home):
-        self.home, self.folder, self.queue = home, home / "out" / "slurm", home / "bin" / "queue"
+        self.home = home
+        self.folder = home / "out" / "slurm"
+        self.queue = home / "bin" / "queue"
         self.queue.parent.mkdir()
         self.queue.write_text("9|RUNNING|N/A|another|job\n")
         self.queue.with_name("queuefar").touch()
@@ -51,11 +55,11 @@ class Cluster:
             (home / "bin" / name).write_text(text)
             (home / "bin" / name).chmod(0o755)
         self.fates = {}
-        """By a cell's name, the states in which its next jobs end without running."""
+        """Under a cell's name, this has the states in which its next jobs end without running."""
 
     def sweep(self, numbers, wait=True, **settings):
-        jobs = [Job(CellFolder(self.home / "out" / str(x)), {"number": x}, {}) for x in numbers]
-        outcomes = slurm.run_on_slurm(work, jobs, self.folder, settings, wait=wait)
+        jobs = [CellJob(CellFolder(self.home / "out" / str(x)), work, {"number": x}, {}) for x in numbers]
+        outcomes = slurm.run_on_slurm(jobs, self.folder, settings, wait=wait)
         return {job.identity["number"]: cause or job.result()["value"] for job, cause in outcomes}
 
     def run_pending(self, _):
@@ -66,7 +70,7 @@ class Cluster:
         rows = [line.split("|") for line in queue.read_text().splitlines()]
         for row in (row for row in rows if row[1] == "PENDING"):
             submitted = DelayedSubmission.load(next(self.folder.glob(f"*/{row[0]}_submitted.pkl")))
-            fates = self.fates.get(submitted.args[0].path.name)
+            fates = self.fates.get(submitted.args[0].folder.path.name)
             try:  # as after a time limit, from what the job leaves for its successor
                 row[1] = fates.pop(0) if fates else submitted._checkpoint_function().result() or "COMPLETED"
             except RunError:
@@ -80,19 +84,19 @@ class Cluster:
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    found = Cluster(tmp_path)
+    cluster = Cluster(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     for name in [name for name in os.environ if name.startswith(("SBATCH_", "SLURM_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(slurm, "sleep", found.run_pending)
-    monkeypatch.setattr(CellFolder, "_capture_output", lambda _: None)
+    monkeypatch.setattr(slurm, "sleep", cluster.run_pending)
+    monkeypatch.setattr("divnorm.sweeps.jobs._redirect_output", lambda _: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    return found
+    return cluster
 
 
 def test_cells_are_one_array_and_a_failed_one_is_not_submitted_again(cluster):
-    found = cluster.sweep([1, 0, 2], partition="a b", gpus_per_node=1, cpus_per_task=4)
-    assert found == {1: 1.0, 0: "ZeroDivisionError: division by zero", 2: 0.5}
+    outcomes = cluster.sweep([1, 0, 2], partition="a b", gpus_per_node=1, cpus_per_task=4)
+    assert outcomes == {1: 1.0, 0: "ZeroDivisionError: division by zero", 2: 0.5}
     (script,) = cluster.scripts
     for line in "--array=0-2", "--partition='a b'", "--gpus-per-node=1", "--cpus-per-task=4", "--time=240":
         assert f"#SBATCH {line}" in script
@@ -106,11 +110,11 @@ def test_a_sweep_finds_its_jobs_again_and_submits_only_new_cells(cluster):
 
 def test_a_lost_job_is_submitted_again_unless_that_is_hopeless(cluster):
     cluster.fates = {"1": ["PREEMPTED", "NODE_FAIL"], "2": ["CANCELLED"], "3": ["OUT_OF_MEMORY"], "4": ["FAILED"] * 3}
-    found = cluster.sweep([1, 2, 3, 4])
-    assert (found[1], len(cluster.scripts)) == (1.0, 3)
-    assert "was cancelled" in found[2]
-    assert "Raise mem" in found[3]
-    assert "ended 3 times" in found[4]
+    outcomes = cluster.sweep([1, 2, 3, 4])
+    assert (outcomes[1], len(cluster.scripts)) == (1.0, 3)
+    assert "was cancelled" in outcomes[2]
+    assert "Raise mem" in outcomes[3]
+    assert "ended 3 times" in outcomes[4]
 
 
 def test_a_refusal_is_passed_on_and_an_unknown_queue_gets_no_jobs(cluster):
@@ -123,11 +127,21 @@ def test_a_refusal_is_passed_on_and_an_unknown_queue_gets_no_jobs(cluster):
 
 
 def test_a_machine_without_slurm_or_a_path_that_it_misreads_is_refused(cluster, monkeypatch):
-    with pytest.raises(RunError, match="without %"):
+    with pytest.raises(ValueError, match="without %"):
         slurm.check_cluster(cluster.home / "50%j")
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(RunError, match="leave out --slurm"):
+    with pytest.raises(RunError, match="leave out `slurm=True`"):
         slurm.check_cluster(cluster.home)
+
+
+def test_a_users_mechanism_reaches_the_jobs_through_submitit(cluster, monkeypatch):
+    exec(MECHANISM, notebook := {"__name__": "__main__"})
+    monkeypatch.setattr("divnorm.sweeps.write_sweep_report", lambda *_: None)
+    grid = {"study": "noise-suppression", "mechanism": notebook["Fatigue"], "seed": 0, **TINY, "test_images": 2}
+    with dn.reference_loop():
+        result = dn.sweep(grid | {"slurm": {"time": "00:10:00"}}, cluster.home / "out", slurm=True)
+    assert result.results.query("condition == 'layer'").measure.tolist() == ["gain"]
+    assert "#SBATCH --time=10" in cluster.scripts[0]
 
 
 SITE = {

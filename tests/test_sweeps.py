@@ -1,5 +1,6 @@
 """Sweeps: the file, the grid, the cells and what is gathered from them."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from scipy import stats
 
 import divnorm as dn
@@ -17,12 +19,12 @@ from divnorm.errors import DataError, RunError
 from divnorm.report.folder import run_folder
 from divnorm.stimuli import TASKS, Dataset, LabelledImages, NoiseTask, load_dataset
 from divnorm.store.files import digest
-from divnorm.sweeps import mechanisms, report
-from divnorm.sweeps.cell import initial_network, train_and_score
-from divnorm.sweeps.designs import DESIGNS
-from divnorm.sweeps.grid import cells_of
-from divnorm.sweeps.settings import checked, read_settings
+from divnorm.studies.recipes import RECIPES
+from divnorm.sweeps import report
+from divnorm.sweeps.cells import cell_recipe, plan_cells
+from divnorm.sweeps.config import load_config
 from divnorm.temporal.networks import noise_network
+from divnorm.temporal.registry import MECHANISMS
 
 ODD = "=<b>$x$"
 TINY = {"dataset": "digits", "epochs": 1, "epoch_size": 64, "batch_size": 32, "test_images": 32}
@@ -40,43 +42,80 @@ WORKING = {"study": "noise-suppression", "mechanism": [ODD, "none"], **TINY}
 WORKING["mechanisms"] = {ODD: {"type": "additive", "beta": 2.0}}
 
 
+MECHANISM = """
+from typing import NamedTuple
+import torch
+import divnorm as dn
+
+DECAY = 0.5
+
+def decayed(trace):
+    return DECAY * trace
+
+class Fatigue(dn.Mechanism):
+    class State(NamedTuple):
+        trace: torch.Tensor
+
+    def __init__(self, gain=200.0, **options):
+        super().__init__(gain=gain, **options)
+
+    def step(self, drive, state, p):
+        response = drive / (1 + p.gain.abs() * state.trace)
+        return response, self.State(decayed(state.trace) + response)
+"""
+
+
+def fatigue(old="", new=""):
+    """Define the mechanism as a notebook's cell would, with one edit."""
+    assert old in MECHANISM
+    exec(MECHANISM.replace(old, new), notebook := {"__name__": "__main__"})
+    return notebook["Fatigue"]
+
+
 def cells(folder=Path(), **settings):
-    return cells_of(checked({"study": "noise-suppression", **TINY, **settings}, Path()), folder)
+    return plan_cells(load_config({"study": "noise-suppression", **TINY, **settings}), folder)
 
 
 @pytest.fixture(scope="module")
 def done(tmp_path_factory):
-    """A real sweep on two processes, in which one cell fails."""
+    """Run a real sweep on two processes, in which one cell fails."""
     home = tmp_path_factory.mktemp("sweep")
     (home / "grid.toml").write_text(FILE.replace("[0, 1, 2]", "0"))
     assert main(["sweep", str(home / "grid.toml"), "--out", str(home / "out"), "--processes", "2"]) == 1
     shutil.copytree(home / "out", home / "first")
-    return sweeps.sweep(WORKING, home / "out", processes=1)
+    with pytest.MonkeyPatch.context() as patch:
+        run_in_this_process(patch)
+        return dn.sweep(WORKING, home / "out")
+
+
+def run_in_this_process(patch):
+    """Spare sweeps the start of a worker, and return a list that gets the folder of each cell that is run."""
+    folders = []
+
+    def run(jobs, *_):
+        for job in jobs:
+            folders.append(job.folder.path)
+            job.write_request()
+            yield job, job.run(torch.get_num_threads())
+
+    patch.setattr(sweeps, "run_locally", run)
+    patch.setattr("divnorm.sweeps.jobs._redirect_output", lambda _: None)
+    return folders
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """The folders of the cells that are run. It spares each test a worker's start, and the figures."""
-    ran = []
-
-    def run(_, jobs, *__):
-        for job in jobs:
-            ran.append(job.folder.path)
-            job.request()
-            yield job, job.folder.perform(train_and_score, torch.get_num_threads())
-
-    monkeypatch.setattr(sweeps, "run_locally", run)
-    monkeypatch.setattr(sweeps.CellFolder, "_capture_output", lambda _: None)
+    """Run cells in this process and draw no figures. The value lists the folders of the cells that are run."""
     monkeypatch.setattr(sweeps, "write_sweep_report", lambda *_: None)
-    return ran
+    return run_in_this_process(monkeypatch)
 
 
 def test_a_failed_cell_is_listed_with_its_cause_and_stops_no_other(done):
     first = done.folder.with_name("first")
-    listed = pd.read_csv(first / "tables" / "cells.csv")
-    assert listed.status.tolist() == ["finished", "failed", "finished"]
-    assert "the loss is nan, because layer 1" in listed.cause[1]
-    assert "Traceback" in (first / listed.folder[1] / "log.txt").read_text(encoding="utf-8")
+    table = pd.read_csv(first / "tables" / "cells.csv")
+    assert table.status.tolist() == ["finished", "failed", "finished"]
+    assert "the loss is nan, because layer 1" in table.cause[1]
+    assert "Traceback" in (first / table.folder[1] / "log.txt").read_text(encoding="utf-8")
     assert "wild after 0, seed 0: Training stopped" in (first / "report.html").read_text(encoding="utf-8")
     assert pd.read_csv(first / "tables" / "summary.csv").low.isna().all()
 
@@ -96,21 +135,21 @@ def test_a_cell_is_what_a_user_would_train_and_score(done):
     dn.train(network, NoiseTask(data.train), epochs=1, epoch_size=64, batch_size=32, seed=1, progress=None)
     saved = dn.load(done.folder / row.folder / "model.safetensors")
     torch.testing.assert_close(saved.cpu().state_dict(), network.state_dict(), rtol=0, atol=2e-4)
-    own = done.results.query("mechanism == @ODD and seed == 1").set_index(["measure", "condition", "level"]).value
-    assert own["accuracy", "noise shift", 2] == 100 * lab.accuracy(saved, NoiseTask(data.test[:32], shift=2), 1)[0]
-    assert own["beta", "layer", 0] == saved[1].beta.item()
+    values = done.results.query("mechanism == @ODD and seed == 1").set_index(["measure", "condition", "level"]).value
+    assert values["accuracy", "noise shift", 2] == 100 * lab.accuracy(saved, NoiseTask(data.test[:32], shift=2), 1)[0]
+    assert values["beta", "layer", 0] == saved[1].beta.item()
 
 
 def test_intervals_are_students_and_gains_are_paired_by_seed(done):
     scores = done.results.query("measure == 'accuracy' and condition == 'contrast' and level == 1")
-    own, without = (scores[scores.mechanism == name].value.to_numpy() for name in (ODD, "none"))
+    adapting, without = (scores[scores.mechanism == name].value.to_numpy() for name in (ODD, "none"))
     summary = done.summary.query("mechanism == @ODD and level == 1 and condition == 'contrast'").set_index("measure")
-    assert (own - without).std() > 0
+    assert (adapting - without).std() > 0
     assert summary.loc["gain", ["low", "high"]].tolist() == pytest.approx(
-        stats.ttest_rel(own, without).confidence_interval()
+        stats.ttest_rel(adapting, without).confidence_interval()
     )
-    assert summary.loc["accuracy", ["mean", "seeds"]].tolist() == pytest.approx([own.mean(), 3])
-    assert summary.high["accuracy"] == pytest.approx(stats.ttest_1samp(own, 0).confidence_interval().high)
+    assert summary.loc["accuracy", ["mean", "seeds"]].tolist() == pytest.approx([adapting.mean(), 3])
+    assert summary.high["accuracy"] == pytest.approx(stats.ttest_1samp(adapting, 0).confidence_interval().high)
 
 
 def test_the_report_is_whole_and_a_name_stays_text(done):
@@ -123,8 +162,8 @@ def test_the_report_is_whole_and_a_name_stays_text(done):
 
 def test_a_smaller_grid_leaves_no_stale_figure(done, tmp_path):
     shutil.copytree(done.folder, tmp_path / "out")
-    found = sweeps.sweep(WORKING | {"seed": 7}, tmp_path / "out", run=False)
-    assert found.progress == "0 of 2 cells finished, 2 waiting"
+    result = dn.sweep(WORKING | {"seed": 7}, tmp_path / "out", run=False)
+    assert result.progress == "0 of 2 cells finished, 2 waiting"
     assert not list(tmp_path.glob("out/figures/*"))
 
 
@@ -137,16 +176,16 @@ def test_what_is_damaged_is_made_again(done, tmp_path, in_process):
     (altered / "result.json").write_text((altered / "result.json").read_text().replace("null, 0.", "null, 0.9", 1))
     for name in "result.json", "model.safetensors":
         shutil.copy(tmp_path / "out" / done.cells.folder[3] / name, swapped)
-    again = sweeps.sweep(WORKING, tmp_path / "out")
+    again = dn.sweep(WORKING, tmp_path / "out")
     assert in_process == [cut, altered, swapped]
     pd.testing.assert_frame_equal(again.results, done.results, atol=1e-3)
 
 
 def test_more_test_images_need_no_training_and_more_epochs_do(done, tmp_path, in_process, monkeypatch):
     shutil.copytree(done.folder, tmp_path / "out")
-    monkeypatch.setattr(sweeps.cell, "train", None)
+    monkeypatch.setattr("divnorm.studies.recipes.train", None)
     grid = WORKING | {"seed": 0, "mechanism": "none"}
-    assert sweeps.sweep(grid | {"test_images": 40}, tmp_path / "out").progress == "1 of 1 cells finished"
+    assert dn.sweep(grid | {"test_images": 40}, tmp_path / "out").progress == "1 of 1 cells finished"
     assert len(in_process) == 1
     assert sweeps.sweep_status(grid | {"epochs": 2}, tmp_path / "out").cells.status.tolist() == ["waiting"]
 
@@ -159,51 +198,153 @@ def test_a_result_from_a_newer_divnorm_is_refused(tmp_path):
         job.result()
 
 
-@pytest.mark.parametrize("study", [name for name in DESIGNS if name != "noise-suppression"])
+@pytest.mark.parametrize("study", [name for name in RECIPES if name != "noise-suppression"])
 def test_every_study_is_scored_and_drawn(study, tmp_path, in_process, monkeypatch):
     grid = {**TINY, "study": study, "mechanism": "divisive", "seed": 0, "epoch_size": 2, "test_images": 4}
-    found, pages = sweeps.sweep(grid, tmp_path), []
-    scores = found.results.query("measure == 'accuracy'")
+    result, pages = dn.sweep(grid, tmp_path), []
+    scores = result.results.query("measure == 'accuracy'")
     assert {"task", "objects in view"} < set(scores.condition)
-    assert found.results.query("measure == 'k'").level.tolist() == list(DESIGNS[study].layers)
+    assert result.results.query("measure == 'k'").level.tolist() == list(RECIPES[study].layers)
     monkeypatch.setattr(report, "write_report", lambda *arguments: pages.extend(arguments[-1]))
-    report.write_sweep_report(found, cells(tmp_path, **grid), "")
-    assert len(pages[1].plates) == 4
+    report.write_sweep_report(result, cells(tmp_path, **grid), "")
+    assert len(pages[1].figures) == 4
 
 
-@pytest.mark.parametrize("study", [name for name in DESIGNS if name != "noise-suppression"])
+@pytest.mark.parametrize("study", [name for name in RECIPES if name != "noise-suppression"])
 def test_a_studys_score_is_the_labs(study):
-    network, images, design = dn.load(f"{study}-divisive"), load_dataset("digits").test[:16], DESIGNS[study]
-    expected = lab.accuracy(network, TASKS[design.task](images), seed=2).accuracy
-    assert next(design.scores(network, images, 2)) == ("task", None, pytest.approx(expected))
+    network, images, recipe = dn.load(f"{study}-divisive"), load_dataset("digits").test[:16], RECIPES[study]
+    expected = lab.accuracy(network, TASKS[recipe.task](images), seed=2).accuracy
+    assert next(recipe.evaluate(network, images, 2)) == ("task", None, pytest.approx(expected))
     assert expected > 0
 
 
 def test_the_grid_has_one_baseline_and_no_repeats():
-    found = cells(mechanism=["none", "additive"], layers=[0, [1, 0], [0, 1], "all", [0, 1, 2]], seed=np.arange(2))
-    assert [cell.layers for cell in found[::2]] == ["none", "0", "0+1", "0+1+2"]
-    assert len({cell.job.folder for cell in found}) == 8
+    planned = cells(mechanism=["none", "additive"], layers=[0, [1, 0], [0, 1], "all", [0, 1, 2]], seed=np.arange(2))
+    assert [cell.layers for cell in planned[::2]] == ["none", "0", "0+1", "0+1+2"]
+    assert len({cell.job.folder for cell in planned}) == 8
 
 
-@pytest.mark.parametrize("kind", mechanisms.TYPES)
-def test_each_mechanism_goes_after_its_layers_and_leaves_the_weights_alone(kind):
-    variant = {"type": kind, **({} if kind == "lateral" else {"per_channel": True})}
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_each_mechanism_goes_after_its_layers_and_leaves_the_weights_alone(name):
+    variant = {"type": name, **({} if name == "lateral" else {"per_channel": True})}
     plain, adapted = (
-        initial_network(cell.job.identity["training"], load_dataset("digits"))
+        cell_recipe(cell.job.identity["training"]).build(load_dataset("digits").train, cell.swept.factory, 3)
         for cell in cells(mechanism=["none", "own"], mechanisms={"own": variant}, layers=[[0, 2]], seed=3)
     )
-    assert [(n, x.channels) for n, x in enumerate(adapted) if isinstance(x, mechanisms.TYPES[kind])] == [
+    assert [(n, x.channels) for n, x in enumerate(adapted) if isinstance(x, MECHANISMS[name])] == [
         (1, 32),
         (7, 32),
     ]
-    assert digest({name: adapted.state_dict()[name] for name in plain.state_dict()}) == digest(plain.state_dict())
+    assert digest({key: adapted.state_dict()[key] for key in plain.state_dict()}) == digest(plain.state_dict())
+
+
+def test_cells_have_the_folders_that_release_0_3_gave_them():
+    variants = {
+        "a": {"type": "divisive", "k": 1, "exponent": 2, "delay": 1, "root": False, "learn": ["sigma", "k", "k"]},
+        "b": {"type": "pooled-divisive", "space": "all", "features": 3, "exponent": 2.0, "learn": "k"},
+        "c": {"type": "power-law", "alphas": (0.5, 1), "beta": np.float32(0.5)},
+        "d": {"type": "power-law", "traces": 3.0, "learn": False, "per_channel": True},
+        "e": {"type": "lateral"},
+    }
+    planned = cells(mechanisms=variants, layers=[[2, 0]], seed=np.int64(4), epoch_size=6e4, learning_rate=1)
+    digests = "d7925360cc 908fae94de 55bb878092 f4ca5cac5d 640d990ae1 7b9f3eb9ba d5d99f6e59 e6f3192893"
+    assert " ".join(cell.job.folder.path.name[-10:] for cell in planned) == digests
+
+
+def test_a_grid_has_a_cell_for_each_combination_and_shares_them_with_plain_variants(tmp_path):
+    grid = {"type": "additive", "learn": False, "grid": {"beta": np.array([1, 2]), "alpha": [0.25, 0.5]}}
+    plain = {"type": "additive", "learn": False, "beta": 2, "alpha": 0.25}
+    settings = {"mechanism": ["grid", "plain", dn.Additive], "mechanisms": {"grid": grid, "plain": plain}, "seed": 0}
+    planned = cells(**settings)
+    built = [cell.swept.factory(32) for cell in planned[:4]]
+    assert [(x.beta, x.alpha) for x in built] == [(1, 0.25), (1, 0.5), (2, 0.25), (2, 0.5)]
+    assert planned[2].job.folder == planned[4].job.folder
+    table = sweeps.sweep_status({"study": "noise-suppression", **TINY, **settings}, tmp_path).cells
+    assert table.mechanism.tolist()[3:] == ["grid (beta=2, alpha=0.5)", "plain", "additive"]
+    assert table.param_beta.fillna(0).tolist() == [1, 1, 2, 2, 0, 0]
+
+
+def test_a_users_mechanism_is_trained_by_a_worker_with_the_code_that_the_sweep_saw(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text(MECHANISM.replace("DECAY = 0.5", "DECAY = 0.25"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sweeps, "write_sweep_report", lambda *_: None)
+    imported, in_notebook = importlib.import_module("my_models").Fatigue, fatigue()
+    (tmp_path / "my_models.py").write_text("raise SystemExit('This file was edited after the import.')")
+    imported.is_elementwise = in_notebook.is_elementwise = False  # which spares the compiler
+    grid = {"study": "noise-suppression", **TINY, "test_images": 2, "seed": [0, 1], "mechanism": [in_notebook, "file"]}
+    grid["mechanisms"] = {"file": {"type": imported, "grid": {"gain": [3.0]}}}
+    result = dn.sweep(grid, tmp_path / "out", processes=1)
+    assert result.cells.mechanism[result.cells.status == "finished"].tolist()[1:3] == ["Fatigue", "file (gain=3.0)"]
+
+    data = load_dataset("digits")
+    for index, mechanism in (0, in_notebook()), (2, imported(3.0)):
+        torch.manual_seed(0)
+        network = noise_network(mechanism, (1, 28, 28))
+        dn.train(network, NoiseTask(data.train), epochs=1, epoch_size=64, batch_size=32, progress=None)
+        torch.testing.assert_close(result.load_network(index).state_dict(), network.state_dict(), rtol=0, atol=2e-4)
+    parameter = result.summary.query("mechanism == 'Fatigue' and condition == 'layer'").iloc[0]
+    assert (parameter.measure, parameter.high) == ("gain", pytest.approx(200, abs=0.1))  # not cut off as a score is
+    assert dn.sweep(grid, tmp_path / "out", run=False).progress == "4 of 4 cells finished"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("", "", True),
+        ("    def step", "    # A comment changes nothing.\n    def step", True),
+        ("1 + p.gain", "2 + p.gain", False),
+        ("DECAY * trace", "DECAY * trace * trace", False),
+        ("DECAY = 0.5", "DECAY = 0.6", False),
+        ("gain=200.0", "gain=100.0", False),
+        ("trace: torch.Tensor", "trace: torch.Tensor = 1.0", False),
+    ],
+)
+def test_an_edited_mechanism_gets_new_cells(old, new, is_same):
+    for use in (lambda cls: cls), (lambda cls: cls()):
+        before, after = (cells(mechanism=use(cls), seed=0)[0].job.folder for cls in (fatigue(), fatigue(old, new)))
+        assert (before == after) == is_same
+
+
+def test_each_layer_gets_its_own_copy_of_an_instance_and_each_instance_its_own_cells():
+    instances = [dn.Additive(beta=2), dn.Additive(beta=3)]
+    planned = cells(mechanism=instances, seed=0)
+    assert [cell.mechanism for cell in planned] == [repr(x) for x in instances]
+    copies = [planned[0].swept.factory(32) for _ in range(2)]
+    assert len({id(x.raw_beta) for x in [*copies, instances[0]]}) == 3
+    others = dn.Additive(beta=2, learn=False), dn.Additive(beta=2 + 1e-6), dn.Additive(beta=2).requires_grad_(False)
+    assert len({cells(mechanism=x, seed=0)[0].job.folder for x in (*instances, *others)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (lambda: {"mechanism": [fatigue(), fatigue("0.5", "0.6")]}, "both called Fatigue"),
+        (lambda: {"mechanism": torch.nn.ReLU}, "subclass or an instance of dn.Mechanism"),
+        (lambda: {"mechanisms": {"a": {"type": fatigue(), "channel": 2}}}, "a cannot be built"),
+        (lambda: {"mechanisms": {"a": {"type": dn.Additive(), "beta": 2}}}, "must be a class"),
+        (lambda: {"mechanism": fatigue("DECAY = 0.5", "DECAY = (x for x in [])")}, "cannot be sent to the workers"),
+        (lambda: {"seed": range(10**12)}, "from 1 to 10,000 values"),
+    ],
+)
+def test_a_mistake_in_a_dict_is_a_value_error(settings, message):
+    with pytest.raises(ValueError, match=message):
+        cells(**settings())
+
+
+def test_the_result_says_what_it_is_and_plots_into_given_axes(done):
+    assert repr(done) == f"<SweepResult in {done.folder}: 6 of 6 cells finished>"
+    axes = Figure().subplots()
+    assert done.plot(axes) is axes.figure
+    assert [label.get_text() for label in axes.get_yticklabels()] == [f"{ODD} after 0", "No adaptation"]
+    means = done.summary.query("measure == 'accuracy' and condition == 'task'")["mean"]
+    assert [line.get_xdata()[0] for line in axes.lines[1::2]] == means.tolist()
 
 
 def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
     text = 'study = "novel-object"\r\ndata = "my data"\r\n[slurm]\r\ntime = 01:30:00\r\n'
     (tmp_path / "grid.toml").write_bytes(text.encode("utf-8-sig"))
-    found = read_settings(tmp_path / "grid.toml")
-    assert (found["data"], found["slurm"]) == (str(tmp_path / "my data"), {"time": 90})
+    config = load_config(tmp_path / "grid.toml")
+    assert (config.data, config.slurm.model_dump(exclude_none=True)) == (str(tmp_path / "my data"), {"time": 90})
 
 
 @pytest.mark.parametrize(
@@ -225,6 +366,13 @@ def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
         ("[mechanisms.a]\ntype = 'additive'\nalpha = 2", "alpha must be"),
         ("[mechanisms.a]\ntype = 'additive'\nper_channel = true\nbeta = [1, 2]", "channels=32"),
         ("[mechanisms.a]\ntype = 'divisive'\nroot = 'no'", "true or false"),
+        ("[mechanisms.a]\ntype = 'additive'\nbeta = [1, 2]", "write grid = {beta = [...]}"),
+        ("[mechanisms.a]\ntype = 'additive'\ngird = {beta = [1]}", "Did you mean 'grid'?"),
+        ("[mechanisms.a]\ntype = 'additive'\ngrid = {bta = [1]}", "Did you mean 'beta'?"),
+        ("[mechanisms.a]\ntype = 'additive'\ngrid = {alpha = [0.5, 2]}", "alpha must be"),
+        ("[mechanisms.a]\ntype = 'additive'\ngrid = {beta = []}", "combinations of values, not 0"),
+        ("[mechanisms.a]\ntype = 'additive'\nbeta = 1\ngrid = {beta = [2]}", "both in its grid and outside"),
+        ("[mechanisms.a]\ntype = 'os.system'", "Choose from additive"),
         ("[mechanisms.additive]\nbeta = 2", "built-in name"),
         ("layers = [0, 1]", "Write [[0, 1]] for one network"),
         ("layers = 3", "count from 0 to 2"),
@@ -269,10 +417,10 @@ def test_a_sweep_is_inspected_and_gathered_without_its_data_set(has_folder, tmp_
             sweeps.sweep_status(grid, out)
 
     with monkeypatch.context() as patch, run_folder(out, {"sweep": 1}):
-        patch.setattr("divnorm.sweeps.grid.load_dataset", elsewhere)
-        job = cells_of(checked(grid, Path()), out)[0].job
-        job.request()
-        result = {"scores": [["task", None, 0.25]], "parameters": [], "history": [[], [], []]}
-        job.folder.perform(lambda *_: result | {"device": "cpu", "version": "0"}, torch.get_num_threads())
-    for found in sweeps.sweep_status(grid, out), sweeps.sweep(grid, out, run=False):
-        assert (found.cells.status.tolist(), found.results.value.tolist()) == (["finished", "waiting"], [25])
+        patch.setattr("divnorm.sweeps.cells.load_dataset", elsewhere)
+        job = plan_cells(load_config(grid), out)[0].job
+        job.write_request()
+        scores = {"scores": [["task", None, 0.25]], "parameters": [], "history": [[], [], []]}
+        job._replace(function=lambda *_: scores | {"device": "cpu", "version": "0"}).run(torch.get_num_threads())
+    for result in sweeps.sweep_status(grid, out), dn.sweep(grid, out, run=False):
+        assert (result.cells.status.tolist(), result.results.value.tolist()) == (["finished", "waiting"], [25])

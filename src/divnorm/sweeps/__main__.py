@@ -1,7 +1,6 @@
-"""A worker of a local sweep."""
+"""`python -m divnorm.sweeps` is the worker process that a local sweep starts. Users do not run it themselves."""
 
-from divnorm.sweeps.cell import train_and_score
 from divnorm.sweeps.local import serve
 
 if __name__ == "__main__":
-    serve(train_and_score)
+    serve()

@@ -1,4 +1,4 @@
-"""The figures of one study in a sweep. Each table has a column `model`, and `models` gives those to draw."""
+"""The figures of a sweep. Each table here has a column `model`, and `styles` holds the models that are drawn."""
 
 import math
 from collections.abc import Sequence
@@ -11,48 +11,86 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from divnorm.report import plots
-from divnorm.sweeps.tables import ACCURACY, GAIN, LAYER
+from divnorm.sweeps.cells import model_name
+from divnorm.sweeps.mechanisms import NONE
 
-MOST_CURVES, MOST_ROWS = 8, 30
-_LONGEST_LABEL = 40
+MAX_CURVES = 8
+MAX_ROWS = 30
+BASELINE = model_name(NONE, NONE)
+_LONGEST_LABEL = 56
 
-Styles = dict[str, dict[str, Any]]
+ModelStyles = dict[str, dict[str, Any]]
+"""Each model to draw has a colour and a line style here, under its name."""
 
 
-def styles(models: Sequence[str], baseline: str) -> Styles:
-    """Each model looks the same in every figure."""
+def with_model_names(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table with a column `model`, which names each row's mechanism and layers."""
+    return table.assign(model=list(map(model_name, table.mechanism, table.layers)))
+
+
+def most_accurate(accuracy: pd.Series, count: int) -> list[str]:
+    """Return at most so many models in their original order: the baseline, and the most accurate of the others."""
+    ranking = accuracy.sort_values(ascending=False, kind="stable").index
+    kept = sorted(ranking, key=lambda model: model != BASELINE)[:count]
+    return [model for model in accuracy.index if model in kept]
+
+
+def model_styles(models: Sequence[str]) -> ModelStyles:
+    """Return a colour and a line style for each model. The baseline is grey."""
     colours = plots.BLUE, plots.ORANGE, plots.GREEN, plots.PINK, plots.PURPLE
-    looks = cycle([{"color": x, "linestyle": dash} for dash in ("-", "--", ":") for x in colours])
-    return {name: {"color": plots.GREY, "linestyle": "-"} if name == baseline else next(looks) for name in models}
+    styles = cycle([{"color": colour, "linestyle": dashes} for dashes in ("-", "--", ":") for colour in colours])
+    return {model: {"color": plots.GREY, "linestyle": "-"} if model == BASELINE else next(styles) for model in models}
 
 
-def single_conditions(results: pd.DataFrame, summary: pd.DataFrame, models: Styles) -> Figure:
-    """A panel for each condition that has no levels, and one for the gain on the first."""
-    first, *others = summary[summary.level.isna()].condition.unique()
-    panels = [(ACCURACY, first), *[(GAIN, first)] * bool((summary.measure == GAIN).any())]
-    panels += [(ACCURACY, condition) for condition in others]
-    figure, grid = plots.panels(1, len(panels), 1.1 + 0.32 * len(models), sharey=True)
+def rows_height(styles: ModelStyles) -> float:
+    """Return the height in inches of a figure that has a row for each model."""
+    return 1.1 + 0.32 * len(styles)
+
+
+def draw_seeds(axes: Axes, results: pd.DataFrame, summary: pd.DataFrame, styles: ModelStyles) -> None:
+    """Draw a row for each model, with a tick for each seed, a dot for their mean and a line for its interval."""
+    for row, (model, style) in enumerate(styles.items()):
+        seeds = results.value[results.model == model]
+        means = summary[summary.model == model]
+        axes.plot(seeds, [row] * len(seeds), "|", color=style["color"], markersize=11, alpha=0.6)
+        axes.hlines([row] * len(means), means.low, means.high, color=style["color"], linewidth=1.5)
+        axes.plot(means["mean"], [row] * len(means), "o", color=style["color"], markersize=5.5)
+    axes.set_yticks(range(len(styles)), map(_shorten, styles))
+    axes.set_ylim(len(styles) - 0.5, -0.5)
+    axes.ticklabel_format(axis="x", useOffset=False)
+
+
+def plot_accuracies(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelStyles) -> Figure:
+    """Plot the accuracy in each condition that has no levels, and the gain in the first, with a row for each model."""
+    conditions = summary[summary.level.isna()]
+    first, *others = conditions.condition.unique()
+    panels = [("accuracy", condition) for condition in (first, *others)]
+    if (conditions.measure == "gain").any():
+        panels.insert(1, ("gain", first))
+    figure, grid = plots.panels(1, len(panels), rows_height(styles), sharey=True)
     for axes, (measure, condition) in zip(grid, panels, strict=True):
-        own = (x[(x.measure == measure) & (x.condition == condition)] for x in (results, summary))
-        _dots(axes, *own, models=models)
-        axes.set(title=condition.capitalize(), xlabel="Accuracy (%)")
-        if measure == GAIN:
+        seeds, means = (x[(x.measure == measure) & (x.condition == condition)] for x in (results, summary))
+        draw_seeds(axes, seeds, means, styles)
+        if measure == "gain":
             axes.axvline(0, color=plots.GREY, linewidth=0.8, zorder=0)
             axes.set(title=f"Gain on the {condition}", xlabel="Points over no adaptation")
+        else:
+            axes.set(title=condition.capitalize(), xlabel="Accuracy (%)")
     return figure
 
 
-def curves(summary: pd.DataFrame, models: Styles) -> Figure:
-    """A panel for each condition that has levels."""
-    conditions = list(summary[(summary.measure == ACCURACY) & summary.level.notna()].groupby("condition", sort=False))
+def plot_conditions(summary: pd.DataFrame, styles: ModelStyles) -> Figure:
+    """Plot accuracy against level, with a panel for each condition that has levels and a curve for each model."""
+    accuracies = summary[(summary.measure == "accuracy") & summary.level.notna() & (summary.condition != "layer")]
+    conditions = list(accuracies.groupby("condition", sort=False))
     columns = 3 if len(conditions) > 4 else min(len(conditions), 2)
     rows = math.ceil(len(conditions) / columns)
     figure, grid = plots.panels(rows, columns, 0.5 + 2.6 * rows, sharey=True)
     for axes, (condition, table) in zip(grid, conditions, strict=False):
-        for name, style in models.items():
-            own = table[table.model == name].sort_values("level")
-            axes.plot(own.level, own["mean"], marker="o", markersize=3, label=_short(name), **style)
-            axes.fill_between(own.level, own.low, own.high, color=style["color"], alpha=0.12, linewidth=0)
+        for model, style in styles.items():
+            curve = table[table.model == model].sort_values("level")
+            axes.plot(curve.level, curve["mean"], marker="o", markersize=3, label=_shorten(model), **style)
+            axes.fill_between(curve.level, curve.low, curve.high, color=style["color"], alpha=0.12, linewidth=0)
         axes.set(xlabel=condition.capitalize(), ylim=(0, 100))
         if (table.level % 1 == 0).all():
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -64,55 +102,48 @@ def curves(summary: pd.DataFrame, models: Styles) -> Figure:
     return figure
 
 
-def parameters(results: pd.DataFrame, summary: pd.DataFrame, models: Styles) -> Figure:
-    """For each mechanism a row of panels, one for each of its parameters."""
-    results, summary = (x[(x.condition == LAYER) & x.model.isin(models)] for x in (results, summary))
-    kinds = [own for _, own in summary.groupby("mechanism", sort=False)]
-    heights = [0.75 + 0.26 * len(own.groupby(["model", "level"])) for own in kinds]
-    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(kinds), 1, squeeze=False, height_ratios=heights).flat
-    for part, own in zip(parts, kinds, strict=True):
-        rows = {_row(name, depth): models[name] for name, depth in zip(own.model, own.level, strict=True)}
-        grid = part.subplots(1, own.measure.nunique(), squeeze=False, sharey=True).flat
-        for axes, measure in zip(grid, own.measure.unique(), strict=True):
-            tables = (x[x.measure == measure] for x in (results, summary))
-            _dots(axes, *(x.assign(model=list(map(_row, x.model, x.level))) for x in tables), models=rows)
+def plot_parameters(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelStyles) -> Figure:
+    """Plot the learned parameters, with a row of panels for each mechanism and a panel for each of its parameters."""
+    results, summary = (_parameter_rows(table, styles) for table in (results, summary))
+    mechanisms = [table for _, table in summary.groupby("mechanism", sort=False)]
+    heights = [0.75 + 0.26 * table.model.nunique() for table in mechanisms]
+    figure = Figure(figsize=(plots.REPORT_WIDTH, sum(heights)), layout="constrained")
+    subfigures = figure.subfigures(len(mechanisms), 1, squeeze=False, height_ratios=heights).flat
+    for subfigure, table in zip(subfigures, mechanisms, strict=True):
+        row_styles = dict(zip(table.model, table["style"], strict=True))
+        grid = subfigure.subplots(1, table.measure.nunique(), squeeze=False, sharey=True).flat
+        for axes, measure in zip(grid, table.measure.unique(), strict=True):
+            draw_seeds(axes, results[results.measure == measure], table[table.measure == measure], row_styles)
             axes.set_title(measure)
             axes.locator_params("x", nbins=4)
     return figure
 
 
-def training(table: pd.DataFrame, models: Styles) -> Figure:
+def _parameter_rows(table: pd.DataFrame, styles: ModelStyles) -> pd.DataFrame:
+    """Return the rows on the drawn models' parameters, with each `style`. A model with several layers is split up."""
+    table = table[(table.condition == "layer") & table.model.isin(styles)]
+    names = [f"{row.model}: layer {row.level:.0f}" if "+" in row.layers else row.model for row in table.itertuples()]
+    return table.assign(style=[styles[model] for model in table.model], model=names)
+
+
+def plot_training(training: pd.DataFrame, styles: ModelStyles) -> Figure:
+    """Plot the training loss and accuracy against the epoch, as the mean and the range over seeds."""
     figure, grid = plots.panels(1, 2, 3.3)
     titles = {"loss": "Training loss", "accuracy": "Training accuracy (%)"}
     for axes, (column, title) in zip(grid, titles.items(), strict=True):
-        for name, style in models.items():
-            course = table[table.model == name].groupby("epoch")[column].agg(["mean", "min", "max"])
-            axes.plot(course["mean"], label=_short(name), marker="o" if len(course) < 3 else None, **style)
-            axes.fill_between(course.index, course["min"], course["max"], color=style["color"], alpha=0.12, linewidth=0)
+        for model, style in styles.items():
+            curve = training[training.model == model].groupby("epoch")[column].agg(["mean", "min", "max"])
+            axes.plot(curve["mean"], label=_shorten(model), marker="o" if len(curve) < 3 else None, **style)
+            axes.fill_between(curve.index, curve["min"], curve["max"], color=style["color"], alpha=0.12, linewidth=0)
         axes.set(xlabel="Epoch", ylabel=title, xlim=0)
     plots.legend(figure, grid[0])
     return figure
 
 
-def _dots(axes: Axes, results: pd.DataFrame, summary: pd.DataFrame, *, models: Styles) -> None:
-    """A row for each model: its seeds, their mean and its interval."""
-    for row, (name, style) in enumerate(models.items()):
-        seeds, own = results.value[results.model == name], summary[summary.model == name]
-        axes.plot(seeds, [row] * len(seeds), "|", color=style["color"], markersize=11, alpha=0.6)
-        axes.hlines([row] * len(own), own.low, own.high, color=style["color"], linewidth=1.5)
-        axes.plot(own["mean"], [row] * len(own), "o", color=style["color"], markersize=5.5)
-    axes.set_yticks(range(len(models)), map(_short, models))
-    axes.set_ylim(len(models) - 0.5, -0.5)
-    axes.ticklabel_format(axis="x", useOffset=False)
-
-
-def _row(model: str, depth: float) -> str:
-    return f"{model}: layer {depth:.0f}" if "+" in model.rpartition(" ")[2] else model
-
-
-def _short(label: str) -> str:
-    """Its two ends. Matplotlib would leave a label that starts with an underscore out of a legend."""
+def _shorten(label: str) -> str:
+    """Return a label that fits a figure, by cutting the middle out of a long one."""
     half = _LONGEST_LABEL // 2
-    label = label if len(label) <= _LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}"
+    if len(label) > _LONGEST_LABEL:
+        label = f"{label[: half - 1]}…{label[-half:]}"
+    # Matplotlib leaves a label that starts with an underscore out of a legend.
     return f" {label}" if label.startswith("_") else label

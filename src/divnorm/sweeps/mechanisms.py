@@ -1,35 +1,245 @@
-"""The mechanisms that a sweep can name. A file never names code to import."""
+"""The mechanisms of a sweep: built-in ones, variants with other arguments, grids over those, and a user's own.
 
+A file only ever names built-in mechanisms. A user's own arrives as an object, and is pickled for the workers together
+with its code. Its cells are named for a checksum of that code, so that an edited class never reuses old results.
+"""
+
+import copy
 import inspect
-from collections.abc import Mapping
-from typing import Any
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import product
+from typing import Annotated, Any, Literal, NamedTuple
 
-from divnorm.temporal import Additive, DelayedNormalization, Divisive, Lateral, Mechanism, PooledDivisive, PowerLaw
+import cloudpickle
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
+
+from divnorm._hooks import fork_rng
+from divnorm.devices import CPU
+from divnorm.errors import ArgumentError, describe_error
+from divnorm.store.files import json_digest
+from divnorm.studies.recipes import MechanismFactory
+from divnorm.sweeps.config import (
+    MAX_CELLS,
+    ConfigTable,
+    SweepConfig,
+    WholeNumber,
+    as_list,
+    as_toml_value,
+    check_choice,
+    count_field,
+)
+from divnorm.temporal import Mechanism
+from divnorm.temporal.registry import MECHANISMS
+from divnorm.training.checkpoint import describe_structure
+from divnorm.training.fingerprint import fingerprint
 
 NONE = "none"
-TYPES: dict[str, type[Mechanism]] = {
-    "additive": Additive,
-    "divisive": Divisive,
-    "pooled-divisive": PooledDivisive,
-    "delayed-normalization": DelayedNormalization,
-    "power-law": PowerLaw,
-    "lateral": Lateral,
-}
+"""This is the name of the baseline, which has no mechanism."""
+
+_DEFAULT_NAMES = (NONE, "additive", "divisive")
+_BUILTIN_NAMES = {cls: name for name, cls in MECHANISMS.items()}
+_MAX_TRACES = 16
+_CHANNELS = 32  # Every study's first convolution has this many.
+
+_LearnedNames = Annotated[list[str], BeforeValidator(as_list), AfterValidator(lambda names: sorted(set(names)))]
 
 
-def arguments_of(kind: str) -> dict[str, Any]:
-    """What a file may set, with the defaults."""
-    found: dict[str, Any] = {"learn": True, **({} if kind == "lateral" else {"per_channel": False})}
-    for base in TYPES[kind].__mro__[: TYPES[kind].__mro__.index(Mechanism)]:
+class SweptMechanism(NamedTuple):
+    """One value on a sweep's axis of mechanisms."""
+
+    name: str
+    description: dict[str, Any]
+    """This plain data has the `type` and all else that decides the mechanism. Its checksum names the cells."""
+    factory: MechanismFactory | None
+    pickled_factory: bytes
+    """Workers get the factory in this form. It is never written into a cell's folder, nor read from one."""
+    grid_point: dict[str, Any]
+    """These are the values of the arguments that a variant's grid varies."""
+
+
+def resolve_mechanisms(config: SweepConfig) -> list[SweptMechanism]:
+    """Return the mechanisms that a sweep asks for, with one for each point of a variant's grid."""
+    available = {NONE: [SweptMechanism(NONE, {"type": NONE}, None, cloudpickle.dumps(None), {})]}
+    available |= {name: [_builtin_mechanism(name, name, {})] for name in MECHANISMS}
+    for name, variant in config.mechanisms.items():
+        if name in available:
+            raise ArgumentError(
+                f'[mechanisms.{name}] takes a built-in name. Choose another, and write type = "{name}" under it.'
+            )
+        available[name] = list(_expand_variant(name, variant))
+
+    resolved: dict[str, SweptMechanism] = {}
+    for choice in config.mechanism or [*_DEFAULT_NAMES, *config.mechanisms]:
+        choice = _checked_type(choice, "mechanism", available)
+        for mechanism in available[choice] if isinstance(choice, str) else [_custom_mechanism(None, choice, {})]:
+            if resolved.setdefault(mechanism.name, mechanism).description != mechanism.description:
+                raise ArgumentError(
+                    f"Two different mechanisms are both called {mechanism.name}. Name each as a variant, as in "
+                    '"mechanisms": {"first": {"type": ...}, "second": {"type": ...}}.'
+                )
+    return list(resolved.values())
+
+
+def _checked_type(choice: Any, key: str, names: Mapping[str, Any]) -> str | type[Mechanism] | Mechanism:
+    """Return one of the `names`, or a user's own class or instance. A built-in class gives its name."""
+    if isinstance(choice, type) and issubclass(choice, Mechanism):
+        return _BUILTIN_NAMES.get(choice, choice)
+    if isinstance(choice, Mechanism):
+        return choice
+    try:
+        return check_choice(choice, names)
+    except ValueError as error:
+        from_python = "" if isinstance(choice, str) else " From Python, give a subclass or an instance of dn.Mechanism."
+        raise ArgumentError(f"{key} {error}{from_python}") from None
+
+
+def _expand_variant(name: str, variant: Any) -> Iterator[SweptMechanism]:
+    """Yield a mechanism for each combination of the values in a variant's grid, or just one if it has no grid."""
+    key = f"mechanisms.{name}"
+    if not isinstance(variant, Mapping) or "type" not in variant:
+        raise ArgumentError(f'[{key}] must be a table with a type, such as type = "additive".')
+    fixed = dict(variant)
+    mechanism_type = _checked_type(fixed.pop("type"), f"{key}.type", MECHANISMS)
+    grid = _checked_grid(fixed.pop("grid", {}), fixed, key)
+    for values in product(*grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        if isinstance(mechanism_type, str):
+            mechanism = _builtin_mechanism(name, mechanism_type, fixed | point)
+        else:
+            mechanism = _custom_mechanism(name, mechanism_type, fixed | point)
+        labels = {argument: _label(value) for argument, value in point.items()}
+        suffix = ", ".join(f"{argument}={label}" for argument, label in labels.items())
+        yield mechanism._replace(name=f"{name} ({suffix})" if point else name, grid_point=labels)
+
+
+def _checked_grid(grid: Any, fixed: Mapping[str, Any], key: str) -> dict[str, list[Any]]:
+    """Return the values to try for each argument in a variant's grid."""
+    if not isinstance(grid, Mapping):
+        raise ArgumentError(f"{key}.grid must be a table of lists, such as grid = {{beta = [0.5, 1, 2]}}.")
+    axes = {argument: as_list(as_toml_value(values)) for argument, values in grid.items()}
+    if repeated := [argument for argument in axes if argument in fixed or argument == "type"]:
+        raise ArgumentError(f"[{key}] sets {repeated[0]} both in its grid and outside it. Keep one.")
+    if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_CELLS:
+        raise ArgumentError(f"{key}.grid must have from 1 to {MAX_CELLS:,} combinations of values, not {points:,}.")
+    return axes
+
+
+def _label(value: Any) -> Any:
+    """Return a grid's value as it appears in tables: a number as it is, and anything else as text."""
+    return value if isinstance(value, int | float) else str(getattr(value, "__name__", value))
+
+
+def _builtin_mechanism(name: str, type_name: str, arguments: dict[str, Any]) -> SweptMechanism:
+    """Return a built-in mechanism with these arguments, once they are checked."""
+    table = _argument_table(type_name).parse(arguments, f"mechanisms.{name}")
+    arguments = table.model_dump(exclude_unset=True)
+    factory = partial(_construct, MECHANISMS[type_name], arguments)
+    _check_constructs(name, factory, arguments)
+    return SweptMechanism(name, {"type": type_name, **arguments}, factory, cloudpickle.dumps(factory), {})
+
+
+@cache
+def _argument_table(type_name: str) -> type[ConfigTable]:
+    """Return the schema of the arguments that a variant of a built-in mechanism may set.
+
+    The constructor checks their ranges. Their types decide how they are written in a cell's description, so they
+    must not change: 2 and 2.0 would name different cells.
+    """
+    cls = MECHANISMS[type_name]
+    defaults: dict[str, Any] = {} if _needs_channels(cls) else {"per_channel": False}
+    for base in cls.__mro__[: cls.__mro__.index(Mechanism)]:
         parameters = inspect.signature(base).parameters.values()
-        found |= {x.name: x.default for x in parameters if x.default is not x.empty}
-    return {name: default for name, default in found.items() if name not in ("channel_dim", "rectify")}
+        defaults |= {x.name: x.default for x in parameters if x.default is not x.empty}
+    fields: dict[str, Any] = {}
+    for name, default in defaults.items():
+        if isinstance(default, bool):
+            fields[name] = (bool, Field(default, description="true or false"))
+        elif isinstance(default, float):
+            fields[name] = (float | list[float], Field(default, description="a number"))
+        else:
+            fields[name] = (int | float | list[float] | Literal["all"], Field(default, description="a number"))
+    fields["learn"] = (bool | _LearnedNames, Field(True, description="true, false or a list of parameters' names"))
+    if "traces" in fields:
+        fields["traces"] = (WholeNumber, count_field(_MAX_TRACES))
+    fields["grid"] = (None, None)  # It was taken out before, and is here so that a misspelling of it gets a hint.
+    for name in "channel_dim", "rectify":  # The study's network decides these.
+        fields.pop(name, None)
+    return create_model(cls.__name__, __base__=ConfigTable, **fields)
 
 
-def build(description: Mapping[str, Any], channels: int) -> Mechanism:
-    """From a `type` and its arguments."""
-    arguments = dict(description)
-    kind = arguments.pop("type")
-    if arguments.pop("per_channel", False) or kind == "lateral":
+def _custom_mechanism(
+    name: str | None, source: type[Mechanism] | Mechanism, arguments: dict[str, Any]
+) -> SweptMechanism:
+    """Return a mechanism for a user's class with its arguments, or for an instance, which each layer gets a copy of."""
+    if isinstance(source, Mechanism):
+        cls = type(source)
+        name = name or f"{cls.__name__}({source.extra_repr()})"
+        if arguments:
+            raise ArgumentError(f"[mechanisms.{name}] has arguments, so its type must be a class, not an instance.")
+        factory = partial(_copy, source)
+    else:
+        cls = source
+        name = name or cls.__name__
+        factory = partial(_construct, cls, arguments)
+
+    # An installed library counts as the user's own code if the mechanism comes from it.
+    code, values, modules = fingerprint([[source, sorted(arguments.items())]], {cls.__module__.partition(".")[0]})
+    structure = describe_structure(_check_constructs(name, factory, arguments))
+    description = {
+        **{argument: value for argument, value in arguments.items() if isinstance(value, int | float | str)},
+        "type": cls.__name__,
+        "code checksum": json_digest([code, values, structure["mechanisms"], structure["learned"]]),
+    }
+    return SweptMechanism(name, description, factory, _pickle_with_code(name, factory, modules), {})
+
+
+def _pickle_with_code(name: str, factory: MechanismFactory, modules: set[str]) -> bytes:
+    """Pickle a factory together with the code that it uses from these Python modules.
+
+    A worker thus runs the code that the checksum was taken of, even if it cannot import it, or the file was edited.
+    """
+    registered = cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as stack:
+        for module in (sys.modules[name] for name in modules - registered if name in sys.modules):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(factory)
+        except Exception as error:
+            raise ArgumentError(
+                f"The mechanism {name} cannot be sent to the workers ({describe_error(error)}). "
+                "Keep its code from reading that object, or create the object in its __init__."
+            ) from error
+
+
+def _check_constructs(name: str, factory: MechanismFactory, arguments: Mapping[str, Any]) -> Mechanism:
+    """Build a mechanism and return it, so that a bad argument is refused before any cell starts."""
+    try:
+        with fork_rng(CPU, seed=0):
+            return factory(_CHANNELS)
+    except (ValueError, TypeError) as error:
+        lists = [key for key, value in arguments.items() if isinstance(value, list) and key != "learn"]
+        hint = f" To try several values of {lists[0]}, write grid = {{{lists[0]} = [...]}}." if lists else ""
+        raise ArgumentError(f"The mechanism {name} cannot be built: {error}{hint}") from error
+
+
+def _construct(cls: type[Mechanism], arguments: Mapping[str, Any], channels: int) -> Mechanism:
+    """Return a new mechanism for a layer with so many channels. `per_channel` gives each its own parameters."""
+    arguments = copy.deepcopy(dict(arguments))  # An argument may be a module, which the layers must not share.
+    if arguments.pop("per_channel", False) or _needs_channels(cls):
         arguments["channels"] = channels
-    return TYPES[kind](**arguments)
+    return cls(**arguments)
+
+
+def _copy(mechanism: Mechanism, channels: int) -> Mechanism:
+    return copy.deepcopy(mechanism).cpu().train()
+
+
+def _needs_channels(cls: type[Mechanism]) -> bool:
+    """Return whether a class's constructor requires the number of channels, as that of `Lateral` does."""
+    parameter = inspect.signature(cls).parameters.get("channels")
+    return parameter is not None and parameter.default is parameter.empty

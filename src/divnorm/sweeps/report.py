@@ -1,4 +1,4 @@
-"""A sweep's report: what ran, what failed, and then each study over seeds."""
+"""A sweep's report, which says what ran and what failed, and then shows each study's results over seeds."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,138 +9,166 @@ import pandas as pd
 
 from divnorm.report.page import CaptionedFigure, Findings, write_report
 from divnorm.report.plots import style
+from divnorm.studies.recipes import RECIPES, TRAINING_TASK
 from divnorm.sweeps import figures
-from divnorm.sweeps.designs import DESIGNS, TASK
-from divnorm.sweeps.grid import Cell, model_name
-from divnorm.sweeps.mechanisms import NONE
-from divnorm.sweeps.tables import ACCURACY, GAIN, LAYER, Sweep
+from divnorm.sweeps.cells import Cell, model_name
+from divnorm.sweeps.results import SweepResult
 
-_BASELINE = model_name(NONE, NONE)
-_PLATES = ("accuracy", "conditions", "parameters", "training")
-_MOST_LISTED = 12  # in words
+_FIGURE_NAMES = ("accuracy", "conditions", "parameters", "training")
+_MAX_LISTED = 12  # A list in a sentence has at most this many items.
+_SEEDS_CAPTION = "Ticks are seeds, the dot is their mean, and the line is its 95% interval."
 
 
-def write_sweep_report(found: Sweep, cells: Sequence[Cell], title: str) -> None:
+def write_sweep_report(result: SweepResult, cells: Sequence[Cell], title: str) -> None:
+    """Write a sweep's tables, figures and `report.html`, and remove the figures that only an earlier grid had."""
+    identities = {cell.study: cell.job.identity for cell in cells}
     with style():
-        firsts = {cell.study: cell for cell in cells}
-        studies = [_study(found, firsts[study]) for study in found.results.study.unique()]
-        write_report(found.folder, title, [_overview(found, cells), *studies])
-    drawn = {plate.name for study in studies for plate in study.plates}
-    for study, plate, suffix in product(DESIGNS, _PLATES, ("png", "pdf")):
-        if f"{study}-{plate}" not in drawn:  # an earlier grid may have had it
-            (found.folder / "figures" / f"{study}-{plate}.{suffix}").unlink(missing_ok=True)
+        studies = [_study_section(result, study, identities[study]) for study in result.results.study.unique()]
+        write_report(result.folder, title, [_grid_section(result, cells), *studies])
+    drawn = {figure.name for section in studies for figure in section.figures}
+    for study, name, suffix in product(RECIPES, _FIGURE_NAMES, ("png", "pdf")):
+        if f"{study}-{name}" not in drawn:
+            (result.folder / "figures" / f"{study}-{name}.{suffix}").unlink(missing_ok=True)
 
 
-def _overview(found: Sweep, cells: Sequence[Cell]) -> Findings:
-    variants = {cell.mechanism: dict(cell.job.identity["training"]["mechanism"]) for cell in cells}
-    described = [
-        f"{name} is {own.pop('type')}" + "".join(f", {key} = {value}" for key, value in own.items())
-        for name, own in variants.items()
-        if name != own["type"]
-    ]
-    failures = [_failed(cause, own) for cause, own in found.failures.groupby("cause", sort=False)]
-    rest = ["The others are in tables/cells.csv."] * (len(failures) > _MOST_LISTED)
+def _grid_section(result: SweepResult, cells: Sequence[Cell]) -> Findings:
+    """Return the report's first section, which describes the grid, lists its failures and holds its tables."""
+    method = {
+        "Seeds": _join_some(result.cells.seed.unique()),
+        "Intervals": "Student's 95% for the mean over seeds. One seed has none. Nothing corrects for the number "
+        "of comparisons, or covers other test images.",
+        "Gain": "Accuracy less that of the network without adaptation that had the same seed, and so the same "
+        "initial weights, batches and test sequences.",
+        "Layers": "The convolutions after which a mechanism replaces the ReLU, counted from 0",
+        "Variants": _describe_variants(cells),
+        "Devices": ", ".join(result.cells.device.dropna().unique()),
+    }
+    return Findings(
+        title="The grid",
+        summary=f"{result.progress}. Each cell trains one network, and scores it on held-out images.",
+        method={label: text for label, text in method.items() if text},
+        remarks={"Failed cells": _describe_failures(result.failures)} if len(result.failures) else {},
+        tables={name: getattr(result, name) for name in ("results", "summary", "cells", "training")},
+    )
+
+
+def _describe_variants(cells: Sequence[Cell]) -> str:
+    """Return in words the type and the arguments of each mechanism that is not a plain built-in one."""
+    sentences = []
+    for name, description in {cell.mechanism: cell.swept.description for cell in cells}.items():
+        if description != {"type": name}:
+            arguments = "".join(f", {key} = {value}" for key, value in description.items() if key != "type")
+            sentences.append(f"{name} is {description['type']}{arguments}")
+    return "; ".join(sentences)
+
+
+def _describe_failures(failures: pd.DataFrame) -> list[str]:
+    """Return a caution, and then a paragraph for each cause of failure that names the cells which had it."""
+    paragraphs = []
+    for cause, cells in failures.groupby("cause", sort=False):
+        models = []
+        for (study, mechanism, layers), rows in cells.groupby(["study", "mechanism", "layers"], sort=False):
+            noun = "seeds" if len(rows) > 1 else "seed"
+            models.append(f"{study}, {model_name(mechanism, layers)}, {noun} {_join_some(rows.seed)}")
+        paragraphs.append(f"{_join_some(models, '; ')}: {cause}")
+    if len(paragraphs) > _MAX_LISTED:
+        paragraphs[_MAX_LISTED:] = ["The others are in tables/cells.csv."]
     caution = (
         "Means leave these out, which flatters a model that fails when it trains badly. Each has a log.txt in the "
         "folder that tables/cells.csv gives."
     )
-    return Findings(
-        title="The grid",
-        summary=f"{found.progress}. Each cell trains one network, and scores it on held-out images.",
-        method={
-            "Seeds": _listed(found.cells.seed.unique()),
-            "Intervals": "Student's 95% for the mean over seeds. One seed has none. Nothing corrects for the number "
-            "of comparisons, or covers other test images.",
-            "Gain": "Accuracy less that of the network without adaptation that had the same seed, and so the same "
-            "initial weights, batches and test sequences.",
-            "Layers": "The convolutions after which a mechanism replaces the ReLU, counted from 0",
-            **({"Variants": "; ".join(described)} if described else {}),
-            **({"Devices": ", ".join(devices)} if len(devices := found.cells.device.dropna().unique()) else {}),
-        },
-        remarks={"Failed cells": [caution, *failures[:_MOST_LISTED], *rest]} if failures else {},
-        tables={"results": found.results, "summary": found.summary, "cells": found.cells, "training": found.training},
-    )
+    return [caution, *paragraphs]
 
 
-def _study(found: Sweep, cell: Cell) -> Findings:
+def _study_section(result: SweepResult, study: str, identity: dict[str, Any]) -> Findings:
+    """Return the section on one study. `identity` is that of any of its cells, which all have one budget."""
     results, summary, training, cells = (
-        own.assign(model=list(map(model_name, own.mechanism, own.layers)))
-        for table in (found.results, found.summary, found.training, found.cells)
-        for own in [table[table.study == cell.study]]
+        figures.with_model_names(table[table.study == study])
+        for table in (result.results, result.summary, result.training, result.cells)
     )
-    task = summary[summary.condition == TASK]
-    accuracy, gain = (task[task.measure == measure].set_index("model") for measure in (ACCURACY, GAIN))
-    ranked = list(accuracy["mean"].sort_values(ascending=False, kind="stable").index)
+    task = summary[summary.condition == TRAINING_TASK].set_index("model")
+    accuracy = task[task.measure == "accuracy"]
+    budget = identity["training"]
+    return Findings(
+        title=study,
+        summary="Accuracy on the study's task with held-out images, as the mean over seeds with its 95% interval.",
+        method={
+            "Data": f"{budget['dataset']}, with {identity['test_images']:,} test images",
+            "Budget": f"{budget['epochs']} × {budget['epoch_size']:,} sequences, with Adam at "
+            f"{budget['learning_rate']:g} and batches of {budget['batch_size']}",
+        },
+        overview=_ranking(accuracy, task[task.measure == "gain"], cells.model.value_counts(sort=False)),
+        figures=[
+            figure._replace(name=f"{study}-{figure.name}")
+            for figure in _study_figures(results, summary, training, accuracy["mean"])
+        ],
+    )
 
-    def best(most: int) -> tuple[list[str], str]:
-        kept = {*[name for name in ranked if name != _BASELINE][: most - (_BASELINE in ranked)], _BASELINE}
-        note = f" Of {len(ranked)} models, the most accurate are drawn." * (len(ranked) > most)
-        return [name for name in accuracy.index if name in kept], note
 
-    (few, few_note), (many, many_note) = best(figures.MOST_CURVES), best(figures.MOST_ROWS)
-    looks = figures.styles(list(dict.fromkeys([*few, *many])), _BASELINE)
-    curves, rows = ({name: looks[name] for name in names} for names in (few, many))
-    dots = "Ticks are seeds, the dot is their mean, and the line is its 95% interval."
-    plates = [
-        CaptionedFigure("accuracy", "Accuracy", dots + many_note, figures.single_conditions(results, summary, rows)),
+def _ranking(accuracy: pd.DataFrame, gain: pd.DataFrame, planned_seeds: pd.Series) -> pd.DataFrame:
+    """Return a table of the models with the most accurate first, and those without any result last."""
+    ranked = accuracy["mean"].sort_values(ascending=False, kind="stable").index
+    models = list(dict.fromkeys([*ranked, *planned_seeds.index]))
+    columns = {
+        "Model": models,
+        "Seeds": [f"{accuracy.seeds.get(model, 0)}/{planned_seeds[model]}" for model in models],
+        "Accuracy (%)": [_format_interval(accuracy, model, ".1f") for model in models],
+    }
+    if len(gain):
+        columns["Gain (points)"] = [_format_interval(gain, model, "+.1f") for model in models]
+    return pd.DataFrame(columns)
+
+
+def _study_figures(
+    results: pd.DataFrame, summary: pd.DataFrame, training: pd.DataFrame, accuracy: pd.Series
+) -> list[CaptionedFigure]:
+    """Return one study's figures. They draw only the most accurate models, each in the same style throughout."""
+    curve_models = figures.most_accurate(accuracy, figures.MAX_CURVES)
+    row_models = figures.most_accurate(accuracy, figures.MAX_ROWS)
+    styles = figures.model_styles(list(dict.fromkeys([*curve_models, *row_models])))
+    curves = {model: styles[model] for model in curve_models}
+    rows = {model: styles[model] for model in row_models}
+
+    def caption(text: str, drawn: figures.ModelStyles) -> str:
+        return (
+            text if len(drawn) == len(accuracy) else f"{text} Of {len(accuracy)} models, the most accurate are drawn."
+        )
+
+    drawn = [
+        CaptionedFigure(
+            "accuracy", "Accuracy", caption(_SEEDS_CAPTION, rows), figures.plot_accuracies(results, summary, rows)
+        ),
         CaptionedFigure(
             "conditions",
             "Accuracy by condition",
-            f"Means over seeds, with their 95% intervals.{few_note}",
-            figures.curves(summary, curves),
+            caption("Means over seeds, with their 95% intervals.", curves),
+            figures.plot_conditions(summary, curves),
         ),
     ]
-    if summary.model[summary.condition == LAYER].isin(few).any():
-        caption = f"{dots} Where each channel has its own value, a seed's is their mean.{few_note}"
-        plates.append(
-            CaptionedFigure("parameters", "Learned parameters", caption, figures.parameters(results, summary, curves))
-        )
-    caption = (
-        f"Means over seeds and their range, with dropout on. A curve that still moves needs more epochs.{few_note}"
+    if summary.model[summary.condition == "layer"].isin(curves).any():
+        text = caption(f"{_SEEDS_CAPTION} Where each channel has its own value, a seed's is their mean.", curves)
+        figure = figures.plot_parameters(results, summary, curves)
+        drawn.append(CaptionedFigure("parameters", "Learned parameters", text, figure))
+    text = caption(
+        "Means over seeds and their range, with dropout on. A curve that still moves needs more epochs.", curves
     )
-    plates.append(CaptionedFigure("training", "The course of training", caption, figures.training(training, curves)))
-
-    planned, own = cells.model.value_counts(sort=False), cell.job.identity["training"]
-    overview = pd.DataFrame(
-        {
-            "Model": name,
-            "Seeds": f"{accuracy.seeds.get(name, 0)}/{planned[name]}",
-            "Accuracy (%)": _interval(accuracy, name, ".1f"),
-            **({"Gain (points)": _interval(gain, name, "+.1f")} if len(gain) else {}),
-        }
-        for name in dict.fromkeys([*ranked, *planned.index])
-    )
-    return Findings(
-        title=cell.study,
-        summary="Accuracy on the study's task with held-out images, as the mean over seeds with its 95% interval.",
-        method={
-            "Data": f"{own['dataset']}, with {cell.job.identity['test_images']:,} test images",
-            "Budget": f"{own['epochs']} × {own['epoch_size']:,} sequences, with Adam at {own['learning_rate']:g} "
-            f"and batches of {own['batch_size']}",
-        },
-        overview=overview,
-        plates=[plate._replace(name=f"{cell.study}-{plate.name}") for plate in plates],
-    )
+    drawn.append(CaptionedFigure("training", "The course of training", text, figures.plot_training(training, curves)))
+    return drawn
 
 
-def _failed(cause: str, cells: pd.DataFrame) -> str:
-    models = [
-        f"{study}, {model_name(mechanism, layers)}, seed{'s' * (len(own) > 1)} {_listed(own.seed)}"
-        for (study, mechanism, layers), own in cells.groupby(["study", "mechanism", "layers"], sort=False)
-    ]
-    return f"{_listed(models, '; ')}: {cause}"
-
-
-def _listed(items: Iterable[object], separator: str = ", ") -> str:
+def _join_some(items: Iterable[object], separator: str = ", ") -> str:
+    """Return the first few items as text, followed by the number of any others."""
     words = list(map(str, items))
-    return separator.join(words[:_MOST_LISTED]) + f" and {len(words) - _MOST_LISTED:,} more" * (
-        len(words) > _MOST_LISTED
-    )
+    text = separator.join(words[:_MAX_LISTED])
+    return f"{text} and {len(words) - _MAX_LISTED:,} more" if len(words) > _MAX_LISTED else text
 
 
-def _interval(table: pd.DataFrame, model: str, form: str) -> str:
-    if model not in table.index:
+def _format_interval(summary: pd.DataFrame, model: str, number_format: str) -> str:
+    """Return a model's mean followed by its interval if it has one, or a dash if the model has no result."""
+    if model not in summary.index:
         return "–"
-    row: Any = table.loc[model]
-    text = f"{row['mean']:{form}}" + ("" if math.isnan(row.low) else f" ({row.low:{form}} to {row.high:{form}})")
+    row: Any = summary.loc[model]
+    text = f"{row['mean']:{number_format}}"
+    if not math.isnan(row.low):
+        text += f" ({row.low:{number_format}} to {row.high:{number_format}})"
     return text.replace("-", "−")

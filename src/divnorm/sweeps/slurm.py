@@ -1,7 +1,7 @@
-"""Cells as SLURM job arrays, through submitit.
+"""Runs cells as SLURM job arrays, through submitit.
 
-A sweep learns of its jobs from `squeue` and the cells' folders alone. So it needs no accounting database, finds its
-jobs again after it was killed, and reads none of submitit's pickles.
+A sweep learns of its jobs from `squeue` and from the cells' folders alone. So it needs no accounting database, finds
+its jobs again after it was killed, and reads none of submitit's pickles.
 """
 
 import json
@@ -12,124 +12,189 @@ import subprocess
 import uuid
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from time import sleep, time_ns
 from typing import Any, NamedTuple
 
-from divnorm.errors import RunError
-from divnorm.store.files import write_atomically
+from divnorm.errors import ArgumentError, RunError
 from divnorm.store.launcher import VARIABLES
-from divnorm.sweeps import sbatch
-from divnorm.sweeps.cell_folders import ATTEMPTS, CellFolder, Job, Outcome, Work
+from divnorm.store.writing import write_atomically
+from divnorm.sweeps.jobs import ATTEMPTS, FORMAT, CellFolder, CellJob, Outcome
 
-FORMAT = 1
-DEFAULTS = {"time": 240, "cpus_per_task": 1, "signal_delay_s": 60, "stderr_to_stdout": True, "wckey": None}
-MOST_TIMEOUTS = 50
-"""How often a job that reaches its time limit goes back into the queue."""
-FIRST_POLL, SLOWEST_POLL = 2.0, 30.0  # seconds
-_MOST_IN_ARRAY = 1000  # SLURM's default MaxArraySize is 1001
-_MOST_SILENCES = 60  # polls in a row that squeue may fail
-_HOPELESS = {
+RESERVED_OPTIONS = (
+    *("array", "job-name", "nodes", "ntasks", "ntasks-per-node", "signal", "time"),
+    *("parsable", "quiet", "test-only", "wait", "wrap"),
+)
+"""A sweep depends on these options of sbatch to start its jobs, find them and resume them."""
+
+_DEFAULTS = {"time": 240, "cpus_per_task": 1, "signal_delay_s": 60, "stderr_to_stdout": True, "wckey": None}
+_MAX_TIMEOUTS = 50  # A job that reaches its time limit goes back into the queue at most this often.
+_MAX_ARRAY_SIZE = 1000  # SLURM's default MaxArraySize is 1001.
+_FIRST_POLL_SECONDS = 2.0
+_SLOWEST_POLL_SECONDS = 30.0
+_MAX_FAILED_POLLS = 60  # squeue may fail this many times in a row.
+
+_FINAL_STATES = {
     "CANCELLED": "was cancelled",
     "DEADLINE": "missed its deadline",
     "OUT_OF_MEMORY": "ran out of memory. Raise mem under [slurm]",
 }
-_ENDED = {*_HOPELESS, "BOOT_FAIL", "COMPLETED", "FAILED", "NODE_FAIL", "PREEMPTED", "TIMEOUT"}
+"""A job that ends in one of these states is not submitted again."""
+_ENDED_STATES = {*_FINAL_STATES, "BOOT_FAIL", "COMPLETED", "FAILED", "NODE_FAIL", "PREEMPTED", "TIMEOUT"}
+
+_ALWAYS_SET = ("job-name", "array", "signal", "output", "error", "open-mode", "wait", "requeue", "cpus-per-task")
+_MEMORY_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
+_GPU_VARIABLES = ("GPUS", "GPUS_PER_NODE", "GPUS_PER_SOCKET", "GPUS_PER_TASK")
+_VARIABLES_OF_OPTION = {
+    "array": ("ARRAY_INX",),
+    "cpus-per-task": ("CPUS_PER_GPU",),
+    "switches": ("REQ_SWITCH", "WAIT4SWITCH"),
+    "time": ("TIMELIMIT",),
+    "verbose": ("DEBUG",),
+    "oversubscribe": ("OVERSUBSCRIBE", "EXCLUSIVE"),
+    "requeue": ("REQUEUE", "NO_REQUEUE"),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY_VARIABLES),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"), _GPU_VARIABLES),
+}
+"""These SBATCH_ variables set or exclude an option. Any other option has one variable, which is named after it."""
 
 
-class Queued(NamedTuple):
+class _QueueEntry(NamedTuple):
+    """One job as squeue lists it."""
+
     id: str
     state: str
 
     @property
     def is_live(self) -> bool:
-        return self.state not in _ENDED
+        return self.state not in _ENDED_STATES
 
 
 def check_cluster(folder: Path) -> None:
-    """Refuse before anything is written."""
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise RunError('SLURM needs submitit. In divnorm\'s checkout, run: pip install ".[slurm]"') from None
+    """Refuse a machine that cannot submit jobs, or a folder whose name SLURM would misread."""
+    if not find_spec("submitit"):
+        raise RunError('SLURM needs submitit. In divnorm\'s checkout, run: pip install ".[slurm]"')
     for command in "sbatch", "srun", "squeue":
         if not shutil.which(command):
-            raise RunError(f"{command} is not on the PATH. Run this on a cluster's login node, or leave out --slurm.")
+            raise RunError(
+                f"{command} is not on the PATH. Run this on a cluster's login node, or leave out `slurm=True`."
+            )
     if "%" in str(folder) or not str(folder).isprintable():
-        raise RunError(f"SLURM would misread the name of {str(folder)!r}. Give --out a path without % or line breaks.")
+        raise ArgumentError(
+            f"SLURM would misread the name of {str(folder)!r}. Give `out` a path without % or line breaks."
+        )
 
 
 def run_on_slurm(
-    work: Work, jobs: Sequence[Job], folder: Path, settings: Mapping[str, Any], *, wait: bool
+    jobs: Sequence[CellJob], folder: Path, settings: Mapping[str, Any], *, wait: bool
 ) -> Generator[Outcome, None, None]:
-    """Submit the jobs that are not in the queue, and with `wait` yield each as it ends. `work` must be importable."""
+    """Submit the jobs that are not in the queue yet, and with `wait`, yield each job's outcome as it ends.
+
+    `folder` holds the submissions and SLURM's logs, and `settings` is the table [slurm].
+    """
     attempts: Counter[CellFolder] = Counter()
-    pause, silences = FIRST_POLL, 0
-    unseen: set[CellFolder] = set()
+    just_submitted: set[CellFolder] = set()
+    pause = _FIRST_POLL_SECONDS
     while jobs:
-        try:
-            known, silences = queue(folder, sbatch.clusters(settings)), 0
-        except RunError:
-            if not attempts or (silences := silences + 1) > _MOST_SILENCES:
-                raise
-            sleep(SLOWEST_POLL)
-            continue
-        live, wanted = [], []
+        # Once jobs are under way, a controller that is down for a while must not end the sweep.
+        queue = _poll_queue(folder, _clusters(settings), retries=_MAX_FAILED_POLLS if attempts else 0)
+        live = []
+        to_submit = []
         for job in jobs:
-            entry = known.get(job.folder.path.name)
+            entry = queue.get(job.folder.path.name)
             if entry and entry.is_live:
                 attempts[job.folder] = attempts[job.folder] or 1
                 live.append(job)
             elif job.result():
                 yield job, None
-            elif job.folder in unseen and not (entry or job.folder.failure()):
+            elif job.folder in just_submitted and not (entry or job.folder.failure()):
                 raise RunError(
                     "SLURM accepted the jobs, but squeue does not list them, so they are not submitted again. "
                     f"See whether the site renames them or sends them to another cluster. SLURM's logs are in {folder}."
                 )
-            elif attempts[job.folder] and (cause := _cause(job.folder, entry, attempts[job.folder], folder)):
+            elif cause := _final_failure(job.folder, entry, attempts[job.folder], folder):
                 yield job, cause
             else:
-                wanted.append(job)
-        for first in range(0, len(wanted), _MOST_IN_ARRAY):
-            _submit(work, wanted[first : first + _MOST_IN_ARRAY], folder, settings)
-        unseen = {job.folder for job in wanted}
-        attempts.update(unseen)
-        jobs = [*live, *wanted] if wait else []
+                to_submit.append(job)
+        for first in range(0, len(to_submit), _MAX_ARRAY_SIZE):
+            _submit(to_submit[first : first + _MAX_ARRAY_SIZE], folder, settings)
+        just_submitted = {job.folder for job in to_submit}
+        attempts.update(just_submitted)
+        jobs = [*live, *to_submit] if wait else []
         if jobs:
             sleep(pause)
-            pause = min(1.2 * pause, SLOWEST_POLL)
+            pause = min(1.2 * pause, _SLOWEST_POLL_SECONDS)
 
 
-def queue(folder: Path, clusters: str | None = None) -> dict[str, Queued]:
-    """By the name of its cell, the newest job that SLURM still remembers of those submitted from this folder.
+def live_states(folder: Path) -> dict[str, str]:
+    """Return the state, such as "pending", of each cell that has a job in the queue, by the name of its folder."""
+    if not (folder.is_dir() and shutil.which("squeue")):
+        return {}
+    try:
+        return {cell: entry.state.lower() for cell, entry in _read_queue(folder, None).items() if entry.is_live}
+    except RunError as error:  # The finished cells can still be reported.
+        logging.getLogger("divnorm").warning("%s", error)
+        return {}
 
-    Each submission is looked for on the clusters that it went to. Those of the next one, `clusters`, must answer too.
+
+def _final_failure(cell: CellFolder, entry: _QueueEntry | None, attempts: int, folder: Path) -> str | None:
+    """Return why a cell whose job ended without a result has failed, or None if it deserves another attempt."""
+    if not attempts:  # Whatever failed did so in an earlier sweep.
+        return None
+    if cause := cell.failure():
+        return cause
+    if entry and entry.state in _FINAL_STATES:
+        return cell.record_failure(f"SLURM's job {entry.id} {_FINAL_STATES[entry.state]}.")
+    if attempts < ATTEMPTS:
+        return None
+    last = f", last {entry.id} as {entry.state}" if entry else ""
+    return cell.record_failure(f"Its job ended {attempts} times without a result{last}. SLURM's logs are in {folder}.")
+
+
+def _poll_queue(folder: Path, clusters: str | None, retries: int) -> dict[str, _QueueEntry]:
+    """Read the queue, and if that fails, try again so many times with a pause in between."""
+    for _ in range(retries):
+        try:
+            return _read_queue(folder, clusters)
+        except RunError:
+            sleep(_SLOWEST_POLL_SECONDS)
+    return _read_queue(folder, clusters)
+
+
+def _read_queue(folder: Path, next_clusters: str | None) -> dict[str, _QueueEntry]:
+    """Return each cell's newest job among those that were submitted from this folder and that SLURM still remembers.
+
+    Each submission is looked for on the clusters that it went to. Those of the next submission must answer too, so
+    that a misspelt name is found before any job is sent there.
     """
-    listings = {file.parent: _listing(file) for file in sorted(folder.glob("*/cells.json"))}
-    places = dict.fromkeys([clusters, *(listing["clusters"] for listing in listings.values())])
-    rows = {place: _squeue(place) for place in places}
-    found: dict[str, Queued] = {}
+    listings = {file.parent: _read_listing(file) for file in sorted(folder.glob("*/cells.json"))}
+    all_clusters = dict.fromkeys([next_clusters, *(listing["clusters"] for listing in listings.values())])
+    rows = {clusters: _squeue(clusters) for clusters in all_clusters}
+    entries = {}
     for submission, listing in listings.items():
-        for id, state, index, name in rows[listing["clusters"]]:
+        for job_id, state, index, name in rows[listing["clusters"]]:
             # A lone job is not an array, and has no index. A federation revokes the copies that do not run.
             if name == _job_name(submission) and state != "REVOKED":
-                found[listing["cells"][int(index) if index.isdigit() else 0]] = Queued(id, state)
-    return found
+                entries[listing["cells"][int(index) if index.isdigit() else 0]] = _QueueEntry(job_id, state)
+    return entries
 
 
 def _squeue(clusters: str | None) -> list[list[str]]:
     """Return the id, state, index and name of each of the user's jobs. None stands for this machine's cluster."""
     command = ["squeue", "--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%K|%j"]
-    command += [f"--clusters={clusters}"] if clusters else []
+    if clusters:
+        command.append(f"--clusters={clusters}")
     environment = {name: x for name, x in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
     if answer.returncode:
         raise RunError(f"squeue failed: {answer.stderr.strip()}. Jobs go on, and the same command finds them again.")
-    return [row for line in answer.stdout.splitlines() if len(row := line.split("|", 3)) == 4]
+    rows = [line.split("|", 3) for line in answer.stdout.splitlines()]
+    return [row for row in rows if len(row) == 4]
 
 
-def _listing(file: Path) -> dict[str, Any]:
+def _read_listing(file: Path) -> dict[str, Any]:
+    """Return the `cells` of one submission, in the order of its array, and the `clusters` that it went to."""
     try:
         listing = json.loads(file.read_bytes())
         return {"cells": list(listing["cells"]), "clusters": listing.get("clusters")}
@@ -138,61 +203,96 @@ def _listing(file: Path) -> dict[str, Any]:
         raise RunError(f"divnorm's list of jobs {file} is damaged. {advice}") from error
 
 
-def _cause(cell: CellFolder, entry: Queued | None, attempts: int, folder: Path) -> str | None:
-    """Why a job ended without a result, or None if it deserves another attempt."""
-    if cause := cell.failure():
-        return cause
-    if entry and entry.state in _HOPELESS:
-        return cell.fail(f"SLURM's job {entry.id} {_HOPELESS[entry.state]}.")
-    if attempts < ATTEMPTS:
-        return None
-    last = f", last {entry.id} as {entry.state}" if entry else ""
-    return cell.fail(f"Its job ended {attempts} times without a result{last}. SLURM's logs are in {folder}.")
-
-
-def _submit(work: Work, jobs: Sequence[Job], folder: Path, settings: Mapping[str, Any]) -> None:
+def _submit(jobs: Sequence[CellJob], folder: Path, settings: Mapping[str, Any]) -> None:
+    """Submit jobs as one array, from a new folder that also lists their cells."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     for job in jobs:
-        job.request()
-    # New and private, so the pickle that a job loads is the one written here.
-    own = folder / f"{time_ns()}-{uuid.uuid4().hex[:8]}"
+        job.write_request()
+    # The folder is new and private, so the pickle that a job loads is the one that is written here.
+    submission = folder / f"{time_ns()}-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
-    own.mkdir(mode=0o700)
-    clusters, kept = sbatch.clusters(settings), sbatch.site_variables(settings)
-    settings = {**DEFAULTS, **settings, "additional_parameters": sbatch.flags(settings)}
+    submission.mkdir(mode=0o700)
+    clusters = _clusters(settings)
     listing = {"format": FORMAT, "cells": [job.folder.path.name for job in jobs], "clusters": clusters}
-    write_atomically(own / "cells.json", json.dumps(listing))
+    write_atomically(submission / "cells.json", json.dumps(listing))
 
-    executor, threads = submitit.SlurmExecutor(own, max_num_timeout=MOST_TIMEOUTS), settings["cpus_per_task"]
+    parameters = {**_DEFAULTS, **settings, "additional_parameters": _extra_options(settings)}
+    threads = parameters["cpus_per_task"]
+    executor = submitit.SlurmExecutor(submission, max_num_timeout=_MAX_TIMEOUTS)
     # Some releases of srun do not inherit the job's number of CPUs.
-    executor.update_parameters(job_name=_job_name(own), srun_args=[f"--cpus-per-task={threads}"], **settings)
+    executor.update_parameters(job_name=_job_name(submission), srun_args=[f"--cpus-per-task={threads}"], **parameters)
+    site_defaults = _site_defaults(settings)
     try:
-        with submitit.helpers.clean_env(VARIABLES):  # which hides every SLURM_ and SBATCH_ variable
-            os.environ.update(kept)
-            executor.map_array(_Resumable(work, threads), [job.folder for job in jobs])
+        with submitit.helpers.clean_env(VARIABLES):  # This also hides every SLURM_ and SBATCH_ variable.
+            os.environ.update(site_defaults)
+            executor.map_array(_ResumableCall(threads), jobs)
     except (FailedJobError, FailedSubmissionError) as error:
         raise RunError(f"SLURM refused the jobs: {str(error).strip()}. Check the settings under [slurm].") from error
-    cancel = f"scancel {f'--clusters {clusters} ' if clusters else ''}--name {_job_name(own)}"
-    logging.getLogger("divnorm").warning("Submitted %d cells. To cancel them: %s", len(jobs), cancel)
+    scancel = f"scancel --clusters {clusters}" if clusters else "scancel"
+    message = "Submitted %d cells. To cancel them: %s --name %s"
+    logging.getLogger("divnorm").warning(message, len(jobs), scancel, _job_name(submission))
 
 
 def _job_name(submission: Path) -> str:
     return f"divnorm-{submission.name.rpartition('-')[2]}"
 
 
-class _Resumable:
-    """Submitit puts a job back into the queue at its time limit, if it has a `checkpoint`."""
+class _ResumableCall:
+    """The function that submitit calls on a compute node. Its `checkpoint` requeues the job at its time limit."""
 
-    def __init__(self, work: Work, threads: int) -> None:
-        self.work, self.threads = work, threads
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
 
-    def __call__(self, cell: CellFolder) -> None:
-        if cause := cell.perform(self.work, self.threads):
+    def __call__(self, job: CellJob) -> None:
+        if cause := job.run(self.threads):
             raise RunError(cause)
 
-    def checkpoint(self, cell: CellFolder) -> Any:
+    def checkpoint(self, job: CellJob) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(self, cell)
+        return DelayedSubmission(self, job)
+
+
+def _additional_parameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the further options of sbatch in the table [slurm], spelt with dashes."""
+    return {name.replace("_", "-"): value for name, value in settings.get("additional_parameters", {}).items()}
+
+
+def _clusters(settings: Mapping[str, Any]) -> str | None:
+    """Return the clusters that the jobs go to, or None for this machine's."""
+    options = _additional_parameters(settings)
+    choices = options.get("clusters"), options.get("cluster"), os.getenv("SBATCH_CLUSTERS"), os.getenv("SLURM_CLUSTERS")
+    return next(map(str, filter(None, choices)), None)
+
+
+def _extra_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of sbatch that submitit has no name for."""
+    options = _additional_parameters(settings)
+    options.pop("cluster", None)
+    if clusters := _clusters(settings):
+        options["clusters"] = clusters
+    # A site may requeue only the jobs that ask for it.
+    return options if "no-requeue" in options else {"requeue": True, **options}
+
+
+def _site_defaults(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the environment variables that give sbatch its defaults, without those for options that the sweep sets.
+
+    sbatch lets its environment override a script, whereas a sweep's file must override both.
+    """
+    options = {name.replace("_", "-"): value for name, value in settings.items()} | _additional_parameters(settings)
+    hidden: set[str] = set()
+    for option in (*_ALWAYS_SET, "clusters", *options):
+        hidden.update(_VARIABLES_OF_OPTION.get(option, [option.upper().replace("-", "_")]))
+    # GPUs can also be requested as generic resources.
+    if "gpu" in str(options.get("gres")):
+        hidden.update(_GPU_VARIABLES)
+    if hidden.issuperset(_GPU_VARIABLES) and "gpu" in os.getenv("SBATCH_GRES", ""):
+        hidden.add("GRES")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == "SLURM_CONF" or (name.startswith("SBATCH_") and name.removeprefix("SBATCH_") not in hidden)
+    }

@@ -61,29 +61,29 @@ def train(
 
     Parameters
     ----------
-    model
+    model : torch.nn.Module
         A module that maps frames `[batch, time, ...]` to logits `[batch, time, classes]`. Batches are made on its
         device.
-    task
+    task : Task
         The source of labelled sequences, such as `dn.stimuli.NoiseTask`. If a sequence has one label, only its last
         frame is scored.
-    epochs
+    epochs : int
         The number of epochs.
-    epoch_size
+    epoch_size : int, optional
         The number of sequences in an epoch. By default there is one for each of the task's images.
-    batch_size
+    batch_size : int
         The number of sequences in a step, over all processes together.
-    learning_rate
+    learning_rate : float
         Adam's learning rate.
-    seed
+    seed : int
         The seed of the images' order, the task's randomness and the dropout. It does not set the initial weights.
         The global generators of torch, NumPy and Python are left as they were.
-    checkpoint
+    checkpoint : str or path, optional
         A file to keep up to date. If it exists, training resumes from it, so build the model from the same seed as
         before. With more epochs than before, the weights end as if those had been asked for at the start.
-    progress
+    progress : str or None
         The label of the progress bar, or None for no bar.
-    ddp
+    ddp : bool
         Whether to train together with the other processes of torchrun. False trains in this process alone.
 
     Returns
