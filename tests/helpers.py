@@ -1,4 +1,4 @@
-"""References that share no code with the package's fast path."""
+"""Reference computations that share no code with the package's kernels, and the comparisons with them."""
 
 import copy
 import subprocess
@@ -10,32 +10,38 @@ import divnorm as dn
 
 
 def frame_by_frame(network, frames):
-    """The published approach: the whole network in a Python loop, one frame at a time."""
+    """Run a network as the thesis does: all of it in a Python loop, one contiguous frame at a time."""
     states, outputs = {}, []
     with dn.reference_loop():
-        for x in frames.unbind(1):
+        for frame in frames.unbind(1):
+            x = _contiguous_copy(frame)
             for position, layer in enumerate(network):
                 if isinstance(layer, dn.Mechanism):
-                    x, states[position] = layer.stream(x[:, None], states.get(position))
-                    x = x[:, 0]
+                    response, states[position] = layer.stream(x[:, None], states.get(position))
+                    x = _contiguous_copy(response[:, 0])
                 else:
-                    x = layer(x)
+                    x = _contiguous_copy(layer(x))
             outputs.append(x)
     return torch.stack(outputs, 1)
 
 
+def _contiguous_copy(values):
+    """Copy the values, and later their gradient, into the usual order, in which torch's norms are always right."""
+    return values.flatten().clone().view(values.shape)
+
+
 def with_gradients(output, *sources):
-    """An output and its gradients, under weights that are the same on every call."""
+    """Return an output and its gradients, under weights that are the same on every call."""
     weights = torch.randn(output.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    wanted = [x for x in sources if x.requires_grad]
+    inputs = [x for x in sources if x.requires_grad]
     return [
         output,
-        *torch.autograd.grad(output, wanted, weights.to(output.dtype).to(output.device), materialize_grads=True),
+        *torch.autograd.grad(output, inputs, weights.to(output.dtype).to(output.device), materialize_grads=True),
     ]
 
 
 def assert_same(actual, expected, tolerance=1e-9):
-    """Each tensor is within `tolerance` of the largest number in its counterpart."""
+    """Assert that each tensor is within `tolerance` of the largest number in its counterpart."""
     for ours, theirs in zip(actual, expected, strict=True):
         scale = max(float(theirs.detach().nan_to_num().abs().max()), 1e-3) if theirs.numel() else 1
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
@@ -66,7 +72,7 @@ def python(code, **options):
 
 
 def integral_over_plane(log_prob, points):
-    """That of an even density in two dimensions, on a grid that is fine near the axes."""
+    """Integrate an even density in two dimensions, on a grid that is fine near the axes."""
     log_size = torch.linspace(-13, 4.5, points, dtype=torch.float64)
     k = torch.cartesian_prod(log_size.exp(), torch.cat([log_size.exp(), -log_size.exp()]))
     return 2 * float((log_prob(k).exp() * k.prod(1).abs()).sum() * (log_size[1] - log_size[0]) ** 2)

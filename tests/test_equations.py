@@ -1,4 +1,4 @@
-"""The mechanisms against the printed equations and their closed forms."""
+"""Additive and divisive adaptation follow the printed equations and their closed forms."""
 
 import math
 
@@ -77,9 +77,9 @@ def test_a_unit_past_k_is_silent_alone_and_its_gradients_are_finite(dtype, expon
         assert all(g.isfinite().all() for g in torch.autograd.grad(response.sum(), [drive, *layer.parameters()]))
 
 
-@pytest.mark.parametrize("kind", [dn.Additive, dn.Divisive])
-def test_gradients_agree_with_finite_differences_to_second_order(kind):
-    layer = kind(channels=3).double()
+@pytest.mark.parametrize("make_layer", [dn.Additive, dn.Divisive])
+def test_gradients_agree_with_finite_differences_to_second_order(make_layer):
+    layer = make_layer(channels=3).double()
     names = [name for name, _ in layer.named_parameters()]
 
     def function(drive, *parameters):

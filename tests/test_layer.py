@@ -15,7 +15,7 @@ import divnorm as dn
 
 
 @pytest.fixture(params=[dn.Additive, dn.Divisive], scope="module")
-def kind(request):
+def make_layer(request):
     return request.param
 
 
@@ -24,11 +24,11 @@ def drive_of(*shape, dtype=torch.float64):
 
 
 @given(shape=st.lists(st.integers(1, 7), min_size=2, max_size=6), data=st.data())
-def test_any_shape_and_layout_matches_the_loop(kind, shape, data):
+def test_any_shape_and_layout_matches_the_loop(make_layer, shape, data):
     order = data.draw(st.permutations(range(len(shape))))
     axis = data.draw(st.sampled_from([None, *range(2, len(shape))]))
     drive = drive_of(*(shape[i] for i in order)).permute(*(order.index(i) for i in range(len(shape))))
-    layer = kind(channels=axis and shape[axis], channel_dim=axis or 2).double()
+    layer = make_layer(channels=axis and shape[axis], channel_dim=axis or 2).double()
     layer.alpha = torch.rand_like(layer.alpha)
     assert_layer_matches_loop(layer, drive)
 
@@ -54,8 +54,8 @@ def test_float32_parameter_gradients_are_accurate_over_millions_of_units():
 
 
 @given(cuts=st.lists(st.integers(0, 9), max_size=3))
-def test_chunks_match_the_whole_in_value_and_gradient(kind, cuts):
-    layer, drive = kind().double(), drive_of(2, 9, 5)
+def test_chunks_match_the_whole_in_value_and_gradient(make_layer, cuts):
+    layer, drive = make_layer().double(), drive_of(2, 9, 5)
     state, parts = None, []
     for chunk in drive.tensor_split(sorted(cuts), 1):
         response, state = layer.stream(chunk, state)
@@ -65,50 +65,50 @@ def test_chunks_match_the_whole_in_value_and_gradient(kind, cuts):
     assert_same(with_gradients(torch.cat(parts, 1), drive, *layer.parameters()), whole)
 
 
-def test_the_state_has_the_gradient_of_the_loop_until_it_is_detached(kind):
-    layer, drive = kind().double(), drive_of(2, 4, 5)
+def test_the_state_has_the_gradient_of_the_loop_until_it_is_detached(make_layer):
+    layer, drive = make_layer().double(), drive_of(2, 4, 5)
     state = layer.stream(drive)[1]
     with dn.reference_loop():
         assert_same(with_gradients(state.feedback, drive), with_gradients(layer.stream(drive)[1].feedback, drive))
-    assert type(dn.detach(state)) is kind.State
+    assert type(dn.detach(state)) is make_layer.State
     assert not any(x.requires_grad for x in dn.detach(state))
 
 
-def test_nan_reaches_only_its_own_unit_and_its_future(kind):
+def test_nan_reaches_only_its_own_unit_and_its_future(make_layer):
     drive = torch.rand(2, 6, 40)
     drive[0, 2, 7] = torch.nan
-    response = kind()(drive)
+    response = make_layer()(drive)
     assert response[0, [2, 4, 5], 7].isnan().all()
     response[0, 2:, 7] = 0
     assert response.isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_keeps_its_type_and_a_float32_state(kind, dtype):
-    layer, drive = kind(), drive_of(2, 30, 20, dtype=dtype)
+def test_half_precision_keeps_its_type_and_a_float32_state(make_layer, dtype):
+    layer, drive = make_layer(), drive_of(2, 30, 20, dtype=dtype)
     with torch.autocast("cpu", dtype):
         response, state = layer.stream(drive)
     assert state.feedback.dtype == torch.float32
     assert torch.equal(response, layer(drive.float()).to(dtype))
 
 
-def test_whole_numbers_and_empty_input(kind):
-    assert torch.equal(kind()(torch.ones(1, 4, dtype=torch.int64)), kind()(torch.ones(1, 4)))
+def test_whole_numbers_and_empty_input(make_layer):
+    assert torch.equal(make_layer()(torch.ones(1, 4, dtype=torch.int64)), make_layer()(torch.ones(1, 4)))
     for shape in (0, 3, 2), (2, 0, 2), (2, 3, 0):
-        assert kind()(torch.ones(shape)).shape == shape
+        assert make_layer()(torch.ones(shape)).shape == shape
 
 
-def test_copies_are_equal_and_independent(kind):
-    layer, drive = kind(alpha=[0.2, 0.9], channels=2), torch.rand(3, 5, 2)
-    expected, restored = layer(drive), kind(channels=2)
+def test_copies_are_equal_and_independent(make_layer):
+    layer, drive = make_layer(alpha=[0.2, 0.9], channels=2), torch.rand(3, 5, 2)
+    expected, restored = layer(drive), make_layer(channels=2)
     restored.load_state_dict(layer.state_dict())
     copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), restored]
     layer.alpha = 0
     assert all(torch.equal(twin(drive), expected) for twin in copies)
 
 
-def test_autograd_features(kind):
-    layer, drive = kind().double(), drive_of(2, 4, 3)
+def test_autograd_features(make_layer):
+    layer, drive = make_layer().double(), drive_of(2, 4, 3)
     expected = with_gradients(layer(drive), drive)
     assert_same(with_gradients(checkpoint(layer, drive, use_reentrant=False), drive), expected)
     assert_same(with_gradients(layer(drive).mul_(1), drive), expected)
@@ -149,8 +149,8 @@ def test_other_mistakes_are_named():
         layer.stream(torch.rand(1, 5, 3), torch.zeros(1, 3))
 
 
-def test_one_samples_state_can_be_reset(kind):
-    layer, drive = kind(), torch.rand(2, 3, 4)
+def test_one_samples_state_can_be_reset(make_layer):
+    layer, drive = make_layer(), torch.rand(2, 3, 4)
     state = layer.stream(drive)[1]
     for field in state:
         field[0] = 0

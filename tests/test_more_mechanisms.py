@@ -1,4 +1,4 @@
-"""The further mechanisms and the normalization layer, against their equations."""
+"""The further mechanisms and the normalization layer follow their equations."""
 
 import copy
 import pickle
@@ -12,9 +12,7 @@ from scipy import ndimage
 from torch import nn
 
 import divnorm as dn
-from divnorm import lab
 from divnorm._kernels import programs
-from divnorm.stimuli import Grating
 
 
 def lateral(**options):
@@ -23,7 +21,14 @@ def lateral(**options):
     return layer
 
 
-KINDS = [dn.Additive, dn.Divisive, partial(dn.PowerLaw, traces=3), dn.DelayedNormalization, dn.PooledDivisive, lateral]
+MECHANISMS = [
+    dn.Additive,
+    dn.Divisive,
+    partial(dn.PowerLaw, traces=3),
+    dn.DelayedNormalization,
+    dn.PooledDivisive,
+    lateral,
+]
 
 
 def video(*shape):
@@ -78,9 +83,9 @@ def test_pooled_divisive_adaptation_sums_its_neighbours(space, features, box):
 
 
 @pytest.mark.parametrize("rectify", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_matches_its_loop_streams_and_saves(kind, rectify, tmp_path):
-    layer, drive = kind(rectify=rectify).double(), video(3, 4, 5).requires_grad_()
+@pytest.mark.parametrize("make_layer", MECHANISMS)
+def test_each_matches_its_loop_streams_and_saves(make_layer, rectify, tmp_path):
+    layer, drive = make_layer(rectify=rectify).double(), video(3, 4, 5).requires_grad_()
     assert_layer_matches_loop(layer, drive)
     early, state = layer.stream(drive[:, :3])
     assert_same(
@@ -102,17 +107,17 @@ def test_without_rectifying_on_and_off_units_adapt_apart():
         signed.stream(drive, dn.Additive().stream(drive)[1])
 
 
-@pytest.mark.parametrize("kind", KINDS[:4])
-def test_an_elementwise_step_is_fused_and_traced_once(kind, monkeypatch):
-    assert kind().why_not_fused() is None
+@pytest.mark.parametrize("make_layer", MECHANISMS[:4])
+def test_an_elementwise_step_is_fused_and_traced_once(make_layer, monkeypatch):
+    assert make_layer().why_not_fused() is None
     monkeypatch.setattr(programs, "trace", None)
-    assert kind().why_not_fused() is None
+    assert make_layer().why_not_fused() is None
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_misspelt_option_is_refused(kind):
+@pytest.mark.parametrize("make_layer", MECHANISMS)
+def test_a_misspelt_option_is_refused(make_layer):
     with pytest.raises(TypeError, match="chanels"):
-        kind(chanels=3)
+        make_layer(chanels=3)
 
 
 @pytest.mark.parametrize("include_self", [False, True])
@@ -130,10 +135,12 @@ def test_the_normalization_layer_is_equation_1_1(include_self, tmp_path):
 
 
 def gabors():
-    """Four orientations in four phases. Channel 0 is vertical."""
+    """Return a convolution with four orientations in four phases. Channel 0 is vertical."""
     bank = nn.Conv2d(1, 16, 9, bias=False)
     shapes = [
-        Grating(9, 0.25, angle, 1, phase, 8).modulation() for angle in (0, 45, 90, 135) for phase in (0, 90, 180, 270)
+        dn.stimuli.Grating(9, 0.25, angle, 1, phase, 8).modulation()
+        for angle in (0, 45, 90, 135)
+        for phase in (0, 90, 180, 270)
     ]
     bank.weight.data = torch.stack([(x - x.mean()) / 10 for x in shapes])[:, None].float()
     return bank
@@ -144,10 +151,10 @@ def gabors():
 )
 def test_normalization_gives_the_signatures_of_v1(space, features, masks, surrounds):
     network = nn.Sequential(gabors(), dn.Normalization(16, sigma=0.02, space=space, features=features))
-    cell, grating = lab.Unit(network, "1", 0, (1, 31, 31)), Grating(31, diameter=9)
-    half, full = lab.contrast_response(cell, grating, contrasts=(0.5, 1)).values
+    cell, grating = dn.lab.Unit(network, "1", 0, (1, 31, 31)), dn.stimuli.Grating(31, diameter=9)
+    half, full = dn.lab.contrast_response(cell, grating, contrasts=(0.5, 1)).values
     assert half < full < 1.1 * half
-    alone, masked = lab.cross_orientation(cell, grating, contrasts=[0.25], masks=[0, 0.5]).values[:, 0]
+    alone, masked = dn.lab.cross_orientation(cell, grating, contrasts=[0.25], masks=[0, 0.5]).values[:, 0]
     assert (masked < 0.6 * alone) == masks
-    tuning = lab.size_tuning(cell, grating, diameters=[9, 31], contrasts=[1])
-    assert (lab.suppression_index(tuning).item() > 0.3) == surrounds
+    tuning = dn.lab.size_tuning(cell, grating, diameters=[9, 31], contrasts=[1])
+    assert (dn.lab.suppression_index(tuning).item() > 0.3) == surrounds

@@ -135,7 +135,7 @@ def test_a_step_follows_whatever_it_reads_and_ignores_the_rest(launches):
 
 def test_a_surrogate_gradient_is_fused_and_followed():
     class Spike(torch.autograd.Function):
-        slope = 1.0
+        steepness = 1.0
 
         @staticmethod
         def forward(ctx, x):
@@ -144,10 +144,10 @@ def test_a_surrogate_gradient_is_fused_and_followed():
 
         @staticmethod
         def backward(ctx, gradient):
-            return gradient / (1 + Spike.slope * ctx.saved_tensors[0].abs()) ** 2
+            return gradient / (1 + Spike.steepness * ctx.saved_tensors[0].abs()) ** 2
 
     layer = Custom(lambda x, g, a: Spike.apply(x - g - a)).double()
-    for Spike.slope in 1.0, 5.0:
+    for Spike.steepness in 1.0, 5.0:
         assert layer.why_not_fused() is None
         assert_layer_matches_loop(layer, torch.randn(2, 4, 5, dtype=torch.float64))
 

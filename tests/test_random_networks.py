@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import assert_same, with_gradients
+from helpers import assert_same, frame_by_frame, with_gradients
 from torch import nn
 
 import divnorm as dn
@@ -47,15 +47,15 @@ class Residual(nn.Sequential):
 
 
 def random_network(rng, channels):
-    """Each kind of norm comes before or after a mechanism, in a network that starts with anything."""
+    """Draw a network that may start with any layer, and in which any norm may come before or after a mechanism."""
     layers = []
-    for kind in rng.sample(["convolution", "convolution", "norm", "norm", "mechanism", "mechanism", "relu"], 5):
-        if kind == "convolution":
+    for role in rng.sample(["convolution", "convolution", "norm", "norm", "mechanism", "mechanism", "relu"], 5):
+        if role == "convolution":
             inputs, channels = channels, rng.choice([1, 3])
             layers.append(nn.Conv2d(inputs, channels, 3, padding=1))
         else:
             layers.append(
-                rng.choice({"norm": NORMS, "mechanism": MECHANISMS, "relu": [lambda _: nn.ReLU()]}[kind])(channels)
+                rng.choice({"norm": NORMS, "mechanism": MECHANISMS, "relu": [lambda _: nn.ReLU()]}[role])(channels)
             )
     layers += rng.choice([[], [nn.AvgPool2d(2)], [nn.MaxPool2d(2)], [nn.Flatten()]])
     network = dn.Sequential(*layers).double()
@@ -63,26 +63,6 @@ def random_network(rng, channels):
         if name.endswith("bias"):  # a norm's starts at zero, which would leave units on the kink of a ReLU
             nn.init.normal_(parameter, std=0.3)
     return network
-
-
-def contiguous(values):
-    """The values and their gradient are both copied into the usual order."""
-    return values.flatten().clone().view(values.shape)
-
-
-def plain_loop(network, frames):
-    states, outputs = {}, []
-    with dn.reference_loop():
-        for x in frames.unbind(1):
-            for position, layer in enumerate(network):
-                if isinstance(layer, dn.Mechanism):
-                    x, states[position] = layer.stream(contiguous(x)[:, None], states.get(position))
-                    x = x[:, 0]
-                else:
-                    x = layer(contiguous(x))
-                x = contiguous(x)
-            outputs.append(x)
-    return torch.stack(outputs, 1)
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -105,7 +85,7 @@ def test_a_random_network_matches_the_loop(seed):
         outputs.append(output)
     assert_same(
         with_gradients(torch.cat(outputs, 1), frames, *network.parameters()),
-        with_gradients(plain_loop(twin, frames), frames, *twin.parameters()),
+        with_gradients(frame_by_frame(twin, frames), frames, *twin.parameters()),
         1e-7,
     )
     assert_same([x.double() for x in network.buffers()], [x.double() for x in twin.buffers()])
@@ -135,4 +115,6 @@ def test_norms_around_divnorms_layers_get_the_right_gradients_for_one_image(norm
 def test_group_norm_learns_behind_a_frozen_convolution():
     network = dn.Sequential(nn.Conv2d(2, 4, 3).requires_grad_(False), nn.GroupNorm(2, 4)).double()
     frames, parameters = torch.randn(2, 3, 2, SIZE, SIZE, dtype=torch.float64), list(network.parameters())
-    assert_same(with_gradients(network(frames), *parameters), with_gradients(plain_loop(network, frames), *parameters))
+    assert_same(
+        with_gradients(network(frames), *parameters), with_gradients(frame_by_frame(network, frames), *parameters)
+    )

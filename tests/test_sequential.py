@@ -1,4 +1,4 @@
-"""A network gives what the loop over frames gives, whatever short cuts it takes."""
+"""A network gives what the loop over frames gives, whatever optimizations it uses."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from divnorm.temporal.networks import noise_network, novel_object_network
 
 
 def video(*frame, runs=(3, 1, 2), dtype=torch.float64):
-    """Three sequences, in which frames repeat at different times."""
+    """Return three sequences, in which frames repeat at different times."""
     stills = torch.rand(3, len(runs), *frame, dtype=dtype)
     return torch.stack([x.repeat_interleave(torch.tensor(runs).roll(i), 0) for i, x in enumerate(stills)])
 
@@ -33,10 +33,12 @@ def small_network(*first):
     return dn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).double()
 
 
-@pytest.mark.parametrize("kind", [lambda: None, dn.Additive, dn.Divisive])
-def test_the_thesis_networks_match_the_loop(kind, two_threads):
-    assert_network_matches_loop(novel_object_network(kind()).double().eval(), video(1, 56, 56))
-    assert_network_matches_loop(noise_network(kind()).double().eval(), video(3, 32, 32, runs=(1, 1, 1)), last=True)
+@pytest.mark.parametrize("make_layer", [lambda: None, dn.Additive, dn.Divisive])
+def test_the_thesis_networks_match_the_loop(make_layer, two_threads):
+    assert_network_matches_loop(novel_object_network(make_layer()).double().eval(), video(1, 56, 56))
+    assert_network_matches_loop(
+        noise_network(make_layer()).double().eval(), video(3, 32, 32, runs=(1, 1, 1)), last=True
+    )
 
 
 def test_float32_matches_the_loop():

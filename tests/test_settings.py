@@ -150,9 +150,9 @@ def test_a_slow_decay_survives_half_precision(dtype):
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize(("kind", "shape"), [(nn.Conv1d, (2, 1, 9)), (nn.Conv3d, (2, 1, 4, 4, 4))])
-def test_channels_from_a_convolution_are_not_taken_for_time(kind, shape, gradients):
-    stem = nn.Sequential(kind(1, 3, 3), nn.ReLU())
+@pytest.mark.parametrize(("make_layer", "shape"), [(nn.Conv1d, (2, 1, 9)), (nn.Conv3d, (2, 1, 4, 4, 4))])
+def test_channels_from_a_convolution_are_not_taken_for_time(make_layer, shape, gradients):
+    stem = nn.Sequential(make_layer(1, 3, 3), nn.ReLU())
     with torch.set_grad_enabled(gradients):
         for network in nn.Sequential(*stem, dn.Additive()), nn.Sequential(stem, nn.Sequential(dn.Additive())):
             with pytest.raises(ValueError, match="comes from a convolution"):
