@@ -9,10 +9,8 @@ from scipy import ndimage
 import divnorm as dn
 from divnorm._bench import fits
 from divnorm.cli import main
-from divnorm.data.time_courses import read_time_courses
-from divnorm.errors import DataError
-from divnorm.fitting.areas import usual_models
-from divnorm.fitting.problem import Problem
+from divnorm.data.recordings import read_time_courses
+from divnorm.fitting.problem import Problem, builtin_models
 
 T = np.arange(160)
 STIMULI = {
@@ -56,11 +54,11 @@ def saved(tmp_path):
     ],
 )
 def test_known_parameters_are_recovered(name, stack, saved):
-    found = dn.fit_recordings(saved(recording(*stack)), models=["none", name], smoothing_ms=0, starts=4)
-    assert found.ranking.index[0] == name
-    assert found.ranking.cross_validated_r2.iloc[0] > 0.9999
+    result = dn.fit_recordings(saved(recording(*stack)), models=["none", name], smoothing_ms=0, starts=4)
+    assert result.ranking.index[0] == name
+    assert result.ranking.cross_validated_r2.iloc[0] > 0.9999
     truth = [getattr(x, parameter).item() for x in stack for parameter in x.learned]
-    fitted = found.parameters.query("model == @name")
+    fitted = result.parameters.query("model == @name")
     assert fitted.value.tolist() == pytest.approx([*truth, 6, *GAINS.values()], rel=2e-3)
     assert fitted.ms.iloc[-3] == pytest.approx(30, rel=2e-3)
 
@@ -69,8 +67,8 @@ def test_smoothing_is_recovered_and_missing_samples_are_not_zeros(saved):
     table = recording(dn.Additive(0.95, 2.5), smoothing=3)
     table.loc[table.index % 7 == 0, "response"] = np.nan
     table = table.drop(index=range(190, 220)).iloc[:-15].sample(frac=1, random_state=0)
-    found = dn.fit_recordings(saved(table), models={"mine": dn.Additive()}, starts=3)
-    values = found.parameters.set_index("parameter").value
+    result = dn.fit_recordings(saved(table), models={"mine": dn.Additive()}, starts=3)
+    values = result.parameters.set_index("parameter").value
     assert values[["alpha", "beta", "latency", "smoothing"]].tolist() == pytest.approx([0.95, 2.5, 6, 3], rel=0.015)
 
 
@@ -89,7 +87,9 @@ def test_a_held_out_condition_has_no_part_in_its_own_prediction(saved):
 def test_a_baseline_is_refused(baseline, saved):
     table = recording(dn.Additive())
     table.loc[table.experiment == "repetition", "response"] += baseline
-    with pytest.raises(DataError, match=f"experiment repetition of area V1 is about {baseline}, .* baseline of 0"):
+    with pytest.raises(
+        dn.errors.DataError, match=f"experiment repetition of area V1 is about {baseline}, .* baseline of 0"
+    ):
         dn.fit_recordings(saved(table))
 
 
@@ -105,9 +105,33 @@ def test_noise_is_not_taken_for_a_baseline(noise, saved):
     assert dn.fit_recordings(saved(table), models=["none"], starts=1).scores.r2.item() > 0.1
 
 
+def noisy_pulses(offset, deviation):
+    """Six pulses with a gain of 1 fill a quarter of the time, so the signal's SD is 0.43 and the limit is 0.14."""
+    time = np.tile(np.arange(800) / 1000, 6)
+    stimulus = 1.0 * (abs(time - 0.6) < 0.1)
+    response = offset + stimulus + np.random.default_rng(0).normal(0, deviation, len(time))
+    return pd.DataFrame(
+        {"condition": np.arange(6).repeat(800), "time_s": time, "stimulus": stimulus, "response": response}
+    )
+
+
+def test_a_baseline_is_judged_beside_the_signal_and_not_the_noise(saved):
+    """An offset of 0.3 would make the gain 1.3."""
+    with pytest.raises(dn.errors.DataError, match="baseline of 0"):
+        dn.fit_recordings(saved(noisy_pulses(0.3, 1.5)))
+
+
+@pytest.mark.parametrize(("offset", "deviation", "is_determined"), [(0, 1, True), (0.3, 6, False)])
+def test_a_baseline_that_noise_could_hide_is_said_to_be_undetermined(offset, deviation, is_determined, saved):
+    result = dn.fit_recordings(saved(noisy_pulses(offset, deviation)), models=["none"], smoothing_ms=0, starts=1)
+    assert result.baselines.standard_error.item() == pytest.approx(deviation / 3000**0.5, rel=0.1)
+    assert ("do not determine" not in repr(result)) == is_determined
+    assert result.plot().axes[0].get_xlabel() == "Cross-validated R²"
+
+
 def test_the_model_agrees_with_numpy_and_reaches_the_loss_of_scipy():
     data, point = fits.simulated_recording(), np.array([2, 4, -2, 0.3, 3.3])
-    problem = Problem(usual_models(data.step)["delayed"], data, 10)
+    problem = Problem(builtin_models(data.step)["delayed"], data, 10)
     np.testing.assert_allclose(
         problem.shapes(torch.tensor(point)[None])[0], fits.plain_shapes(point, data.stimulus, 10), atol=1e-5
     )
@@ -141,7 +165,7 @@ def test_a_file_as_spreadsheets_save_it(saved):
     ],
 )
 def test_a_bad_file_is_explained(spoil, message, saved):
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(dn.errors.DataError, match=message):
         read_time_courses(saved(spoil(recording(dn.Additive()))))
 
 

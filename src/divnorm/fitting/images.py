@@ -1,39 +1,46 @@
-"""Fits a spatial model to a folder of pictures."""
+"""`dn.fit_images`, which fits a spatial model to a folder of pictures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
-from divnorm.data.image_folders import Images, as_files
-from divnorm.data.photographs import random_patches
+from divnorm.data.images import ImagePaths, expand_folders, random_patches
 from divnorm.devices import default_device
-from divnorm.errors import DataError, RunError
-from divnorm.report.progress import share_done
-from divnorm.spatial import GSM, MGSM, Filters, Lattice, SpatialModel, ThirdOrder
-from divnorm.spatial.filters import SIZE
-from divnorm.spatial.lattice.sites import SITE
+from divnorm.errors import ArgumentError, DataError
+from divnorm.report.progress import track_fraction
+from divnorm.spatial import GSM, MGSM, Filters, Lattice, ThirdOrder
+from divnorm.spatial.filters import PATCH_SIZE
+from divnorm.spatial.lattice.sites import SITE_SIZE
 
-PATCHES = 100_000  # as in Fei & Pitkow
-FEWEST_PATCHES, MOST_PATCHES = 1_000, 2_000_000
-_PIECE = 10  # sites along each side of what a lattice is fitted to. Each site counts as a patch.
+PATCHES = 100_000
+"""Fei & Pitkow fitted their models to this many patches."""
+
+_MIN_PATCHES = 1_000
+_MAX_PATCHES = 2_000_000
+_CROP_SITES = 10  # A lattice is fitted to square crops with this many sites a side. Each site counts as a patch.
 
 
 @dataclass(frozen=True)
 class SpatialRecipe:
+    """A model of image patches, and the way to fit it."""
+
     label: str
-    model_class: type[SpatialModel]
-    settings: dict[str, Any]
-    objective: str | None = None
+    """Figures and progress bars show this name."""
+    model_class: type[GSM | MGSM | ThirdOrder]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The model is constructed with these arguments."""
+    objective: Literal["likelihood", "elbo"] | None = None
+    """Gradient ascent maximizes this. None stands for a model whose own fit runs until it converges."""
     symmetric: bool = True
     kind = property(lambda self: self.model_class)  # SHIM
 
 
 RECIPES = {
-    "gsm": SpatialRecipe("GSM", GSM, {}),
-    "mgsm": SpatialRecipe("MGSM", MGSM, {}),
+    "gsm": SpatialRecipe("GSM", GSM),
+    "mgsm": SpatialRecipe("MGSM", MGSM),
     "third-order": SpatialRecipe("Third-order", ThirdOrder, {}, "likelihood"),
     "learned-gates": SpatialRecipe("Gate prior learned", ThirdOrder, {"gates": "learned"}, "likelihood"),
     "constant-gates": SpatialRecipe("Constant gates", ThirdOrder, {"gates": "constant"}, "likelihood"),
@@ -44,55 +51,102 @@ RECIPES = {
 }
 
 
-def split_folders(folder: str | PathLike[str]) -> dict[str, Path]:
-    """The subfolders called train, val and test, in any letter case, if there is one called train."""
-    root = Path(folder).expanduser()
-    found = {entry.name.lower(): entry for entry in root.glob("*") if entry.is_dir()}
-    return {name: found[name] for name in ("train", "val", "test") if name in found and "train" in found}
-
-
 def fit_images(
-    images: Images,
+    images: ImagePaths,
     model: str = "third-order",
     *,
     patches: int = PATCHES,
     seed: int = 0,
     steps: int | None = None,
     bits: int | None = None,
-) -> Any:
-    """Fit a "lattice" or one of the `RECIPES` to some files, or to a folder, or to its `train` folder.
+) -> GSM | MGSM | ThirdOrder | Lattice:
+    """Fit a spatial model to random patches of your own pictures.
 
-    The fit runs on a GPU if there is one. The model comes back on the CPU, as from `dn.load`. For `bits`, see
-    `read_image`.
+    The fit runs on a GPU if there is one.
+
+    Parameters
+    ----------
+    images : str, path or list of them
+        Some image files, or a folder that holds them at any depth. If it has a subfolder called `train`, only that is
+        used.
+    model : str
+        `"third-order"`, `"mgsm"`, `"gsm"` or `"lattice"`, or one of these variants of the third-order model:
+        `"learned-gates"`, `"constant-gates"`, `"variance-terms"`, `"untied"`, `"log-normal"` and `"paper"`.
+    patches : int
+        The number of patches to draw, from 1,000 to 2,000,000. Each site of a lattice counts as one.
+    seed : int
+        The seed for the patches, their observation noise and the fit.
+    steps : int, optional
+        The number of steps of gradient ascent. By default it is 2,500 for a third-order model, 10,000 for `"paper"`
+        and 1,500 for a lattice. A GSM or an MGSM runs until it converges, and takes no `steps`.
+    bits : int, optional
+        The number of bits of each sample that are in use, for files that do not say so. With 12, white is 4095.
+
+    Returns
+    -------
+    GSM, MGSM, ThirdOrder or Lattice
+        The fitted model, on the CPU and ready for `save` or `respond`. Its `notes` record how it was made.
+
+    Raises
+    ------
+    DataError
+        If there are no images, one cannot be read, or every patch is blank.
+
+    References
+    ----------
+    Fei & Pitkow.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> model = dn.fit_images(dn.stimuli.sample_photographs()[:2], "gsm", patches=1000)
+    >>> type(model).__name__, model.notes["images"]
+    ('GSM', 2)
     """
     if model not in (*RECIPES, "lattice"):
-        raise RunError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)} and lattice.")
-    if not FEWEST_PATCHES <= patches <= MOST_PATCHES or seed < 0 or (steps is not None and steps < 1):
-        raise RunError(f"A fit takes {FEWEST_PATCHES:,} to {MOST_PATCHES:,} patches, a seed from 0 and steps from 1.")
+        raise ArgumentError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)} and lattice.")
+    if not _MIN_PATCHES <= patches <= _MAX_PATCHES or seed < 0 or (steps is not None and steps < 1):
+        raise ArgumentError(
+            f"`patches` must be from {_MIN_PATCHES:,} to {_MAX_PATCHES:,}, `seed` at least 0, and `steps` at least 1."
+        )
     recipe = RECIPES.get(model)
     if steps is not None and recipe and not recipe.objective:
-        raise RunError(f"The fit of the {recipe.label} runs until it converges, so it takes no steps. Leave them out.")
-    files = as_files(split_folders(images).get("train", images) if isinstance(images, str | PathLike) else images)
-    with share_done(f"{recipe.label if recipe else 'Lattice'}, seed {seed}") as report:
-        options: dict[str, Any] = {"steps": steps, "seed": seed, "progress": report}
+        raise ArgumentError(
+            f"The fit of the {recipe.label} runs until it converges, so it takes no steps. Leave out `steps`."
+        )
+    if isinstance(images, str | PathLike):
+        images = split_folders(images).get("train", images)
+    files = expand_folders(images)
+
+    fitted: GSM | MGSM | ThirdOrder | Lattice
+    with track_fraction(f"{recipe.label if recipe else 'Lattice'}, seed {seed}") as progress:
+        options: dict[str, Any] = {"steps": steps, "seed": seed, "progress": progress}
         if recipe is None:
-            pieces = _patches(files, patches // _PIECE**2, _PIECE * SITE, seed, bits)
-            fitted: Any = Lattice().to(default_device()).fit(pieces, **options)
+            crops = _draw_patches(files, patches // _CROP_SITES**2, _CROP_SITES * SITE_SIZE, seed, bits)
+            fitted = Lattice().to(default_device()).fit(crops, **options)
         else:
-            pixels, filters = _patches(files, patches, SIZE, seed, bits), Filters()
+            filters = Filters()
+            pixels = _draw_patches(files, patches, PATCH_SIZE, seed, bits)
             options |= {"objective": recipe.objective, "symmetric": recipe.symmetric}
             fitted = recipe.model_class(filters=filters, **recipe.settings).to(default_device())
             fitted.fit(filters.observe(pixels, seed), **(options if recipe.objective else {}))
-        report(1)
-    fitted.notes |= {
-        "images": len(files),
-        "command": f"divnorm fit images DIR --model {model} --patches {patches} --seed {seed}"
-        + "".join(f" --{name} {value}" for name, value in (("steps", steps), ("bits", bits)) if value),
-    }
+        progress(1)
+    arguments = {"model": model, "patches": patches, "seed": seed, "steps": steps, "bits": bits}
+    flags = " ".join(f"--{name} {value}" for name, value in arguments.items() if value is not None)
+    fitted.notes |= {"images": len(files), "command": f"divnorm fit images DIR {flags}"}
     return fitted.cpu()
 
 
-def _patches(files: list[Path], count: int, size: int, seed: int, bits: int | None) -> Tensor:
+def split_folders(folder: str | PathLike[str]) -> dict[str, Path]:
+    """Return a folder's subfolders called train, val and test, in any letter case, if one is called train."""
+    subfolders = {entry.name.lower(): entry for entry in Path(folder).expanduser().glob("*") if entry.is_dir()}
+    if "train" not in subfolders:
+        return {}
+    return {name: subfolders[name] for name in ("train", "val", "test") if name in subfolders}
+
+
+def _draw_patches(files: list[Path], count: int, size: int, seed: int, bits: int | None) -> Tensor:
+    """Return random square patches of some images, `[count, size, size]`, and refuse them if all are blank."""
     pixels = random_patches(files, count, size, seed, bits=bits)
     if (pixels.amax((1, 2)) == pixels.amin((1, 2))).all():
         raise DataError("Every patch of these images is blank. Give pictures with some contrast.")
