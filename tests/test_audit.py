@@ -18,17 +18,17 @@ from divnorm.temporal.networks import noise_network
 
 
 class Memory(dn.Mechanism):
-    """A user's own, with no parameters to read: it takes a share of the last input away, or divides by it."""
+    """A user's own, with no parameters to read: it takes a multiple of the last input away, or divides by it."""
 
     class State(NamedTuple):
         last: torch.Tensor
 
-    def __init__(self, share, divides=False):
+    def __init__(self, weight, divides=False):
         super().__init__()
-        self.share, self.divides = share, divides
+        self.weight, self.divides = weight, divides
 
     def step(self, drive, state, p):
-        taken = self.share * state.last
+        taken = self.weight * state.last
         return drive / (1 + taken) if self.divides else (drive - taken).relu(), self.State(drive)
 
 
@@ -52,6 +52,9 @@ def test_the_numbers_are_those_of_the_equations(task):
     assert finding.recovery_time == pytest.approx(-1 / math.log(0.8), rel=1e-3)
     assert finding.subtraction == pytest.approx((0.8 * 0.2, 0), abs=1e-3)
     assert finding.exactness == pytest.approx(1, abs=0.1)
+    assert repr(finding).startswith("Layer 1 adapts.")
+    held, _, _ = finding.plot().axes
+    assert held.lines[0].get_ydata()[[0, -1]] == pytest.approx([1, 0.5], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -75,16 +78,17 @@ def test_the_numbers_are_those_of_the_equations(task):
     ids=str,
 )
 def test_verdicts_come_from_responses(layer, verdict, oscillates, task):
-    found = dn.audit(behind_a_threshold(layer), task)
-    assert (found.verdict, found["1"].oscillates) == (verdict, oscillates)
-    assert ("oscillates" in str(found)) == oscillates
-    assert "nan" not in str(found)
+    findings = dn.audit(behind_a_threshold(layer), task)
+    assert (findings.verdict, findings["1"].oscillates) == (verdict, oscillates)
+    assert ("oscillates" in str(findings)) == oscillates
+    assert "nan" not in str(findings)
 
 
-@pytest.mark.parametrize("share", [3, 6, 10, 20])
-def test_dividing_never_passes_for_subtracting(share, task):
+@pytest.mark.parametrize("weight", [3, 6, 10, 20])
+def test_dividing_never_passes_for_subtracting(weight, task):
     assert (
-        dn.audit(dn.Sequential(Memory(share / 10, divides=True), Memory(share, divides=True)), task).verdict == "adapts"
+        dn.audit(dn.Sequential(Memory(weight / 10, divides=True), Memory(weight, divides=True)), task).verdict
+        == "adapts"
     )
 
 
@@ -97,9 +101,9 @@ def test_subtracting_is_found_where_the_blank_drives_every_unit_and_objects_repe
 
 
 def test_inheriting_is_told_from_adapting(task):
-    found = dn.audit(behind_a_threshold(Memory(1), nn.ReLU(), dn.Additive(0.5, 0), dn.Additive(0.8, 0.5)), task)
-    assert found.table.verdict.tolist() == ["subtracts", "inherits", "inherits", "adapts"]
-    assert (found["4"].depth, found["4"].own_depth) == pytest.approx((1, 1 / 3), abs=2e-3)
+    findings = dn.audit(behind_a_threshold(Memory(1), nn.ReLU(), dn.Additive(0.5, 0), dn.Additive(0.8, 0.5)), task)
+    assert findings.table.verdict.tolist() == ["subtracts", "inherits", "inherits", "adapts"]
+    assert (findings["4"].depth, findings["4"].own_depth) == pytest.approx((1, 1 / 3), abs=2e-3)
 
 
 def test_a_mechanism_is_judged_alone_whatever_comes_before_it(task):
@@ -155,10 +159,10 @@ def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, c
         )
         networks[name].notes = {"baseline": "none"}
         dn.save(networks[name], tmp_path / f"{name}.safetensors")
-    found = dn.audit(networks["additive"], NoiseTask(data.test), baseline=networks["none"], sequences=600)
-    assert found.verdict == "subtracts"
-    assert 0.8 <= found["1"].subtraction_weight <= 1.2
-    assert found.behaviour.fresh.high < found.behaviour.baseline.low
+    findings = dn.audit(networks["additive"], NoiseTask(data.test), baseline=networks["none"], sequences=600)
+    assert findings.verdict == "subtracts"
+    assert 0.8 <= findings["1"].subtraction_weight <= 1.2
+    assert findings.behaviour.fresh.high < findings.behaviour.baseline.low
 
     command = ["audit", str(tmp_path / "additive.safetensors"), "--dataset", "digits", "--sequences", "600"]
     assert main([*command, "--task", "noise", "--layers", "1", "--out", str(tmp_path / "out")]) == 0
@@ -173,7 +177,7 @@ def test_the_noise_trained_network_subtracts_and_the_command_says_so(tmp_path, c
 
 @pytest.mark.parametrize("name", ["additive", "divisive"])
 def test_the_shipped_novel_object_networks_adapt(name):
-    found = dn.audit(
+    findings = dn.audit(
         dn.load(f"novel-object-{name}"), NovelObjectTask(load_dataset("digits").test), ["1", "4"], sequences=4
     )
-    assert found.table.verdict.tolist() == ["adapts", "inherits"]
+    assert findings.table.verdict.tolist() == ["adapts", "inherits"]

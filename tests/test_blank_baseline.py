@@ -9,7 +9,6 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.errors import ConvergenceError
 from divnorm.stimuli import Grating, LabelledImages, NoiseTask
 
 CHANNELS = torch.eye(4)
@@ -109,10 +108,10 @@ def test_a_layer_that_never_settles_says_so(monkeypatch):
     assert "oscillate, drift or are noisy in the blank" in repr(oscillating)
     assert "oscillate" not in repr(lab.alternation(dn.Divisive(), CHANNELS))
     assert lab.alternation(dn.Additive(1 - 2e-5, 1), CHANNELS, blank=0.5).responses.unsteady.item()  # a slow drift
-    with pytest.raises(ConvergenceError, match="not finite after"):
+    with pytest.raises(dn.errors.ConvergenceError, match="not finite after"):
         lab.duration(dn.Additive(0.5, -3), CHANNELS, blank=0.5)
-    monkeypatch.setattr("divnorm.lab.protocols.settling.MOST_FRAMES", 1000)
-    with pytest.raises(ConvergenceError, match="still growing"):
+    monkeypatch.setattr("divnorm.lab.protocols.settling.MAX_FRAMES", 1000)
+    with pytest.raises(dn.errors.ConvergenceError, match="still growing"):
         lab.duration(dn.Additive(0.5, -1), CHANNELS, blank=0.5)
 
 
@@ -145,15 +144,15 @@ class Wrapped(nn.Module):
         return self.network(frames)
 
 
-@pytest.mark.parametrize("kind", ["sequential", "adapted", "wrapped"])
-def test_a_unit_is_read_when_it_answers_after_a_long_blank(kind):
+@pytest.mark.parametrize("wrapping", ["sequential", "adapted", "wrapped"])
+def test_a_unit_is_read_when_it_answers_after_a_long_blank(wrapping):
     layers, mechanism = [convolution(0.2, 0.1), nn.ReLU()], dn.DelayedNormalization(2, 9, 0.5)
     network = dn.Sequential(*layers, mechanism)
     model, name = {
         "sequential": (network, "2"),
         "adapted": (dn.adapt(nn.Sequential(*layers), mechanism, example=PICTURES[None]), "1"),
         "wrapped": (Wrapped(network), "network.2"),
-    }[kind]
+    }[wrapping]
     frames = torch.cat([torch.full((3, 300, 1, 9, 9), 0.5), PICTURES[:, None].expand(-1, 5, -1, -1, -1)], 1)
     course = network(frames)[:, :, 1, 3, 3].detach()
     for duration in 1, 4:

@@ -1,17 +1,19 @@
 """An index has its true value, or is undefined. Input that a protocol cannot use is refused."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy import signal
 from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.lab.protocols.courses import recovery_time
+from divnorm.lab.protocols.indices import recovery_time
 from divnorm.stimuli import Batch, Grating, display
 
 CHANNELS = torch.eye(3)
@@ -136,8 +138,8 @@ def test_c50_is_undefined(responses):
 )
 def test_the_indices_of_size_tuning(values, suppression, field):
     responses = curve("diameter", [2, 4, 6, 8], values)
-    found = lab.suppression_index(responses).item(), lab.summation_field(responses).item()
-    assert found == pytest.approx((suppression, field), nan_ok=True)
+    measured = lab.suppression_index(responses).item(), lab.summation_field(responses).item()
+    assert measured == pytest.approx((suppression, field), nan_ok=True)
 
 
 @pytest.mark.parametrize("protocol", [lab.size_tuning, lab.surround_orientation, lab.contrast_response])
@@ -163,10 +165,10 @@ def test_arrays_and_the_default_dtype_change_nothing():
     expected = measure(images)
     torch.set_default_dtype(torch.float64)
     try:
-        found = measure(images.flip(0).numpy()[::-1])
+        measured = measure(images.flip(0).numpy()[::-1])
     finally:
         torch.set_default_dtype(torch.float32)
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(measured, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
 
@@ -181,6 +183,42 @@ def test_a_model_that_works_in_place_leaves_the_images_alone():
 def test_a_figure_shows_itself_in_a_notebook():
     """IPython asks an object for its picture by this method."""
     assert lab.alternation(dn.Additive(), CHANNELS).plot()._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("protocol", "arguments"),
+    [
+        *((protocol, [CHANNELS]) for protocol in (lab.duration, lab.repetition, lab.alternation, lab.oddball)),
+        *((protocol, [CHANNELS[:2], CHANNELS[1:]]) for protocol in (lab.morph_aftereffect, lab.discriminability)),
+        (lab.tilt_aftereffect, [(9, 9)]),
+    ],
+)
+def test_a_measurement_can_be_pickled(protocol, arguments):
+    result = protocol(dn.Additive(0.8, 1), *arguments, settling=0)
+    assert pickle.loads(pickle.dumps(result)).indices.equals(result.indices)
+
+
+def test_results_draw_into_the_axes_that_they_are_given():
+    figure = Figure()
+    curve, repetition_index, bar = figure.subplots(1, 3)
+    assert lab.alternation(dn.Additive(), CHANNELS).plot([curve, repetition_index]) is figure
+    assert lab.Accuracy.of(3, 4).plot(bar) is figure
+    assert curve.get_ylabel() == "Repeated over alternated response"
+    assert repetition_index.get_ylim()[0] < 0  # Trials that agree but for rounding do not magnify the axis.
+    assert bar.patches[0].get_width() == 0.75
+
+
+@pytest.mark.parametrize(("rise", "is_determined"), [(0.5, True), (0.02, False)])
+def test_a_weak_poisson_response_has_its_true_size_or_is_said_to_be_undetermined(rise, is_determined):
+    """Half of the units rise by this much from a rate of 2 and half fall, so the signed mean is the rise."""
+    signs = torch.tensor([1.0, -1.0]).repeat(100)
+    torch.manual_seed(0)
+    result = lab.duration(
+        lambda x: torch.poisson(2 + signs * x), torch.full((4, 200), rise), durations=[64], tail=0, settling=0
+    )
+    assert ("not determined" not in repr(result)) == (result.responses.shrinkage.item() <= 0.02) == is_determined
+    if is_determined:
+        assert result.responses.sel(duration=64).mean().item() == pytest.approx(rise, rel=0.05)
 
 
 def mean_cell(images):

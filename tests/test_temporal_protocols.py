@@ -137,7 +137,7 @@ def test_a_cnn_unit_is_measured_at_its_preferred_grating():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lab.repetition(layer(), CHANNELS, duration=0.5), "give frame_ms"),
+        (lambda: lab.repetition(layer(), CHANNELS, duration=0.5), "give `frame_ms`"),
         (lambda: lab.repetition(layer(), CHANNELS, duration=3, frame_ms=10), "0.3 frames"),
         (lambda: lab.duration(layer(), CHANNELS, durations=[10, 12], frame_ms=10), "differ by at least a frame"),
         (lambda: lab.oddball(layer(), CHANNELS[:2]), "at least 3 different images"),

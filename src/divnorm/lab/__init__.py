@@ -1,4 +1,4 @@
-"""Measurements of any model that takes images or sequences."""
+"""Measure a model as a physiologist measures a neuron: record from it, intervene in it, and run protocols on it."""
 
 from divnorm.lab.audit import Audit, Finding
 from divnorm.lab.audit import audit as audit  # SHIM
@@ -6,12 +6,11 @@ from divnorm.lab.behaviour import Accuracy, accuracy, answers
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
 from divnorm.lab.presentation import present
-from divnorm.lab.protocols.adaptation import alternation, duration, oddball, repetition
+from divnorm.lab.protocols.adaptation import alternation, duration, oddball, repetition, subtraction_weight
 from divnorm.lab.protocols.aftereffects import discriminability, morph_aftereffect, tilt_aftereffect
 from divnorm.lab.protocols.gratings import contrast_response, cross_orientation, size_tuning, surround_orientation
 from divnorm.lab.protocols.indices import c50, summation_field, suppression_index
 from divnorm.lab.protocols.measurement import Measurement
-from divnorm.lab.protocols.subtraction import subtraction_weight
 from divnorm.lab.protocols.unit import Unit
 from divnorm.lab.recording import record
 from divnorm.temporal import evaluating

@@ -1,4 +1,4 @@
-"""The audit's probes of what a network answers."""
+"""The audit's probes of what a classifier answers: its accuracy on altered tasks, and its choice between two images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,93 +6,111 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from divnorm.devices import CPU, Device
-from divnorm.lab.behaviour import Accuracy, accuracy
+from divnorm.lab.behaviour import Accuracy, accuracy, plot_accuracies
 from divnorm.lab.fields import trace_fields
 from divnorm.lab.interventions import swap
 from divnorm.lab.presentation import present
+from divnorm.report import plots
 from divnorm.stimuli import Batch, LabelledImages, NoiseTask, SceneTask, Task, TwoObjectProbe, batch_on, batches, scenes
 from divnorm.temporal.names import OUTPUT
 
-_ONSET = 8
-_ROUND = ((0, 0), (0, 1), (1, 1), (1, 0))  # any two of these are one pixel apart
+_NEW_IMAGE_ONSET = 8  # The new image joins the old one at this frame.
+_JITTER = ((0, 0), (0, 1), (1, 1), (1, 0))  # Any two of these shifts are one pixel apart.
 
 
 class Behaviour(NamedTuple):
-    """Accuracy on the task, as it is and with less of its input repeated."""
+    """A classifier's accuracy on its task, and on versions of the task that repeat less of the input."""
 
     task: Accuracy
+    """This is the accuracy on the task as it is."""
     jittered: Accuracy
-    """With each frame a pixel away from the three before it."""
+    """Here, each frame is shifted by a pixel from the three before it."""
     fresh: Accuracy
-    """At the last frame, when the earlier ones are drawn anew."""
+    """Here, the earlier frames are drawn anew, and only the last is scored."""
     rested: Accuracy
-    """At the last frame, when the earlier ones are blank, so that there is nothing to adapt to."""
+    """Here, the earlier frames are blank, so that there is nothing to adapt to. Only the last is scored."""
     baseline: Accuracy | None
-    """That of a network trained without adaptation, on the fresh sequences."""
+    """This is the accuracy of a network trained without adaptation on the fresh sequences, if one was given."""
+
+    def plot(self, ax: plots.AxesLike | None = None) -> Figure:
+        """Draw each accuracy as a bar with its interval, into the axes `ax` or a new figure, and return the figure."""
+        return plot_accuracies({name: score for name, score in self._asdict().items() if score}, ax)
 
 
 class Contest(NamedTuple):
-    """When a new image joins an old one, the shares of answers that name each."""
+    """The fractions of a classifier's answers that name the `new` and the `old` image, when a new one joins the old."""
 
     new: float
     old: float
 
 
-def behaviour(model: nn.Module, task: Task, baseline: nn.Module | None, sequences: int, seed: int) -> Behaviour:
-    fresh = replace(task, fresh=True) if isinstance(task, NoiseTask) else _OthersPast(task)
-    tasks: tuple[Task, ...] = task, _Jittered(task), fresh, _BlankPast(task)
-    usual, jittered, anew, rested = (accuracy(model, own, seed, sequences) for own in tasks)
+def measure_behaviour(model: nn.Module, task: Task, baseline: nn.Module | None, sequences: int, seed: int) -> Behaviour:
+    """Score a classifier on its task and on the altered tasks, and the `baseline` network on the fresh sequences."""
+    fresh = replace(task, fresh=True) if isinstance(task, NoiseTask) else _UnrelatedPast(task)
     return Behaviour(
-        usual, jittered, anew, rested, None if baseline is None else accuracy(baseline, fresh, seed, sequences)
+        task=accuracy(model, task, seed, sequences),
+        jittered=accuracy(model, _Jittered(task), seed, sequences),
+        fresh=accuracy(model, fresh, seed, sequences),
+        rested=accuracy(model, _BlankPast(task), seed, sequences),
+        baseline=None if baseline is None else accuracy(baseline, fresh, seed, sequences),
     )
 
 
 def blanks_for(task: Task, frames: Tensor) -> Tensor:
-    """A uniform frame for each of [batch, ...]: the task's background, or else that frame's mean."""
+    """Return a uniform frame for each of `[batch, ...]`, at the task's background level or else that frame's mean."""
     if isinstance(task, SceneTask):
         return torch.full_like(frames, scenes.BACKGROUND)
     return frames.reshape(len(frames), -1).mean(1).view(-1, *[1] * (frames.dim() - 1)).expand_as(frames)
 
 
-def contests(
+def run_contests(
     model: nn.Module, task: Task, layers: Sequence[str], sequences: int, seed: int
 ) -> tuple[Contest | None, dict[str, Contest]]:
-    """Without a swap, and with one in each layer that has units centred on each image.
+    """Let a new image compete with an old one, first as it is and then with their magnitudes swapped in each layer.
 
-    An answer names an image if it is what the network says to that image alone, so no labels are needed. The
-    swap is over all channels together, since one by channel would also exchange the images' features.
+    An answer names an image if it is what the network says to that image alone, so no labels are needed. The first
+    result is None if the network says the same to both. The second has the layers with units centred on each image.
     """
-    both, old, new = _two_images(task, sequences, seed)
+    both, old, new = _pair_images(task, sequences, seed)
     blanks = blanks_for(task, both)
     images = torch.stack([both, torch.where(new, blanks, both), torch.where(old, blanks, both)], 1)
+    together, old_alone, new_alone = range(3)
 
-    def answers(*scripts: list[int]) -> list[Tensor]:
-        return [own[OUTPUT].argmax(-1) for own in present(model, images, scripts, OUTPUT, None, last=True)]
+    def answer(script: list[int]) -> Tensor:
+        return present(model, images, [script], OUTPUT, None, last=True)[0][OUTPUT].argmax(-1)
 
-    to_old, to_new = answers([1, 1], [2, 2])
-    if not (differ := to_old != to_new).any():
+    to_old = answer([old_alone] * 2)
+    to_new = answer([new_alone] * 2)
+    is_informative = to_old != to_new
+    if not is_informative.any():
         return None, {}
 
-    def contest() -> Contest:
-        (given,) = answers([1] * _ONSET + [0, 0])
-        return Contest(*(float((given == alone)[differ].double().mean()) for alone in (to_new, to_old)))
+    def run_contest() -> Contest:
+        choices = answer([old_alone] * _NEW_IMAGE_ONSET + [together] * 2)
+        return Contest(*(float((choices == alone)[is_informative].double().mean()) for alone in (to_new, to_old)))
 
     swapped = {}
-    for name, fields in trace_fields(model, images, {"old": old, "new": new}, layers)[0].items():
-        if all(units.any() for units in fields.values()):
-            with swap(model, name, fields["old"], fields["new"], by_channel=False, start=_ONSET):
-                swapped[name] = contest()
-    return contest(), swapped
+    fields, _ = trace_fields(model, images, {"old": old, "new": new}, layers)
+    for name, units in fields.items():
+        if units["old"].any() and units["new"].any():
+            # A swap within each channel would exchange the images' features as well as their magnitudes.
+            with swap(model, name, units["old"], units["new"], by_channel=False, start=_NEW_IMAGE_ONSET):
+                swapped[name] = run_contest()
+    return run_contest(), swapped
 
 
-def _two_images(task: Task, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Frames that show two images, and the masks of those: two objects, or else the halves of two of the task's."""
+def _pair_images(task: Task, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return frames that each show two images, and the masks of the old and of the new image.
+
+    A task with scenes gives two objects. Any other gives the left half of one image and the right half of another.
+    """
     if isinstance(task, SceneTask):
         both = next(batches(TwoObjectProbe(task.images, 1, onset=0, contrasts=(0.7, 0.7)), count, seed)).frames[:, 0]
-        old, new = (scenes.quadrant_mask(x, both.shape) for x in (scenes.TOP_LEFT, scenes.BOTTOM_RIGHT))
+        old, new = (scenes.quadrant_mask(quadrant, both.shape) for quadrant in (scenes.TOP_LEFT, scenes.BOTTOM_RIGHT))
         return both, old, new
     frames = next(batches(task, count, seed)).frames[:, -1]
     left = torch.arange(frames.shape[-1]) < frames.shape[-1] / 2
@@ -100,7 +118,9 @@ def _two_images(task: Task, count: int, seed: int) -> tuple[Tensor, Tensor, Tens
 
 
 @dataclass(frozen=True)
-class _Altered:
+class _AlteredTask:
+    """A task that changes the sequences of another."""
+
     task: Task
 
     @property
@@ -108,27 +128,34 @@ class _Altered:
         return self.task.images
 
 
-class _Jittered(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+class _Jittered(_AlteredTask):
+    """A task whose frames move round a square of pixels, so that the last frame is where it was."""
+
+    def batch(self, which: scenes.Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
         frames, labels = batch_on(device, self.task, which, rng)
         axes = tuple(range(1, frames.dim() - 1))[-2:]
-        moved = [x.roll(_ROUND[age % 4][-len(axes) :], axes) for age, x in enumerate(frames.unbind(1)[::-1])]
+        newest_first = frames.unbind(1)[::-1]
+        moved = [frame.roll(_JITTER[age % 4][-len(axes) :], axes) for age, frame in enumerate(newest_first)]
         return Batch(torch.stack(moved[::-1], 1), labels)
 
 
-class _OthersPast(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
-        frames, labels = batch_on(device, self.task, which, rng)
-        others = batch_on(device, self.task, rng.integers(len(self.images), size=len(which)), rng).frames
-        return _after(others, Batch(frames, labels))
+class _UnrelatedPast(_AlteredTask):
+    """A task whose earlier frames come from the sequences of other images."""
 
-
-class _BlankPast(_Altered):
-    def batch(self, which: scenes.Whole, rng: np.random.Generator, device: Device = CPU) -> Batch:
+    def batch(self, which: scenes.Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
         batch = batch_on(device, self.task, which, rng)
-        return _after(blanks_for(self.task, batch.frames[:, -1])[:, None].expand_as(batch.frames), batch)
+        others = batch_on(device, self.task, rng.integers(len(self.images), size=len(which)), rng)
+        return _replace_past(batch, others.frames)
 
 
-def _after(past: Tensor, batch: Batch) -> Batch:
-    """The batch's last frame and its answer, after another past."""
+class _BlankPast(_AlteredTask):
+    """A task whose earlier frames are blank."""
+
+    def batch(self, which: scenes.Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
+        batch = batch_on(device, self.task, which, rng)
+        return _replace_past(batch, blanks_for(self.task, batch.frames[:, -1])[:, None].expand_as(batch.frames))
+
+
+def _replace_past(batch: Batch, past: Tensor) -> Batch:
+    """Return a batch's last frame and that frame's label, after the earlier frames of `past`."""
     return Batch(torch.cat([past[:, :-1], batch.frames[:, -1:]], 1), batch.labels.reshape(len(past), -1)[:, -1])

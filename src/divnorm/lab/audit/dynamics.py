@@ -1,6 +1,7 @@
 """The audit's probes of how layers respond over time. They show the task's images after a long blank."""
 
 import math
+from contextlib import nullcontext
 from itertools import product
 from typing import NamedTuple
 
@@ -9,110 +10,168 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from divnorm._hooks import taps
-from divnorm._hooks.carry import Carry
+from divnorm._hooks import Carry, Respond, Tap, TapMemory, attach_taps
+from divnorm.errors import ConvergenceError
+from divnorm.lab.interventions import freeze
 from divnorm.lab.presentation import play, present
+from divnorm.lab.protocols.adaptation import fit_subtraction_weight
 from divnorm.lab.protocols.experiment import Experiment
-from divnorm.lab.protocols.settling import settle
-from divnorm.lab.protocols.subtraction import divisiveness, weight_between
+from divnorm.lab.protocols.settling import BLANK, IMAGE
 from divnorm.lab.recorder import Recorder
-from divnorm.temporal.names import OUTPUT, Layer
+from divnorm.temporal.names import OUTPUT, Layer, mechanisms_in
 
-HELD = 24
-GAPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
-SHORT_GAPS = (1, 0, 2)  # the first is the thesis's
+HELD_FRAMES = 24
+RECOVERY_GAPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
+SHORT_GAPS = (1, 0, 2)  # The first is the gap of Lange (2023).
 
-BLANK, TEST, SHIFTED, UNRELATED, FAINT = range(5)
-Curves = dict[str, NDArray[np.float64]]
+_SHIFTED, _UNRELATED, _FAINT = range(2, 5)  # These images of a trial follow the blank and the test image.
 
-
-class Recovery(NamedTuple):
-    held: Curves
-    """The response at each frame of a held image."""
-    ratios: Curves
-    """At each of the `GAPS` after that, the response to the image over what it is after blanks alone."""
+Course = NDArray[np.float64]
+"""A layer's mean response at each of several frames or gaps."""
 
 
 class Subtraction(NamedTuple):
+    """How a faint adapter changes a layer's response to a test image that follows it."""
+
     weight: float
+    """The test response loses this multiple of the response to the adapter."""
     divisiveness: float
-    """0 if the adapter only subtracts, and 1 if it only divides."""
+    """This is 0 if the adapter only subtracts, and 1 if it only divides."""
 
 
-def probe_images(tests: Tensor, blanks: Tensor) -> Tensor:
-    """[trials, 5, ...]: a blank, the test image, it moved by a pixel, another trial's, and it faintly."""
+def probe_images(tests: Tensor, blank: Tensor) -> Tensor:
+    """Return the five images of each trial, `[trials, 5, ...]`.
+
+    They are the blank, the test image, that image moved by a pixel, another trial's image, and a faint test image.
+    """
+    blanks = blank.expand_as(tests)
     axes = tuple(range(1, tests.dim()))[-2:]
     shifted = tests.roll([1] * len(axes), axes) if axes else tests
     return torch.stack([blanks, tests, shifted, tests.roll(1, 0), blanks.lerp(tests, 0.1)], 1)
 
 
-def isolated(experiment: Experiment, layer: Layer) -> Experiment:
-    """Probe a mechanism alone, with what it gets when the test image first reaches it. Its blank is 0."""
-    start, lag = experiment.settled.start, experiment.settled.lags[layer.name]
-    recorder, drives = Recorder(experiment.model, layer.name, "mean"), []
+def prepare(model: nn.Module, images: Tensor, layers: list[str]) -> tuple[Experiment, ConvergenceError | None]:
+    """Return an experiment that starts adapted to the blank, and the error that prevented that, if any.
 
-    def keep(respond: taps.Respond, _: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
-        latest[:] = [drive[:, -1].clone()]
+    A model that diverges in the blank is probed from rest instead, so that the audit can tell where it diverges.
+    """
+    try:
+        return Experiment.prepare(model, images, layers, HELD_FRAMES), None
+    except ConvergenceError as error:
+        return Experiment.prepare(model, images, layers, HELD_FRAMES, settling=0), error
+
+
+def isolate(experiment: Experiment, layer: Layer) -> Experiment:
+    """Return an experiment on one mechanism alone, with a blank of 0.
+
+    Its test images are the inputs that the mechanism gets when the network's test images first reach it.
+    """
+    recorder = Recorder(experiment.model, layer.name, "mean")
+    script = [IMAGE] * (1 + experiment.settled.lags[layer.name])
+    drives: dict[int, Tensor] = {}
+
+    def keep_last_drive(respond: Respond, _: TapMemory, drive: Tensor, carry: Carry) -> Tensor:
+        drives[trial] = drive[:, -1].clone()
         return respond(drive, carry)
 
-    latest: list[Tensor] = []
-    with taps.attached([taps.Tap(layer.module, layer.call, around=keep)]):
-        for images in experiment.images.split(1):
-            play(recorder, images, [[TEST] * (1 + lag)], start)
-            drives += latest
-    tests = torch.cat(drives)
-    images = probe_images(tests, torch.zeros_like(tests))
-    return Experiment(layer.module, images, settle(layer.module, images, OUTPUT, 0), HELD)
+    with attach_taps([Tap(layer.module, layer.calls, around=keep_last_drive)]):
+        for trial in range(len(experiment.images)):
+            play(recorder, experiment.images[trial, None], [script], experiment.settled.start)
+    tests = torch.cat(list(drives.values()))
+    images = probe_images(tests, tests.new_zeros(()))
+    return Experiment.prepare(layer.module, images, OUTPUT, HELD_FRAMES, settling=0)
+
+
+def held_course(experiment: Experiment) -> Course:
+    """Return the response at each frame of a held image, for an experiment on a single layer."""
+    (recording,) = experiment.responses([[IMAGE] * HELD_FRAMES])
+    (responses,) = recording.values()
+    return _mean_over_trials(responses)
+
+
+def block_course(model: nn.Module, block: Layer, images: Tensor) -> Course:
+    """Return a block's response to a held image while every mechanism outside it is frozen."""
+    inside = mechanisms_in(model, [block])
+    outside = [layer.name for layer in mechanisms_in(model) if layer not in inside]
+    with freeze(model, outside) if outside else nullcontext():
+        return held_course(prepare(model, images, [block.name])[0])
 
 
 def grows_for_ever(mechanism: nn.Module, images: Tensor) -> bool:
-    """Whether its response to a held input is still growing as fast as time, or faster, after 1,000 frames."""
-    course = _mean(present(mechanism, images[:1], [[TEST] * 1000], OUTPUT)[0][OUTPUT])
+    """Return whether a mechanism's response to a held input still grows at least linearly after 1,000 frames."""
+    (recording,) = present(mechanism, images[:1], [[IMAGE] * 1000], OUTPUT)
+    course = _mean_over_trials(recording[OUTPUT])
     return not (np.isfinite(course).all() and course[-1] <= 1.9 * course[:500].max())
 
 
-def held_course(experiment: Experiment) -> Curves:
-    return {name: _mean(x) for name, x in experiment.responses([[TEST] * HELD])[0].items()}
+def measure_recovery(experiment: Experiment) -> tuple[dict[str, Course], dict[str, Course]]:
+    """Hold an image, and show it again after each of the `RECOVERY_GAPS`.
 
-
-def recovery(experiment: Experiment) -> Recovery:
-    scripts = [[first] * HELD + [BLANK] * gap + [TEST] for first in (TEST, BLANK) for gap in GAPS]
-    shown = experiment.responses(scripts)
-    held, ratios = {}, {}
-    for name in shown[0]:
-        held[name] = _mean(shown[0][name])[:HELD]
-        adapted, rested = np.reshape([_mean(own[name])[-1] for own in shown], (2, -1))
+    Return each layer's response at each frame of the held image, and its adapted over its rested response at each gap.
+    """
+    scripts = [[first] * HELD_FRAMES + [BLANK] * gap + [IMAGE] for first in (IMAGE, BLANK) for gap in RECOVERY_GAPS]
+    recordings = experiment.responses(scripts)
+    held = {name: _mean_over_trials(responses)[:HELD_FRAMES] for name, responses in recordings[0].items()}
+    ratios = {}
+    for name in held:
+        adapted, rested = _last_responses(recordings, name).reshape(2, -1)
         ratios[name] = np.divide(adapted, rested, out=np.full_like(rested, math.nan), where=rested > 0)
-    return Recovery(held, ratios)
+    return held, ratios
 
 
-def subtractions(experiment: Experiment) -> dict[str, dict[int, Subtraction]]:
-    """By the blank frames between adapter and test. The adapter is faint, so that it silences few units."""
-    cases = product(SHORT_GAPS, (FAINT, BLANK), (TEST, UNRELATED))
-    scripts = [[FAINT], [BLANK], *([first, *[BLANK] * gap, test] for gap, first, test in cases)]
-    adapter, blank, *tests = experiment.last_frames(scripts)
-    found = {}
-    for name in adapter:
-        added, by_gap = adapter[name] - blank[name], torch.stack([x[name] for x in tests]).unflatten(0, (-1, 2, 2))
-        found[name] = {
-            gap: Subtraction(weight_between(added, adapted[0], rested[0]), divisiveness(added, adapted, rested))
-            for gap, (adapted, rested) in zip(SHORT_GAPS, by_gap, strict=True)
-        }
-    return found
+def measure_exactness(experiment: Experiment) -> dict[str, float]:
+    """Return, for each layer, how much of an adapter's image-specific effect a shift of one pixel undoes.
 
-
-def exactness(experiment: Experiment) -> dict[str, float]:
-    """The share of an adapter's effect on its own image, beyond that on others, which a one-pixel shift undoes."""
-    cases = list(product(SHORT_GAPS, (TEST, SHIFTED, UNRELATED)))
-    shown = experiment.responses([[first, *[BLANK] * gap, TEST] for gap, first in cases])
-    found = {}
-    for name in shown[0]:
-        by_gap = np.reshape([_mean(own[name])[-1] for own in shown], (len(SHORT_GAPS), 3))
-        exact, shifted, unrelated = max(by_gap, key=lambda own: abs(own[2] - own[0]))
+    That effect is what an adapter does to its own image beyond what an unrelated adapter does. It is measured at the
+    gap where it is largest.
+    """
+    cases = product(SHORT_GAPS, (IMAGE, _SHIFTED, _UNRELATED))
+    recordings = experiment.responses([[adapter, *[BLANK] * gap, IMAGE] for gap, adapter in cases])
+    exactness = {}
+    for name in recordings[0]:
+        by_gap = _last_responses(recordings, name).reshape(len(SHORT_GAPS), 3)
+        exact, shifted, unrelated = max(by_gap, key=lambda responses: abs(responses[2] - responses[0]))
         is_specific = abs(unrelated - exact) > 1e-3 * abs(unrelated)
-        found[name] = float(np.clip((shifted - exact) / (unrelated - exact), 0, 1)) if is_specific else 0.0
-    return found
+        exactness[name] = float(np.clip((shifted - exact) / (unrelated - exact), 0, 1)) if is_specific else 0.0
+    return exactness
 
 
-def _mean(by_trial: Tensor) -> NDArray[np.float64]:
-    return by_trial.double().mean(0).numpy()
+def measure_subtraction(experiment: Experiment) -> dict[int, Subtraction]:
+    """Return a single layer's subtraction for each number of blank frames between the adapter and the test.
+
+    The adapter is faint, so that it silences few units.
+    """
+    cases = product(SHORT_GAPS, (_FAINT, BLANK), (IMAGE, _UNRELATED))
+    scripts = [[_FAINT], [BLANK], *([adapter, *[BLANK] * gap, test] for gap, adapter, test in cases)]
+    (name,) = experiment.settled.lags
+    faint, blank, *tests = (recording[name] for recording in experiment.last_frames(scripts))
+    added = faint - blank
+    return {
+        gap: Subtraction(fit_subtraction_weight(added, adapted[0], rested[0]), _divisiveness(added, adapted, rested))
+        for gap, (adapted, rested) in zip(SHORT_GAPS, torch.stack(tests).unflatten(0, (-1, 2, 2)), strict=True)
+    }
+
+
+def _divisiveness(added: Tensor, adapted: Tensor, rested: Tensor) -> float:
+    """Return 0 if an adapter subtracts and 1 if it divides, from the responses to two tests, each `[2, ...]`.
+
+    This is the fraction by which the adapter shrinks the difference between the two responses, over the fraction by
+    which it shrinks the responses themselves. Each unit is weighted by the activity that the adapter `added` to it.
+    """
+    weights = added.double().square() * torch.cat([adapted, rested]).ne(0).all(0)
+
+    def fraction_lost(after: Tensor, before: Tensor) -> Tensor:
+        return 1 - (weights * after * before).sum() / (weights * before * before).sum()
+
+    adapted = adapted.double()
+    rested = rested.double()
+    return float(fraction_lost(adapted.diff(dim=0), rested.diff(dim=0)) / fraction_lost(adapted, rested))
+
+
+def _last_responses(recordings: list[dict[str, Tensor]], layer: str) -> Course:
+    """Return a layer's mean response at the last frame of each recording."""
+    return np.array([_mean_over_trials(recording[layer])[-1] for recording in recordings])
+
+
+def _mean_over_trials(responses: Tensor) -> Course:
+    return responses.double().mean(0).numpy()

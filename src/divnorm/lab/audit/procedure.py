@@ -1,115 +1,172 @@
-"""`dn.audit`: what a trained network really does with its adaptation (Lange 2023, sections 3.2 and 3.3)."""
+"""`dn.audit`, which runs the probes on a network and collects a finding for each layer."""
 
-from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor, nn
 
 from divnorm._kernels.compat import uncompiled
-from divnorm.errors import ConvergenceError
+from divnorm.errors import ArgumentError, ConvergenceError
 from divnorm.lab.audit import choice, dynamics
-from divnorm.lab.audit.dynamics import Subtraction
-from divnorm.lab.audit.findings import Audit, Course, Finding, cancels, changes
-from divnorm.lab.interventions import freeze
+from divnorm.lab.audit.dynamics import Course, Subtraction
+from divnorm.lab.audit.findings import Audit, Finding, cancels, changes
 from divnorm.lab.presentation import present
-from divnorm.lab.protocols.experiment import Experiment, checked_images
-from divnorm.lab.recorder import Names
+from divnorm.lab.protocols.experiment import Experiment, as_images
+from divnorm.lab.protocols.settling import IMAGE
 from divnorm.stimuli import Task, batches
 from divnorm.temporal import Sequential
 from divnorm.temporal.layers import ACTIVATIONS
-from divnorm.temporal.names import OUTPUT, find, has_state, layers_of, mechanisms_in
+from divnorm.temporal.names import OUTPUT, LayerNames, find_layers, has_state, layers_by_name, mechanisms_in
 
-LAYER_SEQUENCES, CONTEST_SEQUENCES = 32, 256  # sequences at most
+LAYER_SEQUENCES = 32
+"""The probes of layers use at most this many sequences."""
+CONTEST_SEQUENCES = 256
+"""The contests between two images use at most this many sequences."""
 
 
 def audit(
     model: nn.Module,
     task: Task,
-    layers: Names = None,
+    layers: LayerNames | None = None,
     *,
     baseline: nn.Module | None = None,
     sequences: int = 1000,
     seed: int = 0,
 ) -> Audit:
-    """Probe a network with the task's images, and say what each layer does. No parameter is read.
+    """Probe a network with its task's images, and say whether each layer adapts or only looks as if it does.
 
-    Args:
-        layers: By default every mechanism, and in a `dn.Sequential` every activation function.
-        baseline: A network trained without adaptation, to compare with.
-        sequences: How many to score. The probes of layers use the first 32, and the swaps the first 256.
+    The audit judges by responses alone and reads no parameter, so it treats your own mechanism like a built-in one.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A network that takes `[batch, time, ...]`. If it gives a logit for each class, its answers are probed too.
+    task : Task
+        The task that supplies the images, such as `stimuli.NoiseTask(data.test)`.
+    layers : str or list of str, optional
+        The names or patterns of the layers to probe, as for `record`. By default they are every mechanism, and in a
+        `Sequential` every activation function too.
+    baseline : torch.nn.Module, optional
+        A network that was trained without adaptation, whose accuracy is reported for comparison.
+    sequences : int
+        The number of sequences to score, at least 2. The probes of layers use the first 32, and the swaps the first
+        256.
+    seed : int
+        The seed from which the task draws its sequences.
+
+    Returns
+    -------
+    Audit
+        A finding for each layer, by name. Print it to read the findings in words.
+
+    Raises
+    ------
+    ConvergenceError
+        If the network diverges in the blank, and none of these layers is the cause.
+
+    References
+    ----------
+    Lange (2023), sections 3.2 and 3.3.
+
+    Examples
+    --------
+    Strong, fast feedback cancels an earlier frame, which is subtraction and not adaptation.
+
+    >>> import numpy as np
+    >>> import divnorm as dn
+    >>> task = dn.stimuli.NoiseTask(dn.stimuli.LabelledImages(np.full((4, 1, 4, 4), 128, np.uint8), np.arange(4)))
+    >>> dn.audit(dn.Sequential(dn.Additive(alpha=0.8, beta=1)), task).verdict
+    'adapts'
+    >>> dn.audit(dn.Sequential(dn.Additive(alpha=0.5, beta=4)), task).verdict
+    'subtracts'
     """
     if min(sequences, len(task.images)) < 2:
-        raise ValueError("An audit needs at least two sequences, so that one can be unrelated to another.")
+        raise ArgumentError("An audit needs at least two `sequences`, so that one can be unrelated to another.")
     model = uncompiled(model)
-    chosen = _usual_layers(model) if layers is None else [layer.name for layer in find(model, layers)]
-    batch = next(batches(task, min(sequences, LAYER_SEQUENCES), seed))
-    tests = checked_images(batch.frames[:, -1], "The task's frames")
-    images = dynamics.probe_images(tests, choice.blanks_for(task, tests).mean(0).expand_as(tests))
+    names = _default_layers(model) if layers is None else [layer.name for layer in find_layers(model, layers)]
+    tests = as_images(next(batches(task, min(sequences, LAYER_SEQUENCES), seed)).frames[:, -1], "The task's frames")
+    images = dynamics.probe_images(tests, choice.blanks_for(task, tests).mean(0))
 
-    experiment, unsettled = _adapted(model, images, chosen)
-    held, ratios = dynamics.recovery(experiment)
-    names = list(held)
-    exactness = dynamics.exactness(experiment)
-    output = present(model, images[:1], [[dynamics.TEST]], OUTPUT, None, last=True)[0][OUTPUT]
-    classifies = output.dim() == 2 and tests.dim() > 1 and output.shape[1] > max(task.images.labels.max(), 1)
-    contest, swapped = (
-        choice.contests(model, task, names, min(sequences, CONTEST_SEQUENCES), seed) if classifies else (None, {})
-    )
+    experiment, divergence = dynamics.prepare(model, images, names)
+    courses, recoveries = dynamics.measure_recovery(experiment)
+    exactness = dynamics.measure_exactness(experiment)
+    is_classifier = _is_classifier(model, task, images)
+    contest = None
+    swapped: dict[str, choice.Contest] = {}
+    if is_classifier:
+        contest, swapped = choice.run_contests(model, task, list(courses), min(sequences, CONTEST_SEQUENCES), seed)
 
-    findings = {
-        name: Finding(
-            name,
-            held[name],
-            ratios[name],
-            exactness[name],
-            contest,
-            swapped.get(name),
-            *_own(model, experiment, name, held[name]),
+    findings = {}
+    for name, course in courses.items():
+        own_course, grows_for_ever, subtractions = _probe_alone(model, experiment, name, course)
+        gap = _telling_gap(own_course, subtractions)
+        findings[name] = Finding(
+            layer=name,
+            course=course,
+            recovery=recoveries[name],
+            exactness=exactness[name],
+            contest=contest,
+            swapped=swapped.get(name),
+            own_course=own_course,
+            grows_for_ever=grows_for_ever,
+            subtraction=subtractions[gap],
+            subtraction_gap=gap,
             unsteady=name in experiment.settled.unsteady,
+            shrinkage=experiment.onset.shrinkage[name],
         )
-        for name in names
-    }
-    if unsettled and not any(finding.verdict == "diverges" for finding in findings.values()):
+    if divergence and not any(finding.verdict == "diverges" for finding in findings.values()):
         raise ConvergenceError(
             "This network never becomes steady in the blank, although none of these layers diverges by itself. "
             "Audit the layers before them."
-        ) from unsettled
-    return Audit(findings, choice.behaviour(model, task, baseline, sequences, seed) if classifies else None)
+        ) from divergence
+    return Audit(findings, choice.measure_behaviour(model, task, baseline, sequences, seed) if is_classifier else None)
 
 
-def _adapted(model: nn.Module, images: Tensor, layers: list[str]) -> tuple[Experiment, ConvergenceError | None]:
-    """A model that diverges in the blank is probed from rest, so that the audit can tell where it does."""
-    try:
-        return Experiment.prepare(model, images, layers, dynamics.HELD), None
-    except ConvergenceError as error:
-        return Experiment.prepare(model, images, layers, dynamics.HELD, settling=0), error
+def _default_layers(model: nn.Module) -> list[str]:
+    """Return the names of the mechanisms and of the activation functions of any `Sequential`, or else the output."""
+    in_sequence = {layer for module in model.modules() if isinstance(module, Sequential) for layer in module}
+    names = [
+        layer.name
+        for layers in layers_by_name(model).values()
+        for layer in layers
+        if has_state(layer.module) or (layer.module in in_sequence and isinstance(layer.module, ACTIVATIONS))
+    ]
+    return list(dict.fromkeys(names)) or [OUTPUT]
 
 
-def _own(model: nn.Module, whole: Experiment, name: str, course: Course) -> tuple[Course, bool, Subtraction, int]:
-    """A layer's response to a steady input, whether that diverges, and its subtraction with the gap for it."""
-    (layer,), diverges = find(model, name), False
-    experiment = Experiment(model, whole.images, whole.settled._replace(lags={name: whole.settled.lags[name]}), 1)
+def _is_classifier(model: nn.Module, task: Task, images: Tensor) -> bool:
+    """Return whether the model's output for a frame is a vector that can hold a logit for each class."""
+    output = present(model, images[:1], [[IMAGE]], OUTPUT, None, last=True)[0][OUTPUT]
+    return output.dim() == 2 and images.dim() > 2 and output.shape[1] > max(task.images.labels.max(), 1)
+
+
+def _probe_alone(
+    model: nn.Module, experiment: Experiment, name: str, course: Course
+) -> tuple[Course, bool, dict[int, Subtraction]]:
+    """Probe one layer with its input held steady, so that it gets no credit for the dynamics of earlier layers.
+
+    Return its response to that input, whether the response grows without bound, and its subtraction at each gap.
+    """
+    (layer,) = find_layers(model, name)
+    settled = experiment.settled._replace(lags={name: experiment.settled.lags[name]})
+    alone = replace(experiment, settled=settled, longest=1)
+    grows_for_ever = False
     if has_state(layer.module):
-        # Alone, it cannot be credited with what comes before it, whatever that is.
-        experiment = experiment if layer.module is model else dynamics.isolated(experiment, layer)
-        (own,) = dynamics.held_course(experiment).values()
-        diverges = not own[-1] <= own[-2] and dynamics.grows_for_ever(layer.module, experiment.images)
+        if layer.module is not model:
+            alone = dynamics.isolate(alone, layer)
+        own_course = dynamics.held_course(alone)
+        is_falling = own_course[-1] <= own_course[-2]  # This is false for NaN too.
+        grows_for_ever = not is_falling and dynamics.grows_for_ever(layer.module, alone.images)
     elif layer.module is model:
-        own = course
-    elif inside := mechanisms_in(model, [layer]):
-        others = [x.name for x in mechanisms_in(model) if x not in inside]
-        with freeze(model, others) if others else nullcontext():
-            own = dynamics.held_course(_adapted(model, whole.images, [name])[0])[name]
-    else:  # it gets each frame alone, so it has no memory
-        own = np.full_like(course, course[0])
-    (weights,) = dynamics.subtractions(experiment).values()
-    cancelling = [gap for gap, found in weights.items() if changes(own) and cancels(found)] or dynamics.SHORT_GAPS[:1]
-    gap = min(cancelling, key=lambda gap: abs(weights[gap].weight - 1))
-    return own, diverges, weights[gap], gap
+        own_course = course
+    elif mechanisms_in(model, [layer]):
+        own_course = dynamics.block_course(model, layer, experiment.images)
+    else:  # The layer gets each frame alone, so it has no memory.
+        own_course = np.full_like(course, course[0])
+    return own_course, grows_for_ever, dynamics.measure_subtraction(alone)
 
 
-def _usual_layers(model: nn.Module) -> list[str]:
-    own = {layer for part in model.modules() if isinstance(part, Sequential) for layer in part}
-    every = (layer for layers in layers_of(model).values() for layer in layers)
-    found = (x.name for x in every if has_state(x.module) or (x.module in own and isinstance(x.module, ACTIVATIONS)))
-    return list(dict.fromkeys(found)) or [OUTPUT]
+def _telling_gap(own_course: Course, subtractions: dict[int, Subtraction]) -> int:
+    """Return the gap at which a layer most exactly cancels an adapter, or the usual gap if it never does."""
+    cancelling = [gap for gap, subtraction in subtractions.items() if changes(own_course) and cancels(subtraction)]
+    return min(cancelling, key=lambda gap: abs(subtractions[gap].weight - 1), default=dynamics.SHORT_GAPS[0])

@@ -1,24 +1,24 @@
-"""`divnorm audit`: from a saved network to its findings, and their report."""
+"""Audit a saved network and write the report, for the command `divnorm audit`."""
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from divnorm import lab
 from divnorm.devices import default_device
-from divnorm.errors import RunError
-from divnorm.lab.audit import audit
+from divnorm.errors import ArgumentError
+from divnorm.lab.audit.findings import Audit
+from divnorm.lab.audit.procedure import audit
+from divnorm.lab.behaviour import answers
 from divnorm.report.folder import run_folder
 from divnorm.report.page import CaptionedFigure, Findings, write_report
 from divnorm.report.plots import style
 from divnorm.stimuli import TASKS, Task, batches, load_dataset
 from divnorm.store.files import digest
 from divnorm.store.models import SHIPPED, load
-from divnorm.temporal import Temporal
+from divnorm.temporal import Temporal, evaluating
 
-CAPTION = (
+_CAPTION = (
     "Each layer's mean response to images from the task, less that to the blank. Middle: the layer's input is held "
     "steady, so what changes is its own doing. Right: the held image again, after blank frames."
 )
@@ -35,73 +35,88 @@ def audit_file(
     sequences: int = 1000,
     seed: int = 0,
     out: Path | None = None,
-) -> lab.Audit:
-    """Audit a saved or shipped network on the test images. Its notes give the task, data set and baseline.
+) -> Audit:
+    """Audit a saved or shipped network on a data set's test images, and write a report if `out` names a folder.
 
-    It runs on a GPU if there is one.
+    The network's notes supply the task, data set and baseline that are not given. It runs on a GPU if there is one.
     """
     network = load(model).to(default_device())
     notes = getattr(network, "notes", {})
-    if baseline is None and (twin := Path(notes.get("baseline", "")).name):
-        beside = Path(model).expanduser().with_name(f"{twin}.safetensors")
-        baseline = twin if model in SHIPPED and twin in SHIPPED else str(beside) if beside.is_file() else None
-    other = None if baseline is None else load(baseline).to(default_device())
-    task, dataset = task or notes.get("task"), dataset or notes.get("dataset")
+    if baseline is None:
+        baseline = _find_baseline(model, notes.get("baseline", ""))
+    baseline_network = None if baseline is None else load(baseline).to(default_device())
+    task = task or notes.get("task")
+    dataset = dataset or notes.get("dataset")
     if task not in TASKS:
         problem = f"There is no task called {task!r}" if task else f"{model} does not note its task"
-        raise RunError(f"{problem}. Give --task one of {', '.join(TASKS)}.")
+        raise ArgumentError(f"{problem}. Give `task` one of {', '.join(TASKS)}.")
     if dataset is None:
-        raise RunError(f"{model} does not note its data set. Give --dataset cifar10, fashion-mnist or digits.")
+        raise ArgumentError(f"{model} does not note its data set. Give `dataset` cifar10, fashion-mnist or digits.")
     if sequences < 2 or seed < 0:
-        raise RunError("--sequences must be at least 2, and --seed at least 0.")
-    chosen = TASKS[task](load_dataset(dataset, data).test)
-    networks = {name: own for name, own in ((model, network), (baseline, other)) if own}
-    for name, own in networks.items():
-        _check_fit(name, own, chosen, f"the task {task} on {dataset}")
+        raise ArgumentError("`sequences` must be at least 2, and `seed` at least 0.")
+    test_task = TASKS[task](load_dataset(dataset, data).test)
+    networks = {model: network}
+    if baseline and baseline_network is not None:
+        networks[baseline] = baseline_network
+    for name in networks:
+        _check_takes_task(name, networks[name], test_task, f"the task {task} on {dataset}")
 
-    configuration: dict[str, Any] = {
-        "audit": [digest(own.state_dict()) for own in networks.values()],
-        "task": repr(chosen),
+    configuration = {
+        "audit": [digest(module.state_dict()) for module in networks.values()],
+        "task": repr(test_task),
         "layers": layers,
         "sequences": sequences,
         "seed": seed,
     }
+    method = {"Task": f"{task}, on the test images of {dataset}, seed {seed}"}
+    if "epoch_size" in notes:
+        method["Budget"] = f"{notes['epochs']} × {notes['epoch_size']:,} sequences"
+    if baseline:
+        method["Without adaptation"] = Path(baseline).name
     with run_folder(out, configuration) if out else nullcontext():
         try:
-            found = audit(network, chosen, layers, baseline=other, sequences=sequences, seed=seed)
-        except ValueError as error:
-            raise RunError(str(error)) from error
+            result = audit(network, test_task, layers, baseline=baseline_network, sequences=sequences, seed=seed)
+        except ValueError as error:  # The command then prints it without a traceback.
+            raise ArgumentError(str(error)) from error
         if out:
-            report = Findings(
-                title=f"Audit of {Path(model).name}",
-                summary=found.summary,
-                method={
-                    "Task": f"{task}, on the test images of {dataset}, seed {seed}",
-                    **(
-                        {"Budget": f"{notes['epochs']} × {notes['epoch_size']:,} sequences"}
-                        if "epoch_size" in notes
-                        else {}
-                    ),
-                    **({"Without adaptation": Path(baseline).name} if baseline else {}),
-                },
-                remarks={"Findings": [str(finding) for finding in found.values()]},
-                plates=[CaptionedFigure("audit", "The probes", CAPTION, found.plot())],
-                tables={"audit": found.table},
-            )
-            with style():
-                write_report(out, report.title, [report])
-    return found
+            _write_report(out, f"Audit of {Path(model).name}", result, method)
+    return result
 
 
-def _check_fit(name: str | None, network: nn.Module, task: Task, description: str) -> None:
+def _find_baseline(model: str, noted: str) -> str | None:
+    """Return the baseline network that a model's notes name, if it is shipped too or lies beside the model's file."""
+    name = Path(noted).name  # A note may not point outside the model's folder.
+    if model in SHIPPED and name in SHIPPED:
+        return name
+    beside = Path(model).expanduser().with_name(f"{name}.safetensors")
+    return str(beside) if name and beside.is_file() else None
+
+
+def _check_takes_task(name: str, network: nn.Module, task: Task, description: str) -> None:
+    """Refuse a network that cannot answer one of the task's sequences."""
     if not isinstance(network, Temporal):
-        raise RunError(f"{name} is a {type(network).__name__}, which does not take sequences. Audit a dn.Sequential.")
+        raise ArgumentError(
+            f"{name} is a {type(network).__name__}, which does not take sequences. Audit a dn.Sequential."
+        )
     batch = next(batches(task, 1))
     try:
-        with lab.evaluating(network):
-            lab.answers(network, batch)
+        with evaluating(network):
+            answers(network, batch)
     except (RuntimeError, ValueError) as error:
-        raise RunError(
+        raise ArgumentError(
             f"{name} cannot take frames of shape {list(batch.frames.shape[2:])}, as in {description} ({error}). "
-            "Give the --task and --dataset that it was made for."
+            "Give the `task` and `dataset` that it was made for."
         ) from error
+
+
+def _write_report(folder: Path, title: str, result: Audit, method: dict[str, str]) -> None:
+    findings = Findings(
+        title=title,
+        summary=result.summary,
+        method=method,
+        remarks={"Findings": [str(finding) for finding in result.values()]},
+        figures=[CaptionedFigure("audit", "The probes", _CAPTION, result.plot())],
+        tables={"audit": result.table},
+    )
+    with style():
+        write_report(folder, title, [findings])

@@ -1,224 +1,340 @@
-"""Adapter-test experiments: how an adapter changes what a layer reports of the images along a continuum.
+"""Adapter-test experiments, which measure how an adapter changes what a layer reports of images along a continuum.
 
-A layer *reports* the place on the continuum whose response, after blanks in place of the adapter, is most like the
-present one in direction. A response is each unit's activity less that in the blank alone. That reader knows nothing of
-the adapter, and is blind to a change of overall gain.
-
-The adapter lasts `adaptation` (20 frames), then comes a `gap` (1 frame), and the test is read after `duration`
-(1 frame). Other arguments are as for the temporal protocols.
+A response is each unit's activity less that in the blank alone. The layer's responses to the tests, with blanks in
+place of the adapter, serve as templates. The layer *reports* the place on the continuum whose template points most
+nearly the same way as its present response. That decoder knows nothing of the adapter, and ignores overall gain.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypedDict, Unpack
+from dataclasses import replace
+from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from divnorm.devices import as_tensor
 from divnorm.lab.presentation import Recording
-from divnorm.lab.protocols.courses import ROUNDING
-from divnorm.lab.protocols.experiment import Blank, Experiment, blank_like, checked_images
-from divnorm.lab.protocols.measurement import Measurement, ratio
+from divnorm.lab.protocols.experiment import Clock, Experiment, as_images, blanks_like
+from divnorm.lab.protocols.indices import ROUNDING, condition_ratio
+from divnorm.lab.protocols.measurement import Measurement
 from divnorm.lab.protocols.settling import BLANK, Settled, settle
-from divnorm.lab.protocols.timing import Clock
-from divnorm.lab.recorder import Model, Names
+from divnorm.lab.recorder import SequenceModel
 from divnorm.stimuli import Grating, display
+from divnorm.temporal.names import LayerNames
 
-TILTS = np.arange(-8, 9) * 7.5
-MORPHS = np.linspace(0, 1, 11)
-_PHASES = (0, 90, 180, 270)
-_ALIKE = 1e-4  # the distance between two directions that rounding can explain
+_TILTS = np.arange(-8, 9) * 7.5
+_BLENDS = np.linspace(0, 1, 11)
+_EVEN_BLEND = len(_BLENDS) // 2
+_DRIFT_PHASES = (0, 90, 180, 270)
+_ALIKE = 1e-4  # Rounding can explain this distance between two unit vectors.
 
 
 class Timing(TypedDict, total=False):
+    """The options that all aftereffects share. `tilt_aftereffect` describes them."""
+
     adaptation: float
     gap: float
     duration: float
-    blank: Blank
+    blank: ArrayLike | None
     settling: float
     frame_ms: float
 
 
+class _TrialImages(NamedTuple):
+    """The images of one trial of an aftereffect."""
+
+    tests: Tensor
+    """There is one test image for each level of the continuum."""
+    adapters: list[Tensor]
+    """Each adapter is one or more frames, which are shown in a cycle."""
+
+
 def tilt_aftereffect(
-    model: Model,
+    model: SequenceModel,
     frame_shape: Sequence[int],
-    layers: Names = None,
+    layers: LayerNames | None = None,
     *,
     frequency: float | None = None,
-    orientations: Sequence[float] = (0, 45, 90, 135),
+    orientations: ArrayLike = (0, 45, 90, 135),
     **timing: Unpack[Timing],
 ) -> Measurement:
-    """Test gratings at `TILTS` from a drifting adapter, with a trial for each of the adapter's `orientations`.
+    """Measure how adapting to a drifting grating shifts the orientation that each layer reports for test gratings.
 
-    The gratings fill a disc on mid-grey, in frames of [channels, height, width]. By default four cycles span it.
-    Responses are the reported tilt less the true one. `repulsion` is their mean away from the adapter, up to tilts
-    of 30 degrees.
+    The gratings fill a disc on mid-grey, and the tests are tilted from the adapter in steps of 7.5 degrees. A layer
+    reports the test whose unadapted response points most nearly the same way as its present one.
+
+    Parameters
+    ----------
+    model : callable
+        A module or a plain function that takes `[batch, time, channels, height, width]`, from 0 to 1.
+    frame_shape : sequence of int
+        The shape of one frame, such as `(3, 224, 224)`.
+    layers : str or list of str, optional
+        The names or patterns of the layers to measure, as for `record`. By default every mechanism is measured.
+    frequency : float, optional
+        The gratings' frequency, in cycles per pixel. By default four cycles span the disc.
+    orientations : array_like
+        The adapter's orientations, in degrees. Each gives one trial.
+    **timing : float or array_like
+        The adapter lasts for the time `adaptation` (20 frames by default), blanks follow for a `gap` (1 frame), and
+        the test is read after `duration` (1 frame). `blank`, `settling` and `frame_ms` are as for `repetition`.
+
+    Returns
+    -------
+    Measurement
+        The reported tilt less the true one, by `tilt` from -45 to 45 degrees. Its one index, `repulsion`, is the mean
+        shift away from the adapter in degrees, over tilts of up to 30 degrees.
+
+    Examples
+    --------
+    A bank of oriented filters that adapt reports tests as tilted away from the adapter.
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> from divnorm.stimuli import Grating
+    >>> gratings = [Grating(15, 0.2, angle, phase=phase) for angle in range(0, 180, 15) for phase in (0, 90, 180, 270)]
+    >>> filters = torch.stack([grating.modulation() for grating in gratings]).float()
+    >>> cells = dn.Additive(alpha=0.8, beta=1)
+    >>> def model(frames):
+    ...     return cells(torch.einsum("btyx,uyx->btu", frames - 0.5, filters))
+    >>> result = dn.lab.tilt_aftereffect(model, (15, 15), frequency=0.2)
+    >>> result.indices.loc["repulsion"].value.item() > 0
+    True
     """
     angles = as_tensor(orientations).flatten().tolist()
     if len(frame_shape) < 2 or not angles:
         raise ValueError("Give the shape of a frame, such as (3, 224, 224), and at least one orientation.")
     size = min(frame_shape[-2:])
     disc = Grating(size, 4 / size if frequency is None else frequency, diameter=size)
-
-    def frames(gratings: Iterable[Grating]) -> Tensor:
-        above, left = ((extent - size) // 2 for extent in frame_shape[-2:])
-        shown = torch.full((len(gratings := list(gratings)), *frame_shape), 0.5, dtype=torch.float32)
-        for frame, grating in zip(shown, gratings, strict=True):
-            frame[..., above : above + size, left : left + size] = display(grating)
-        return shown
-
     trials = (
-        _Trial(
-            frames(replace(disc, orientation=angle + tilt, phase=90 * number) for tilt in TILTS),
-            [frames(replace(disc, orientation=angle, phase=phase) for phase in _PHASES)],
+        _TrialImages(
+            _draw_frames([replace(disc, orientation=angle + tilt, phase=90 * number) for tilt in _TILTS], frame_shape),
+            [_draw_frames([replace(disc, orientation=angle, phase=phase) for phase in _DRIFT_PHASES], frame_shape)],
         )
         for number, angle in enumerate(angles)
     )
-    shifts = _run(model, trials, layers, TILTS, "tilt", timing).shift_by.isel(adapter=0)
-    responses = shifts.sel(tilt=slice(-45, 45)).rename("shift")
+    responses = _run_trials(model, trials, layers, "tilt", _TILTS, timing)["shift"]
+    responses = responses.isel(adapter=0).sel(tilt=slice(-45, 45))
     responses.tilt.attrs["units"] = "degrees"
+    return Measurement("Tilt aftereffect", responses, _tilt_shift, {"repulsion": _tilt_repulsion}, neutral=0)
 
-    def repulsion(x: xr.DataArray) -> xr.DataArray:
-        near = x.sel(tilt=[tilt for tilt in TILTS if 0 < abs(tilt) <= 30])
-        return (near * np.sign(near.tilt)).mean("tilt", skipna=False)
 
-    return Measurement(
-        "Tilt aftereffect",
-        responses,
-        lambda x: x.rename("reported less true tilt"),
-        {"repulsion": repulsion},
-        neutral=0,
-    )
+def _draw_frames(gratings: Sequence[Grating], frame_shape: Sequence[int]) -> Tensor:
+    """Return a mid-grey frame for each grating, with the grating in its middle."""
+    size = gratings[0].size
+    top, left = ((extent - size) // 2 for extent in frame_shape[-2:])
+    frames = torch.full((len(gratings), *frame_shape), 0.5, dtype=torch.float32)
+    for frame, grating in zip(frames, gratings, strict=True):
+        frame[..., top : top + size, left : left + size] = display(grating)
+    return frames
+
+
+def _tilt_shift(shifts: xr.DataArray) -> xr.DataArray:
+    return shifts.rename("reported less true tilt")
+
+
+def _tilt_repulsion(shifts: xr.DataArray) -> xr.DataArray:
+    near = shifts.sel(tilt=[tilt for tilt in _TILTS if 0 < abs(tilt) <= 30])
+    return (near * np.sign(near.tilt)).mean("tilt", skipna=False)
 
 
 def morph_aftereffect(
-    model: Model, first: Tensor, second: Tensor, layers: Names = None, **timing: Unpack[Timing]
+    model: SequenceModel,
+    first: ArrayLike,
+    second: ArrayLike,
+    layers: LayerNames | None = None,
+    **timing: Unpack[Timing],
 ) -> Measurement:
-    """Blends of two images, after each of them as the adapter. `first` and `second` are [n, ...], for n trials.
+    """Measure how adapting to one of two images shifts what each layer reports for blends of them.
 
-    Responses are the reported share of the second image less the true one. `repulsion` is how far the even blend
-    moves away from the adapter, as a mean over both.
+    A layer reports the blend whose unadapted response points most nearly the same way as its present one.
+
+    Parameters
+    ----------
+    model : callable
+        A module or a plain function that takes `[batch, time, ...]`.
+    first, second : array_like
+        Two sets of images, each `[n, ...]`, in floating point and ready for the model. Each pair gives one trial.
+    layers : str or list of str, optional
+        The names or patterns of the layers to measure, as for `record`. By default every mechanism is measured.
+    **timing : float or array_like
+        `adaptation`, `gap`, `duration`, `blank`, `settling` and `frame_ms`, as for `tilt_aftereffect`.
+
+    Returns
+    -------
+    Measurement
+        The reported fraction of the second image less the true one, by `adapter` and by `blend` from 0 to 1. Its one
+        index, `repulsion`, is how far the even blend moves away from the adapter, as a mean over both adapters.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> first, second = torch.eye(4).split(2)
+    >>> result = dn.lab.morph_aftereffect(dn.Additive(alpha=0.8, beta=1), first, second, adaptation=1)
+    >>> round(result.indices.loc["repulsion"].value.item(), 1)
+    0.1
     """
-    trials = (_Trial(blends, [blends[:1], blends[-1:]]) for blends in _blends(first, second))
-    shifts = _run(model, trials, layers, MORPHS, "blend", timing).shift_by
-    responses = shifts.assign_coords(adapter=["first", "second"]).rename("shift")
+    trials = (_TrialImages(blends, [blends[:1], blends[-1:]]) for blends in _blend_pairs(first, second))
+    shifts = _run_trials(model, trials, layers, "blend", _BLENDS, timing)["shift"]
+    responses = shifts.assign_coords(adapter=["first", "second"])
+    return Measurement("Morph aftereffect", responses, _morph_shift, {"repulsion": _morph_repulsion}, neutral=0)
 
-    def away(x: xr.DataArray) -> xr.DataArray:
-        return ((x.isel(adapter=0, drop=True) - x.isel(adapter=1, drop=True)) / 2).rename("shift away from the adapter")
 
-    definitions = {"repulsion": lambda x: away(x).isel(blend=len(MORPHS) // 2, drop=True)}
-    return Measurement("Morph aftereffect", responses, away, definitions, neutral=0)
+def _morph_shift(shifts: xr.DataArray) -> xr.DataArray:
+    away = (shifts.sel(adapter="first", drop=True) - shifts.sel(adapter="second", drop=True)) / 2
+    return away.rename("shift away from the adapter")
+
+
+def _morph_repulsion(shifts: xr.DataArray) -> xr.DataArray:
+    return _morph_shift(shifts).isel(blend=_EVEN_BLEND, drop=True)
 
 
 def discriminability(
-    model: Model, first: Tensor, second: Tensor, layers: Names = None, **timing: Unpack[Timing]
+    model: SequenceModel,
+    first: ArrayLike,
+    second: ArrayLike,
+    layers: LayerNames | None = None,
+    **timing: Unpack[Timing],
 ) -> Measurement:
-    """Blends of two images, after the even blend as the adapter.
+    """Measure whether adapting to the even blend of two images helps each layer to tell nearby blends apart.
 
-    Responses are the change in the direction of a layer's activity per unit of blend, when `adapted` and when
-    `rested`. `enhancement` is their ratio at the adapter, less 1.
+    Parameters
+    ----------
+    model : callable
+        A module or a plain function that takes `[batch, time, ...]`.
+    first, second : array_like
+        Two sets of images, each `[n, ...]`, in floating point and ready for the model. Each pair gives one trial.
+    layers : str or list of str, optional
+        The names or patterns of the layers to measure, as for `record`. By default every mechanism is measured.
+    **timing : float or array_like
+        `adaptation`, `gap`, `duration`, `blank`, `settling` and `frame_ms`, as for `tilt_aftereffect`.
+
+    Returns
+    -------
+    Measurement
+        The change in the direction of a layer's response per unit of blend, by `blend` from 0 to 1, in the conditions
+        `adapted` and `rested`. Its one index, `enhancement`, is their ratio at the even blend, less 1.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> first, second = torch.eye(4).split(2)
+    >>> result = dn.lab.discriminability(dn.Additive(alpha=0.8, beta=1), first, second, adaptation=1)
+    >>> round(result.indices.loc["enhancement"].value.item(), 2)
+    0.18
     """
-    middle = len(MORPHS) // 2
-    trials = (_Trial(blends, [blends[middle : middle + 1]]) for blends in _blends(first, second))
-    found = _run(model, trials, layers, MORPHS, "blend", timing).isel(adapter=0)
-    both = xr.concat([found.adapted, found.rested], "condition").assign_coords(condition=["adapted", "rested"])
-
-    def gain(x: xr.DataArray) -> xr.DataArray:
-        adapted, rested = (x.isel(condition=number, drop=True) for number in range(2))
-        return ratio(adapted, rested).rename("adapted over rested distance")
-
-    definitions = {"enhancement": lambda x: gain(x).isel(blend=middle, drop=True) - 1}
-    responses = both.transpose("layer", "trial", ...).rename("distance")
-    return Measurement("Discriminability", responses, gain, definitions, neutral=1)
+    trials = (_TrialImages(blends, [blends[_EVEN_BLEND, None]]) for blends in _blend_pairs(first, second))
+    results = _run_trials(model, trials, layers, "blend", _BLENDS, timing).isel(adapter=0)
+    responses = results[["adapted", "rested"]].to_array("condition", "distance").transpose("layer", "trial", ...)
+    return Measurement("Discriminability", responses, _distance_gain, {"enhancement": _enhancement}, neutral=1)
 
 
-@dataclass
-class _Trial:
-    tests: Tensor
-    adapters: list[Tensor]
-    """Each is a few frames, which are shown in turn."""
+def _distance_gain(distances: xr.DataArray) -> xr.DataArray:
+    return condition_ratio(distances, "adapted", "rested").rename("adapted over rested distance")
 
 
-def _blends(first: Tensor, second: Tensor) -> Iterator[Tensor]:
-    first = checked_images(first, "first")
-    second = checked_images(second, "second").to(first)
+def _enhancement(distances: xr.DataArray) -> xr.DataArray:
+    return _distance_gain(distances).isel(blend=_EVEN_BLEND, drop=True) - 1
+
+
+def _blend_pairs(first: ArrayLike, second: ArrayLike) -> Iterator[Tensor]:
+    """Yield the blends of each pair of images, `[blends, ...]`, from all of the first to all of the second."""
+    first = as_images(first, "`first`")
+    second = as_images(second, "`second`").to(first)
     if first.shape != second.shape:
         raise ValueError(f"The two sets of images differ in shape: {list(first.shape)} and {list(second.shape)}.")
-    for one, other in zip(first, second, strict=True):
-        yield torch.stack([one.lerp(other, float(share)) for share in MORPHS])
+    for start, end in zip(first, second, strict=True):
+        yield torch.stack([start.lerp(end, float(fraction)) for fraction in _BLENDS])
 
 
-def _run(
-    model: Model, trials: Iterable[_Trial], layers: Names, levels: np.ndarray, axis: str, timing: Timing
+def _run_trials(
+    model: SequenceModel,
+    trials: Iterable[_TrialImages],
+    layers: LayerNames | None,
+    axis: str,
+    levels: np.ndarray,
+    timing: Timing,
 ) -> xr.Dataset:
-    """By (layer, trial, adapter, level): the report's `shift_by`, and the distances when `adapted` and `rested`."""
-    for name in timing.keys() - Timing.__optional_keys__:
-        raise TypeError(f"An aftereffect has no option {name!r}. Its options are {', '.join(Timing.__annotations__)}.")
-    clock = Clock(timing.get("frame_ms"))
-    adaptation = clock.frames("adaptation", timing.get("adaptation"), 20)
-    gap, duration = clock.frames("gap", timing.get("gap"), 1, 0), clock.frames("duration", timing.get("duration"), 1)
+    """Show every test after every adapter, and return three arrays by layer, trial, adapter and level.
 
-    step, results = float(levels[1] - levels[0]), []
+    They are the `shift` of the reported level, and the distance between neighbouring tests when `adapted` and when
+    `rested`.
+    """
+    if unknown := [name for name in timing if name not in Timing.__annotations__]:
+        raise TypeError(f"An aftereffect has no option {unknown[0]!r}. It takes {', '.join(Timing.__annotations__)}.")
+    clock = Clock(timing.get("frame_ms"))
+    adaptation = clock.frames("adaptation", timing.get("adaptation"), default=20)
+    gap = clock.frames("gap", timing.get("gap"), default=1, minimum=0)
+    duration = clock.frames("duration", timing.get("duration"), default=1)
+    step = float(levels[1] - levels[0])
+    tests = range(1, 1 + len(levels))  # A trial's images are the blank, the tests, and then the adapters' frames.
+
+    def scripts(adapter: Sequence[int], tests: Iterable[int]) -> list[list[int]]:
+        lead_in = [adapter[frame % len(adapter)] for frame in range(adaptation)] + [BLANK] * gap
+        return [lead_in + [test] * duration for test in tests]
+
+    results = []
     settled: Settled | None = None
     for number, trial in enumerate(trials):
-        blank = blank_like(trial.tests, timing.get("blank"))[:1]
+        blanks = blanks_like(trial.tests, timing.get("blank"))
         if settled is None:
-            probes = torch.stack([blank.expand_as(trial.tests), trial.tests], 1)
+            probes = torch.stack([blanks, trial.tests], 1)
             settled = settle(model, probes, layers, clock.settling(timing.get("settling")), duration)
-        own = settled._replace(start=settled.start.reseeded(number))
-        experiment = Experiment(model, torch.cat([blank, trial.tests, *trial.adapters])[None], own, duration)
-        tests = range(1, 1 + len(levels))
-        scripts = [[BLANK] * (adaptation + gap) + [test] * duration for test in (BLANK, *tests)]
-        baseline, *shown = experiment.last_frames(scripts)
-        rested, first = _directions(shown, baseline), tests.stop
-        for adapter in trial.adapters:
-            before = [first + frame % len(adapter) for frame in range(adaptation)] + [BLANK] * gap
-            adapted = _directions(experiment.last_frames([before + [test] * duration for test in tests]), baseline)
-            results += [_compare(x, rested[name], step) for name, x in adapted.items()]
-            first += len(adapter)
-    values = torch.stack(results).view(-1, len(trial.adapters), len(rested), 3, len(levels)).permute(3, 2, 0, 1, 4)
-    labels = {**experiment.layer_labels, "trial": np.arange(values.shape[2]), axis: levels}
-    arrays = {
-        name: (["layer", "trial", "adapter", axis], x.numpy())
-        for name, x in zip(("shift_by", "adapted", "rested"), values, strict=True)
-    }
-    return xr.Dataset(arrays, labels)
+        images = torch.cat([blanks[:1], trial.tests, *trial.adapters])[None]
+        experiment = Experiment(model, images, settled._replace(start=settled.start.reseeded(number)), duration)
+        baseline, *unadapted = experiment.last_frames(scripts([BLANK], [BLANK, *tests]))
+        rested = _directions(unadapted, baseline)
+        for adapter in np.arange(tests.stop, images.shape[1]).reshape(len(trial.adapters), -1).tolist():
+            adapted = _directions(experiment.last_frames(scripts(adapter, tests)), baseline)
+            results += [_compare_directions(adapted[name], rested[name], step) for name in adapted]
+
+    values = torch.stack(results).view(-1, len(trial.adapters), len(rested), 3, len(levels))
+    coords = {**experiment.layer_coords, "trial": np.arange(len(values)), axis: levels}
+    table = xr.DataArray(values.permute(3, 2, 0, 1, 4).numpy(), coords, ["name", "layer", "trial", "adapter", axis])
+    return table.assign_coords(name=["shift", "adapted", "rested"]).to_dataset("name")
 
 
-def _directions(shown: list[Recording], baseline: Recording) -> Recording:
-    """Return each layer's responses to the tests as unit vectors, [tests, units]. They are 0 where none is evoked."""
-    found = {}
-    for name, rest in baseline.items():
-        evoked = torch.stack([own[name].flatten() for own in shown]).sub_(rest.flatten())
-        sizes = evoked.norm(dim=1, keepdim=True)
-        found[name] = evoked.div_(sizes.masked_fill(sizes <= ROUNDING * rest.norm(), torch.inf))
-    return found
+def _directions(recordings: list[Recording], baseline: Recording) -> Recording:
+    """Return each layer's responses to the tests as unit vectors, `[tests, units]`, or as 0 where none is evoked."""
+    directions = {}
+    for name, resting in baseline.items():
+        evoked = torch.stack([recording[name].flatten() for recording in recordings]).sub_(resting.flatten())
+        norms = evoked.norm(dim=1, keepdim=True)
+        directions[name] = evoked.div_(norms.masked_fill(norms <= ROUNDING * resting.norm(), torch.inf))
+    return directions
 
 
-def _compare(adapted: Tensor, rested: Tensor, step: float) -> Tensor:
-    shift = step * (_report(adapted, rested) - _report(rested, rested))
-    places = torch.arange(len(rested))
-    after, before = (places + 1).clamp_max(len(rested) - 1), (places - 1).clamp_min(0)
-    distances = []
-    for directions in adapted, rested:
-        is_evoked = directions.any(1)
-        shift = shift.where(is_evoked, torch.nan)
-        apart = (directions[after] - directions[before]).norm(dim=1).double()
-        apart = apart.masked_fill(apart <= _ALIKE, 0).where(is_evoked[after] & is_evoked[before], torch.nan)
-        distances.append(apart / (step * (after - before)))
-    return torch.stack([shift, *distances])
+def _compare_directions(adapted: Tensor, rested: Tensor, step: float) -> Tensor:
+    """Return `[3, tests]`: the shift of each test's reported level, and its adapted and rested local distances."""
+    shift = step * (_decode(adapted, rested) - _decode(rested, rested))
+    shift = shift.where(adapted.any(1) & rested.any(1), torch.nan)
+    return torch.stack([shift, _local_distances(adapted, step), _local_distances(rested, step)])
 
 
-def _report(responses: Tensor, templates: Tensor) -> Tensor:
-    """The place of the nearest template, refined by a parabola. NaN if the templates are all alike."""
-    centre = templates.mean(0)  # what all share would drown their differences in rounding
-    templates, responses = (templates - centre).double(), (responses - centre).double()
+def _local_distances(directions: Tensor, step: float) -> Tensor:
+    """Return how fast the direction changes with the level at each test, or NaN if a neighbour evokes nothing."""
+    tests = torch.arange(len(directions))
+    after = (tests + 1).clamp_max(len(directions) - 1)
+    before = (tests - 1).clamp_min(0)
+    is_evoked = directions.any(1)
+    distances = (directions[after] - directions[before]).norm(dim=1).double()
+    distances = distances.masked_fill(distances <= _ALIKE, 0).where(is_evoked[after] & is_evoked[before], torch.nan)
+    return distances / (step * (after - before))
+
+
+def _decode(responses: Tensor, templates: Tensor) -> Tensor:
+    """Return the index of the template nearest to each response, refined by a parabola, or NaN if all are alike."""
+    centre = templates.mean(0)  # What all templates have in common would drown their differences in rounding.
+    templates = (templates - centre).double()
+    responses = (responses - centre).double()
     nearness = 2 * responses @ templates.T - templates.square().sum(1)
-    middle = nearness.argmax(1, keepdim=True).clamp(1, len(templates) - 2)
-    before, at, after = nearness.gather(1, middle + torch.tensor([-1, 0, 1])).unbind(1)
-    bend = 2 * at - before - after
-    offset = torch.where(bend > 0, (after - before) / (2 * bend), (after - before).sign()).clamp(-1, 1)
-    return (middle[:, 0] + offset).where(templates.norm(dim=1).max() > _ALIKE, torch.nan)
+    nearest = nearness.argmax(1, keepdim=True).clamp(1, len(templates) - 2)
+    before, at, after = nearness.gather(1, nearest + torch.tensor([-1, 0, 1])).unbind(1)
+    curvature = 2 * at - before - after
+    offset = torch.where(curvature > 0, (after - before) / (2 * curvature), (after - before).sign()).clamp(-1, 1)
+    return (nearest[:, 0] + offset).where(templates.norm(dim=1).max() > _ALIKE, torch.nan)

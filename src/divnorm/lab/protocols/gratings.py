@@ -1,158 +1,317 @@
-"""The classic grating experiments, for any model that maps images [n, height, width] to [n] or [n, units].
+"""The classic grating experiments, for any model that maps images `[n, height, width]` to `[n]` or `[n, units]`.
 
 Each protocol builds its displays, shows them, and averages over phase, as a drifting grating would. It subtracts the
-response to mid-grey, which the result keeps as its attribute `blank`. The `grating` sets the image's size and the
-unit's preferred frequency and orientation. By default it is a `Unit`'s preferred one, and for any other model
-`CENTRE`. `unit` is a column of the model's output. A list of them gives the result a first axis of units.
+response to mid-grey, which the result keeps as its attribute `blank`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from divnorm._hooks.isolation import keeping_generators
+from divnorm._hooks import fork_rng
 from divnorm.devices import as_tensor, device_of
-from divnorm.lab.protocols.courses import ROUNDING
+from divnorm.lab.protocols.indices import ROUNDING
 from divnorm.lab.protocols.unit import Unit
-from divnorm.stimuli.gratings import Grating, display
+from divnorm.stimuli import Grating, display
 from divnorm.temporal import Temporal, evaluating
 
-Model = Callable[[Tensor], Any]
-Units = int | Sequence[int]
+CellModel = Callable[[Tensor], ArrayLike]
+"""A model of one or more cells maps grey images `[n, height, width]` to responses `[n]` or `[n, units]`."""
 
-PHASES = (0, 72, 144, 216, 288)
-CONTRASTS = (0, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.12, 0.25, 0.5, 1)
 CENTRE = Grating(diameter=11, contrast=0.3)
-"""It covers the centre filters, and a part of the surround's."""
-_PIXELS_AT_A_TIME = 1 << 21
+"""The default grating covers the centre filters of a spatial model, and a part of its surround filters."""
+
+_PHASES = (0, 72, 144, 216, 288)
+_CONTRASTS = (0, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.12, 0.25, 0.5, 1)
+_DIAMETER_COUNT = 42
+_CHUNK_PIXELS = 1 << 21
 
 
 def size_tuning(
-    model: Model,
+    model: CellModel,
     grating: Grating | None = None,
     *,
-    diameters: Sequence[float] | None = None,
-    contrasts: Sequence[float] = (1.0, 0.1),
-    unit: Units = 0,
+    diameters: ArrayLike | None = None,
+    contrasts: ArrayLike = (1.0, 0.1),
+    unit: int | Sequence[int] = 0,
 ) -> xr.DataArray:
-    """Responses by (contrast, diameter) of a disc. By default 42 diameters lead up to the image's width."""
-    return measure(model, size_displays(_or_preferred(grating, model), diameters, contrasts), unit)
+    """Measure the response to a disc of grating as the disc grows, which reveals surround suppression.
+
+    Parameters
+    ----------
+    model : callable
+        A spatial model, a `Unit`, or any function that maps grey images `[n, height, width]` to `[n]` or `[n, units]`.
+    grating : Grating, optional
+        The grating that sets the image's size, the frequency and the orientation. By default it is the one that a
+        `Unit` prefers, and for any other model `Grating(diameter=11, contrast=0.3)`.
+    diameters : array_like, optional
+        The diameters of the disc, in pixels. By default 42 even steps lead up to the image's width.
+    contrasts : array_like
+        The contrasts of the disc, from 0 to 1.
+    unit : int or sequence of int
+        The column of the model's output to measure. A list of columns gives the result a first axis `unit`.
+
+    Returns
+    -------
+    xarray.DataArray
+        The responses by `contrast` and `diameter`, as means over phase. The response to mid-grey has been subtracted,
+        and is kept as the attribute `blank`.
+
+    Examples
+    --------
+    This cell divides the contrast energy in its centre by that in the whole image.
+
+    >>> from divnorm import lab
+    >>> def cell(images):
+    ...     energy = (images - 0.5).square()
+    ...     return energy[:, 8:13, 8:13].sum((1, 2)) / (1 + energy.sum((1, 2)))
+    >>> lab.size_tuning(cell, diameters=[2, 5, 21], contrasts=[1]).values.round(1)
+    array([[0.2, 0.7, 0.1]])
+    """
+    return _measure(model, size_displays(_choose_grating(grating, model), diameters, contrasts), unit)
 
 
 def surround_orientation(
-    model: Model, centre: Grating | None = None, *, orientations: Sequence[float] = range(-90, 91, 15), unit: Units = 0
+    model: CellModel,
+    centre: Grating | None = None,
+    *,
+    orientations: ArrayLike = range(-90, 91, 15),
+    unit: int | Sequence[int] = 0,
 ) -> xr.DataArray:
-    """Responses by the orientation of an annulus, relative to the centre, over five phases of each.
+    """Measure the response to a disc of grating inside an annulus, as the annulus changes its orientation.
 
-    The annulus has the centre's contrast, and reaches from its edge to the image's. The attribute `centre_alone`
-    is the response without it.
+    The annulus has the centre's contrast, and reaches from the centre's edge to the image's.
+
+    Parameters
+    ----------
+    model : callable
+        A spatial model, a `Unit`, or any function that maps grey images `[n, height, width]` to `[n]` or `[n, units]`.
+    centre : Grating, optional
+        The disc in the centre, which also sets the image's size. By default it is the one that a `Unit` prefers, and
+        for any other model `Grating(diameter=11, contrast=0.3)`.
+    orientations : array_like
+        The orientations of the annulus relative to the centre, in degrees.
+    unit : int or sequence of int
+        The column of the model's output to measure. A list of columns gives the result a first axis `unit`.
+
+    Returns
+    -------
+    xarray.DataArray
+        The responses by `orientation`, as means over five phases of the centre and five of the annulus. The response
+        to mid-grey has been subtracted, and is kept as the attribute `blank`. The attribute `centre_alone` is the
+        response without the annulus.
+
+    Examples
+    --------
+    This cell is suppressed by vertical edges anywhere in the image, and so by a parallel surround.
+
+    >>> from divnorm import lab
+    >>> def cell(images):
+    ...     edges = images.diff(dim=2).square()
+    ...     return edges[:, 8:13, 8:13].sum((1, 2)) / (1 + edges.sum((1, 2)))
+    >>> lab.surround_orientation(cell).idxmin().item()
+    0.0
     """
-    centre = _or_preferred(centre, model)
-    responses = measure(model, surround_displays(centre, orientations), unit)
-    alone = measure(model, _displays(lambda phase: [replace(centre, phase=phase)], phase=PHASES), unit)
+    centre = _choose_grating(centre, model)
+    responses = _measure(model, surround_displays(centre, orientations), unit)
+    alone = _measure(model, _disc_displays(centre, phase=_PHASES), unit)
     return responses.assign_attrs(centre_alone=alone.values if alone.ndim else float(alone))
 
 
 def contrast_response(
-    model: Model, grating: Grating | None = None, *, contrasts: Sequence[float] = CONTRASTS, unit: Units = 0
+    model: CellModel,
+    grating: Grating | None = None,
+    *,
+    contrasts: ArrayLike = _CONTRASTS,
+    unit: int | Sequence[int] = 0,
 ) -> xr.DataArray:
-    """Responses by contrast."""
-    grating = _or_preferred(grating, model)
-    return measure(model, _discs(grating, [grating.diameter], contrasts), unit).squeeze("diameter")
+    """Measure the response to a grating as its contrast rises.
+
+    Parameters
+    ----------
+    model : callable
+        A spatial model, a `Unit`, or any function that maps grey images `[n, height, width]` to `[n]` or `[n, units]`.
+    grating : Grating, optional
+        The grating to show, apart from its contrast and phase. By default it is the one that a `Unit` prefers, and for
+        any other model `Grating(diameter=11)`.
+    contrasts : array_like
+        The contrasts, from 0 to 1. By default they are 0, and ten that about double from 0.002 to 1.
+    unit : int or sequence of int
+        The column of the model's output to measure. A list of columns gives the result a first axis `unit`.
+
+    Returns
+    -------
+    xarray.DataArray
+        The responses by `contrast`, as means over phase. The response to mid-grey has been subtracted, and is kept as
+        the attribute `blank`.
+
+    Examples
+    --------
+    >>> from divnorm import lab
+    >>> def cell(images):
+    ...     energy = 8 * (images[:, 10, 10:12] - 0.5).square().mean(1)  # This is the square of the contrast.
+    ...     return energy / (0.1**2 + energy)
+    >>> lab.contrast_response(cell, contrasts=[0.05, 0.1, 0.2]).values.round(2)
+    array([0.2, 0.5, 0.8])
+    """
+    grating = _choose_grating(grating, model)
+    displays = _disc_displays(grating, contrast=contrasts, diameter=[grating.diameter], phase=_PHASES)
+    return _measure(model, displays, unit).squeeze("diameter")
 
 
 def cross_orientation(
-    model: Model,
+    model: CellModel,
     grating: Grating | None = None,
     *,
-    contrasts: Sequence[float] = CONTRASTS[:-1],
-    masks: Sequence[float] = (0, 0.06, 0.25, 0.5),
-    unit: Units = 0,
+    contrasts: ArrayLike = _CONTRASTS[:-1],
+    masks: ArrayLike = (0, 0.06, 0.25, 0.5),
+    unit: int | Sequence[int] = 0,
 ) -> xr.DataArray:
-    """Responses by (mask, contrast), where an orthogonal grating of the mask's contrast is added to the test."""
+    """Measure the contrast response to a test grating while an orthogonal grating, the mask, is added to it.
 
-    grating = _or_preferred(grating, model)
+    Parameters
+    ----------
+    model : callable
+        A spatial model, a `Unit`, or any function that maps grey images `[n, height, width]` to `[n]` or `[n, units]`.
+    grating : Grating, optional
+        The test grating, apart from its contrast and phase. By default it is the one that a `Unit` prefers, and for
+        any other model `Grating(diameter=11)`.
+    contrasts : array_like
+        The contrasts of the test. By default they are 0, and nine that about double from 0.002 to 0.5.
+    masks : array_like
+        The contrasts of the mask. Test and mask together may not exceed a contrast of 1.
+    unit : int or sequence of int
+        The column of the model's output to measure. A list of columns gives the result a first axis `unit`.
 
-    def plaid(mask: float, contrast: float, phase: float) -> list[Grating]:
+    Returns
+    -------
+    xarray.DataArray
+        The responses by `mask` and `contrast`, as means over phase. The response to mid-grey has been subtracted, and
+        is kept as the attribute `blank`.
+
+    Examples
+    --------
+    This cell divides its response to vertical edges by that to edges of both orientations.
+
+    >>> from divnorm import lab
+    >>> from divnorm.stimuli import Grating
+    >>> def cell(images):
+    ...     vertical, horizontal = (images.diff(dim=axis).square().mean((1, 2)) for axis in (2, 1))
+    ...     return vertical / (1e-6 + vertical + horizontal)
+    >>> lab.cross_orientation(cell, Grating(), contrasts=[0.25], masks=[0, 0.25]).squeeze().values.round(2)
+    array([1. , 0.5])
+    """
+    grating = _choose_grating(grating, model)
+
+    def plaid(mask: float, contrast: float, phase: float) -> Tensor:
         test = replace(grating, contrast=contrast, phase=phase)
-        return [test, replace(test, contrast=mask, orientation=grating.orientation + 90, phase=2 * phase)]
+        return display(test, replace(test, contrast=mask, orientation=grating.orientation + 90, phase=2 * phase))
 
-    return measure(model, _displays(plaid, mask=masks, contrast=contrasts, phase=PHASES), unit)
+    return _measure(model, _make_displays(plaid, mask=masks, contrast=contrasts, phase=_PHASES), unit)
 
 
-def size_displays(grating: Grating, diameters: Sequence[float] | None, contrasts: Sequence[float]) -> xr.DataArray:
-    sizes = np.arange(1, 43) * grating.size / 42 if diameters is None else diameters
-    if any(grating.size < x < math.inf for x in _levels("diameter", sizes)):
+def size_displays(grating: Grating, diameters: ArrayLike | None, contrasts: ArrayLike) -> xr.DataArray:
+    """Return the images that `size_tuning` shows, by contrast, diameter, phase, y and x."""
+    if diameters is None:
+        diameters = np.arange(1, _DIAMETER_COUNT + 1) * grating.size / _DIAMETER_COUNT
+    if any(grating.size < diameter < math.inf for diameter in _as_levels("diameter", diameters)):
         raise ValueError(
             f"A disc cannot be wider than the image's {grating.size} pixels. Give a larger Grating or smaller discs."
         )
-    return _discs(grating, sizes, contrasts)
+    return _disc_displays(grating, contrast=contrasts, diameter=diameters, phase=_PHASES)
 
 
-def _discs(grating: Grating, diameters: Any, contrasts: Sequence[float]) -> xr.DataArray:
-    return _displays(
-        lambda **levels: [replace(grating, **levels)], contrast=contrasts, diameter=diameters, phase=PHASES
-    )
-
-
-def surround_displays(centre: Grating, orientations: Sequence[float]) -> xr.DataArray:
+def surround_displays(centre: Grating, orientations: ArrayLike) -> xr.DataArray:
+    """Return the images that `surround_orientation` shows, by orientation, pair of phases, y and x."""
     if not centre.diameter < centre.size:
         raise ValueError(f"The centre's diameter must be under the image's {centre.size} pixels, to leave a surround.")
     annulus = replace(centre, hole=centre.diameter, diameter=centre.size)
+    phase_pairs = list(product(_PHASES, _PHASES))
 
-    pairs = list(product(PHASES, PHASES))
+    def centre_and_annulus(orientation: float, phase: float) -> Tensor:
+        inner, outer = phase_pairs[int(phase)]
+        surround = replace(annulus, orientation=centre.orientation + orientation, phase=outer)
+        return display(replace(centre, phase=inner), surround)
 
-    def both(orientation: float, phase: float) -> list[Grating]:
-        inner, outer = pairs[int(phase)]
-        return [
-            replace(centre, phase=inner),
-            replace(annulus, orientation=centre.orientation + orientation, phase=outer),
-        ]
-
-    return _displays(both, orientation=orientations, phase=range(len(pairs)))
+    return _make_displays(centre_and_annulus, orientation=orientations, phase=range(len(phase_pairs)))
 
 
-def measure(model: Model, displays: xr.DataArray, unit: Units = 0) -> xr.DataArray:
-    """Return the responses to labelled images (..., phase, y, x), averaged over phase, less that to mid-grey."""
+def _disc_displays(grating: Grating, **levels: ArrayLike) -> xr.DataArray:
+    """Return an image of the grating for every combination of the levels, which are named for its fields."""
+    return _make_displays(lambda **fields: display(replace(grating, **fields)), **levels)
+
+
+def _make_displays(draw: Callable[..., Tensor], **levels: ArrayLike) -> xr.DataArray:
+    """Call `draw` with every combination of the levels, and return the images with an axis for each level's name."""
+    coords = {name: _as_levels(name, values) for name, values in levels.items()}
+    images = torch.stack([draw(**dict(zip(coords, values, strict=True))) for values in product(*coords.values())])
+    return xr.DataArray(images.unflatten(0, [*map(len, coords.values())]).numpy(), coords, [*coords, "y", "x"])
+
+
+def _as_levels(name: str, values: ArrayLike) -> list[float]:
+    levels: list[float] = as_tensor(values, torch.float64, "cpu").flatten().tolist()
+    if not levels:
+        raise ValueError(f"Give at least one {name}.")
+    return levels
+
+
+def _choose_grating(grating: Grating | None, model: CellModel) -> Grating:
+    """Return the user's grating if there is one, or else the default for this model."""
+    if grating is None:
+        return model.preferred if isinstance(model, Unit) else CENTRE
+    if not isinstance(grating, Grating):
+        raise TypeError(f"The second argument must be a Grating, not {grating!r}. Give other settings by name.")
+    return grating
+
+
+def _measure(model: CellModel, displays: xr.DataArray, unit: int | Sequence[int]) -> xr.DataArray:
+    """Return the responses to images labelled `(..., phase, y, x)`, as means over phase less that to mid-grey."""
     if isinstance(model, Temporal):
         raise TypeError("This model takes sequences. To show it gratings, choose one of its units with lab.Unit.")
-    chosen = as_tensor(unit)
-    if chosen.dim() > 1 or chosen.is_floating_point() or chosen.dtype == torch.bool or not chosen.numel():
-        raise ValueError(f"unit must be the number of a column of the model's output, or a list of them, not {unit}.")
-    images, columns = as_tensor(displays.values).flatten(0, -3), chosen.flatten().tolist()
-    grey = torch.full_like(images[:1], 0.5)
-    if isinstance(model, Unit):  # it adapts to the blank at each call, and makes batches of its own
-        device, parts = device_of(model.model), [torch.cat([images, grey])]
-        model = model.activity
-    else:
-        device, parts = device_of(model), [*images.split(max(1, _PIXELS_AT_A_TIME // images[0].numel())), grey]
-    with keeping_generators(device):
-        activity = np.concatenate([_respond(model, part, columns) for part in parts])
-    shown, blank = activity[:-1], activity[-1]
-    if not np.isfinite(blank).all():
-        raise ValueError("The model's response to mid-grey is not finite, so it cannot be subtracted. Make it finite.")
+    units = as_tensor(unit)
+    if units.dim() > 1 or units.is_floating_point() or units.dtype == torch.bool or not units.numel():
+        raise ValueError(f"`unit` must be the number of a column of the model's output, or a list of them, not {unit}.")
+    columns = units.flatten().tolist()
+    activity, blank = _show_with_blank(model, as_tensor(displays.values).flatten(0, -3), columns)
 
     layout = displays.isel(y=0, x=0).expand_dims(unit=columns)
-    responses = layout.copy(data=(shown - blank).T.reshape(layout.shape)).mean("phase", skipna=False)
+    responses = layout.copy(data=(activity - blank).T.reshape(layout.shape)).mean("phase", skipna=False)
     # The phases of a linear unit cancel, but for rounding. A rectified unit is linear for faint or small gratings.
-    sizes = layout.copy(data=np.abs(shown).T.reshape(layout.shape)).max("phase", skipna=False)
-    is_linear = np.abs(responses.values.reshape(len(columns), -1)).max(1) <= ROUNDING * np.abs(shown).max(0)
-    is_rounding = (abs(responses) <= ROUNDING * sizes) | xr.Variable("unit", is_linear)
+    amplitudes = layout.copy(data=np.abs(activity).T.reshape(layout.shape)).max("phase", skipna=False)
+    is_linear = np.abs(responses.values.reshape(len(columns), -1)).max(1) <= ROUNDING * np.abs(activity).max(0)
+    is_rounding = (abs(responses) <= ROUNDING * amplitudes) | xr.Variable("unit", is_linear)
     responses = responses.where(~is_rounding, 0).rename("response")
-    if chosen.dim():
+    if units.dim():
         return responses.assign_attrs(blank=blank)
     return responses.isel(unit=0, drop=True).assign_attrs(blank=float(blank[0]))
 
 
-def _respond(model: Model, images: Tensor, columns: list[int]) -> np.ndarray:
-    """Return [images, columns]."""
+def _show_with_blank(model: CellModel, images: Tensor, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the chosen columns of the model's output for the images, `[n, columns]`, and for mid-grey."""
+    grey = torch.full_like(images[:1], 0.5)
+    if isinstance(model, Unit):  # A unit adapts to the blank at every call, and makes its own chunks.
+        device = device_of(model.model)
+        chunks = [torch.cat([images, grey])]
+        model = model.activity
+    else:
+        device = device_of(model)
+        chunks = [*images.split(max(1, _CHUNK_PIXELS // images[0].numel())), grey]
+    with fork_rng(device):
+        activity = np.concatenate([_call_model(model, chunk, columns) for chunk in chunks])
+    if not np.isfinite(activity[-1]).all():
+        raise ValueError("The model's response to mid-grey is not finite, so it cannot be subtracted. Make it finite.")
+    return activity[:-1], activity[-1]
+
+
+def _call_model(model: CellModel, images: Tensor, columns: list[int]) -> np.ndarray:
+    """Call the model on some images, check the shape of its output, and return the chosen columns."""
     with evaluating(model):
         output = as_tensor(model(images)).detach().cpu().double()
     if output.dim() not in (1, 2) or len(output) != len(images):
@@ -163,25 +322,3 @@ def _respond(model: Model, images: Tensor, columns: list[int]) -> np.ndarray:
     if not all(-output.shape[1] <= column < output.shape[1] for column in columns):
         raise ValueError(f"The model has units 0 to {output.shape[1] - 1}, not {', '.join(map(str, columns))}.")
     return output[:, columns].numpy()
-
-
-def _or_preferred(grating: Grating | None, model: Model) -> Grating:
-    if not isinstance(grating, Grating | None):
-        raise TypeError(f"The second argument must be a Grating, not {grating!r}. Give other settings by name.")
-    return grating or (model.preferred if isinstance(model, Unit) else CENTRE)
-
-
-def _levels(name: str, values: Any) -> list[float]:
-    levels: list[float] = as_tensor(values, torch.float64, "cpu").flatten().tolist()
-    if not levels:
-        raise ValueError(f"Give at least one {name}.")
-    return levels
-
-
-def _displays(gratings: Callable[..., list[Grating]], **levels: Any) -> xr.DataArray:
-    """The display for every combination of the levels."""
-    levels = {name: _levels(name, values) for name, values in levels.items()}
-    images = torch.stack(
-        [display(*gratings(**dict(zip(levels, one, strict=True)))) for one in product(*levels.values())]
-    )
-    return xr.DataArray(images.unflatten(0, [*map(len, levels.values())]).numpy(), levels, [*levels, "y", "x"])
