@@ -28,6 +28,7 @@ from .store.models import load as load
 from .store.models import save as save
 from .store.pretrained import load_pretrained as load_pretrained
 from .studies import run_study as run_study
+from .sweeps import SweepResult as SweepResult
 from .sweeps import sweep as sweep
 from .temporal import Adapted as Adapted
 from .temporal import Additive as Additive
@@ -36,6 +37,7 @@ from .temporal import Divisive as Divisive
 from .temporal import Fraction as Fraction
 from .temporal import Lateral as Lateral
 from .temporal import Mechanism as Mechanism
+from .temporal import NetworkPlan as NetworkPlan
 from .temporal import PooledDivisive as PooledDivisive
 from .temporal import Positive as Positive
 from .temporal import PowerLaw as PowerLaw
