@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from divnorm._hooks import taps_on
-from divnorm._kernels.compat import hooks_of
+from divnorm._kernels.compat import hooks_of, training_hooks
 from divnorm.devices import device_of
 from divnorm.errors import ModelFileError, RunError
 from divnorm.parameters import RangedParameters
@@ -230,13 +230,6 @@ def _hooks_and_interventions(model: nn.Module) -> list[object]:
         for tap in taps_on(layer):
             functions.append((name, {field: x for field, x in vars(tap).items() if field not in _TAP_BOOKKEEPING}))
     return functions
-
-
-def training_hooks(weights: Any) -> list[Any]:  # SHIM, until _kernels/compat.py has it
-    tables = [getattr(x, name, None) for x in weights for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
-    for home in nn.modules.module, __import__("sys").modules["torch.optim.optimizer"]:
-        tables += [x for name, x in vars(home).items() if name.startswith("_global_") and name.endswith("_hooks")]
-    return [(place, hook) for place, table in enumerate(tables) for hook in (table or {}).values()]
 
 
 def _autocast_dtype(model: nn.Module) -> str | None:
