@@ -110,6 +110,7 @@ def _check_takes_task(name: str, network: nn.Module, task: Task, description: st
 
 
 def _write_report(folder: Path, title: str, result: Audit, method: dict[str, str]) -> None:
+    """Write an audit's findings, figure and table to a report's folder."""
     findings = Findings(
         title=title,
         summary=result.summary,

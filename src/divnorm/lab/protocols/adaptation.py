@@ -225,6 +225,7 @@ def repetition(
 
 
 def _recovery(responses: xr.DataArray) -> xr.DataArray:
+    """Return the repeated over the rested response at each gap, which rises to 1 as a layer recovers."""
     return condition_ratio(responses, "repeated", "rested").rename("repeated over rested response")
 
 

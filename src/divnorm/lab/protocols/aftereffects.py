@@ -137,6 +137,7 @@ def _tilt_shift(shifts: xr.DataArray) -> xr.DataArray:
 
 
 def _tilt_repulsion(shifts: xr.DataArray) -> xr.DataArray:
+    """Return the mean shift of the reported tilt away from the adapter, for tests within 30 degrees of it."""
     near = shifts.sel(tilt=[tilt for tilt in _TILTS if 0 < abs(tilt) <= 30])
     return (near * np.sign(near.tilt)).mean("tilt", skipna=False)
 
@@ -185,6 +186,7 @@ def morph_aftereffect(
 
 
 def _morph_shift(shifts: xr.DataArray) -> xr.DataArray:
+    """Return the shift of each reported blend away from the adapter, as a mean over the two adapters."""
     away = (shifts.sel(adapter="first", drop=True) - shifts.sel(adapter="second", drop=True)) / 2
     return away.rename("shift away from the adapter")
 

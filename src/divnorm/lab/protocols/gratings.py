@@ -256,6 +256,7 @@ def _make_displays(draw: Callable[..., Tensor], **levels: ArrayLike) -> xr.DataA
 
 
 def _as_levels(name: str, values: ArrayLike) -> list[float]:
+    """Return a user's levels of one stimulus property as a list of floats, which may not be empty."""
     levels: list[float] = as_tensor(values, torch.float64, "cpu").flatten().tolist()
     if not levels:
         raise ValueError(f"Give at least one {name}.")

@@ -49,6 +49,7 @@ def suppression_index(responses: xr.DataArray) -> xr.DataArray:
 
 
 def _suppression_index(diameters: np.ndarray, responses: np.ndarray) -> float:
+    """Return the suppression index of one finite curve, whose diameters are in rising order."""
     return 1 - responses[-1] / responses.max() if _rises_above_zero(responses) else math.nan
 
 
@@ -78,6 +79,7 @@ def summation_field(responses: xr.DataArray) -> xr.DataArray:
 
 
 def _summation_field(diameters: np.ndarray, responses: np.ndarray) -> float:
+    """Return the summation field of one finite curve, whose diameters are in rising order."""
     peak = responses.max()
     reached = int(np.argmax(responses >= _SUMMED * peak))
     is_growing = responses[-1] == peak and responses[-2] < peak * (diameters[-2] / diameters[-1]) ** _STILL_GROWING
@@ -118,6 +120,7 @@ def c50(responses: xr.DataArray) -> xr.DataArray:
 
 
 def _c50(contrasts: np.ndarray, responses: np.ndarray, *, starts_at_zero: bool) -> float:
+    """Return the half-saturating contrast of one finite curve, whose contrasts are in rising order."""
     has_baseline = contrasts[0] == 0 or starts_at_zero
     baseline = 0 if contrasts[0] > 0 and starts_at_zero else responses[0]
     log_contrasts = np.log(contrasts[contrasts > 0])

@@ -184,6 +184,7 @@ class Unit:
         return candidates[int((rises >= enough * rises.max()).nonzero()[0])]
 
     def _check_images(self, images: ArrayLike) -> Tensor:
+        """Return a user's grey images as a tensor, and refuse any that do not fit the network's frames."""
         images = as_images(images)
         if images.dim() != 3 or min(images.shape[1:]) > max(self.frame_shape[1:]):
             raise ValueError(
@@ -193,6 +194,7 @@ class Unit:
         return images
 
     def _check_called_once(self, calls: int) -> None:
+        """Refuse a layer that runs more than once for each frame, since the unit would be ambiguous."""
         if calls > 1:
             raise ValueError(f"{self.layer.name} runs at {calls} places. Choose one, such as {self.layer.name}#1.")
 
