@@ -56,6 +56,7 @@ __all__ = [
 # fmt: off  # SHIM
 from collections import namedtuple  # noqa  # SHIM
 from divnorm._kernels import probe as programs  # noqa  # SHIM
+
 Program = TracedStep  # SHIM
 Window = PoolWindow  # SHIM
 joined = concat_time  # SHIM
@@ -69,7 +70,23 @@ mix = couple  # SHIM
 loop = reference_scan  # SHIM
 program_for = trace_step  # SHIM
 Totals = namedtuple("Totals", "sums absolute")  # SHIM
-def mixed_program(step, rest, count, parameters, dtype, identity=None): return trace_step(step, rest, parameters, dtype, couplings=count, identity=identity)  # noqa  # SHIM
-def mixed_scan(step, traced, coupling, count, drive, state, parameters, keep=False): return coupled_scan(step, traced, coupling, drive, state, parameters, keep_state=keep)  # noqa  # SHIM
-def fused(*arguments, before=None, totals=None, **options): result = elementwise_scan(*arguments, convolution=before, channel_sums=totals and ("absolute" if totals.absolute else "signed"), **options); totals and totals.sums.copy_(result.channel_sums); return result[:2]  # noqa  # SHIM
-class Mixing(Coupling): __new__ = lambda cls, *fields, hollow=False, **named: Coupling(*fields, include_self=not hollow, **named)  # noqa  # SHIM
+
+
+def mixed_program(step, rest, count, parameters, dtype, identity=None):
+    return trace_step(step, rest, parameters, dtype, couplings=count, identity=identity)  # noqa  # SHIM
+
+
+def mixed_scan(step, traced, coupling, count, drive, state, parameters, keep=False):
+    return coupled_scan(step, traced, coupling, drive, state, parameters, keep_state=keep)  # noqa  # SHIM
+
+
+def fused(*arguments, before=None, totals=None, **options):
+    result = elementwise_scan(
+        *arguments, convolution=before, channel_sums=totals and ("absolute" if totals.absolute else "signed"), **options
+    )
+    totals and totals.sums.copy_(result.channel_sums)
+    return result[:2]  # noqa  # SHIM
+
+
+class Mixing(Coupling):
+    __new__ = lambda cls, *fields, hollow=False, **named: Coupling(*fields, include_self=not hollow, **named)  # noqa  # SHIM

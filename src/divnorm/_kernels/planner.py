@@ -51,7 +51,7 @@ class ScanInputs(NamedTuple):
     """The tensors of a scan that can have gradients. The axes of each frame are in memory order."""
 
     source: Tensor
-    """This is the drive, or the input of the convolution, as `[rows, ...]`."""
+    """This is the drive or the convolution's input, as `[rows, ...]` or, with a coupling, as `[batch, time, ...]`."""
     weights: Tensor | None
     """These are the filters of the convolution, or the matrix of the coupling."""
     parameters: Tensor
@@ -106,6 +106,9 @@ class ScanPlan(NamedTuple):
 
     @property
     def response_shape(self) -> tuple[int, ...]:
+        """Return the shape of the response, whose batch and time axes are merged if the source's are."""
+        if self.coupling:
+            return self.batch, self.time, *self.frame
         return self.batch * (self.time - self.skipped), *self.output
 
     @property
@@ -128,7 +131,7 @@ class ScanPlan(NamedTuple):
         """Compute the response, the final state and the channel sums with the reference loop."""
         source, weights, parameters, initial = inputs
         rows = source.to(parameters.dtype) if self.convolution is None else self.convolution.reference(source, weights)
-        drive = rows.unflatten(0, (self.batch, self.time)) if self.runs is None else rows[self.runs]
+        drive = rows.reshape(self.batch, self.time, *self.frame) if self.runs is None else rows[self.runs]
         state: Sequence[Tensor] = [torch.full_like(drive[:, 0], value) for value in self.traced.rest]
         if initial is not None:
             state = initial.unbind(1)
@@ -141,7 +144,8 @@ class ScanPlan(NamedTuple):
         response = response[:, self.skipped :].flatten(0, 1)
         if self.window != NO_POOL:
             response = functional.max_pool2d(response.movedim(-1, 1), self.window).movedim(1, -1)
-        return response.to(source.dtype), torch.stack(list(state), 1) if self.keep_state else None, sums
+        response = response.reshape(self.response_shape).to(source.dtype)
+        return response, torch.stack(list(state), 1) if self.keep_state else None, sums
 
     def shortened(self) -> ScanPlan:
         """Return the plan for one short sequence, which repeats and skips frames if this plan does."""
@@ -161,4 +165,5 @@ class ScanPlan(NamedTuple):
             initial = 0.1 * random_like(initial[:1], generator).abs()
         parameters = 0.8 * parameters.detach().nan_to_num() + 0.1 + 0.05 * random_like(parameters, generator)
         rows = self.time if self.runs is None else int(self.runs.max()) + 1
-        return ScanInputs(random_like(source, generator, (rows, *source.shape[1:])), weights, parameters, initial)
+        row_shape = self.frame if self.convolution is None else self.convolution.image
+        return ScanInputs(random_like(source, generator, (rows, *row_shape)), weights, parameters, initial)

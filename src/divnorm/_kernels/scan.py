@@ -113,7 +113,8 @@ def coupled_scan(
     The drive is `[batch, time, ...]` in float32 or float64. The final state is None unless `keep_state` is set.
     """
     batch, time = drive.shape[:2]
-    is_moved = is_channels_last(drive[:, 0])
+    first_frame = drive[:, 0]
+    is_moved = is_channels_last(first_frame)
     if is_moved:  # Axis 1 of a frame becomes its last, and the later axes move down by one.
         rank = drive.dim() - 1
         coupling = coupling._replace(axis=(coupling.axis % rank - 2) % (rank - 1) + 1)
@@ -124,14 +125,13 @@ def coupled_scan(
     def from_memory_order(x: Tensor) -> Tensor:
         return x.movedim(-1, 2) if is_moved else x
 
-    source = to_memory_order(drive, 2).flatten(0, 1)
+    source = to_memory_order(drive, 2)
     weight = None if coupling.weight is None else coupling.weight.to(drive.dtype)
-    stacked = to_memory_order(_stack_parameters(parameters, source), 1)
+    stacked = to_memory_order(_stack_parameters(parameters, first_frame), 1)
     initial = to_memory_order(torch.stack(list(state), 1), 2) if state else None
-    plan = ScanPlan(CoupledLaunch, step, traced, tuple(source.shape[1:]), batch, time, keep_state, coupling=coupling)
+    plan = ScanPlan(CoupledLaunch, step, traced, tuple(source.shape[2:]), batch, time, keep_state, coupling=coupling)
     response, final, _ = run_operation(plan, source, weight, stacked, initial)
-    response = from_memory_order(response.view(batch, time, *plan.frame))
-    return response, from_memory_order(final).unbind(1) if keep_state else None
+    return from_memory_order(response), from_memory_order(final).unbind(1) if keep_state else None
 
 
 def _stack_parameters(parameters: Sequence[Tensor], rows: Tensor) -> Tensor:

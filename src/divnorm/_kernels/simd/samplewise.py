@@ -227,4 +227,4 @@ class _Unroller(DispatchMode):
 def _storage_indices(tensor: Tensor) -> NDArray[np.int64]:
     """Return the index in a tensor's storage of each of its elements, in row-major order."""
     axes = zip(np.indices(tensor.shape), tensor.stride(), strict=True)
-    return np.ravel(tensor.storage_offset() + sum(index * stride for index, stride in axes))
+    return np.asarray(tensor.storage_offset() + sum(index * stride for index, stride in axes)).ravel()
