@@ -9,21 +9,19 @@ import pytest
 import torch
 
 import divnorm as dn
-from divnorm import lab
 from divnorm.cli import main
-from divnorm.stimuli import NovelObjectTask, load_dataset
 from divnorm.store.models import SHIPPED
-from divnorm.studies import Options, adaptation_depth, object_networks, pretrained
+from divnorm.studies import adaptation_depth, object_study, pretrained, resensitization
 from divnorm.studies.novel_object import measurements as novel_object
-from divnorm.studies.object_networks import RECIPES, ObjectNetworks
-from divnorm.studies.pretrained.subject import Subject
-from divnorm.studies.resensitization import measurements as resensitization
+from divnorm.studies.recipes import RECIPES
+from divnorm.studies.running import import_study
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """A few digits, in the files of Fashion-MNIST."""
-    folder, images = tmp_path_factory.mktemp("data"), load_dataset("digits").test
+    """Return a folder with a few digits, in the files of Fashion-MNIST."""
+    folder = tmp_path_factory.mktemp("data")
+    images = dn.stimuli.load_dataset("digits").test
     order = images.labels.argsort(kind="stable")[:: len(images) // 20]
     for split in "train", "t10k":
         for name, array in ("images-idx3", images.pixels[order, 0]), ("labels-idx1", images.labels[order].astype("u1")):
@@ -34,17 +32,17 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _few_images_for_each_probe(monkeypatch):
-    monkeypatch.setattr("divnorm.lab.audit._FOR_LAYERS", 2)
-    monkeypatch.setattr("divnorm.lab.audit._FOR_CONTESTS", 8)
-    monkeypatch.setattr("divnorm.studies.audits._SEQUENCES", 8)
+    monkeypatch.setattr("divnorm.lab.audit.procedure.LAYER_SEQUENCES", 2)
+    monkeypatch.setattr("divnorm.lab.audit.procedure.CONTEST_SEQUENCES", 8)
+    monkeypatch.setattr("divnorm.studies.models.AUDIT_SEQUENCES", 8)
     monkeypatch.setattr(novel_object, "ACTIVITY_IMAGES", 4)
     monkeypatch.setattr(novel_object, "PROBE_IMAGES", 6)
     monkeypatch.setattr(adaptation_depth, "ACTIVITY_IMAGES", 8)
-    monkeypatch.setattr(resensitization, "_RECOVERY_IMAGES", 2)
-    monkeypatch.setattr(resensitization, "_AFTEREFFECT_IMAGES", 6)
+    monkeypatch.setattr(resensitization, "RECOVERY_IMAGES", 2)
+    monkeypatch.setattr(resensitization, "AFTEREFFECT_IMAGES", 6)
     monkeypatch.setattr(resensitization, "PROBE_IMAGES", 4)
-    monkeypatch.setattr(pretrained, "_QUICK_OBJECTS", 3)
-    monkeypatch.setattr(pretrained, "ADAPTING", ["additive"])
+    monkeypatch.setattr(pretrained, "QUICK_OBJECTS", 3)
+    monkeypatch.setattr(pretrained, "ADAPTING_MODELS", ["additive"])
 
 
 def run(folder, *arguments):
@@ -56,34 +54,34 @@ def run(folder, *arguments):
 
 def test_the_shipped_networks_are_small_and_note_their_budgets():
     assert sum(file.stat().st_size for file in SHIPPED.values()) < 15e6
-    for study, recipe in RECIPES.items():
-        for name in ["additive", "divisive", *["none"] * ("original" not in study)]:
-            network = dn.load(f"{study}-{name}")
-            assert network.notes["task"] == recipe.task
-            assert (
-                network.notes["history"]["epoch"][-1]
-                == network.notes["epochs"]
-                >= (3 if study == "novel-object" else 1)
-            )
-            assert sum(isinstance(x, dn.Mechanism) for x in network) == (name != "none") * (
-                4 if recipe.every_layer else 1
-            )
+    for study, task, adapting_layers, least_epochs, models in [
+        ("novel-object", "novel-object", 1, 3, ["none", "additive", "divisive"]),
+        ("adaptation-depth", "augmented", 4, 1, ["none", "additive", "divisive"]),
+        ("resensitization", "replacement", 1, 1, ["none", "additive", "divisive"]),
+        ("resensitization-original", "novel-object", 1, 1, ["additive", "divisive"]),
+    ]:
+        for model in models:
+            network = dn.load(f"{study}-{model}")
+            assert network.notes["task"] == task
+            assert network.notes["history"]["epoch"][-1] == network.notes["epochs"] >= least_epochs
+            mechanisms = [layer for layer in network if isinstance(layer, dn.Mechanism)]
+            assert len(mechanisms) == (0 if model == "none" else adapting_layers)
 
 
 def test_novel_object_draws_every_panel_without_training(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(object_networks, "train", None)
+    monkeypatch.setattr("divnorm.studies.recipes.train", None)
     claims, page = run(tmp_path, "novel-object", "--data", data)
     network = dn.load("novel-object-additive")
     assert f"{network.notes['epochs']} × 60,000 sequences (the thesis: 10 × 60,000)" in page
     assert all(f"Figure 3.{panels}" in page for panels in ("2a, b", "2c–e", "3a, b", "3c", "3d", "3e–g"))
     reported = pd.read_csv(tmp_path / "tables" / "by-frame.csv").query("model == 'additive'").percent.mean()
-    task = NovelObjectTask(load_dataset("fashion-mnist", data).test)
-    assert reported == pytest.approx(100 * lab.accuracy(network, task).accuracy)
+    task = dn.stimuli.NovelObjectTask(dn.stimuli.load_dataset("fashion-mnist", data).test)
+    assert reported == pytest.approx(100 * dn.lab.accuracy(network, task).accuracy)
     assert claims["additive/all-maps"] == 100
 
 
 def test_adaptation_depth_retrains_and_says_how(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(object_networks, "QUICK_EPOCH_SIZE", 8)
+    monkeypatch.setattr(object_study, "QUICK_EPOCH_SIZE", 8)
     claims, page = run(tmp_path, "adaptation-depth", "--data", data, "--retrain", "--quick", "--cumulative")
     assert "1 × 8 sequences (the thesis: 50 × 60,000)" in page
     assert "They build up" in page
@@ -116,7 +114,7 @@ def test_pretrained_runs_on_a_local_model_and_the_users_images(data, tmp_path):
         Image.fromarray(torch.randint(256, shape).byte().numpy()).save(tmp_path / f"{number}.png")
     options = "--data", data, "--model", tmp_path / "vit", "--images", tmp_path, "--quick"
     _, page = run(tmp_path / "out", "pretrained", *options)
-    assert "At 2 places, of which 2 are recorded. Signed activations keep their sign" in page
+    assert "at 2 places, of which 2 are recorded. Signed activations keep their sign" in page
     assert "The noise task without retraining" in page
     indices = pd.read_csv(tmp_path / "out" / "tables" / "pretrained-indices.csv").set_index("index")
     assert (indices.value["summation_exponent"] < 1).all()
@@ -126,18 +124,31 @@ def test_pretrained_passes_over_an_activation_that_never_runs():
     class Network(torch.nn.Conv2d):
         def __init__(self):
             super().__init__(3, 2, 3)
-            self.used, self.spare = torch.nn.ReLU(), torch.nn.GELU()
+            self.used = torch.nn.ReLU()
+            self.spare = torch.nn.GELU()
 
         def forward(self, images):
             return self.used(super().forward(images))
 
-    mechanisms = Subject.prepare(Options(model=Network(), size=8, quick=True)).network.mechanisms
+    options = pretrained.PretrainedOptions(model=Network(), size=8, quick=True)
+    mechanisms = pretrained.PresetNetwork(options).network.mechanisms
     assert {name: x.rectify for name, x in mechanisms.items()} == {"used": True}
 
 
 def test_the_default_budgets_are_those_of_the_thesis():
-    studies = [ObjectNetworks.prepare(x, Options(dataset="digits", retrain=True)) for x in RECIPES]
-    assert [(x.recipe.epochs, x.epoch_size) for x in studies] == [(10, 60_000), (50, 60_000), *[(10, 60_000)] * 2]
+    budgets = []
+    for study_type in map(import_study, ("novel-object", "adaptation-depth", "resensitization")):
+        study = study_type(study_type.options_type(dataset="digits", retrain=True))
+        budgets += [(group.recipe.epochs, group.recipe.epoch_size) for group in study.sets]
+    assert budgets == [(10, 60_000), (50, 60_000), (10, 60_000), (10, 60_000)]
+
+
+def test_a_recipe_takes_any_factory_of_mechanisms_and_starts_from_the_same_weights():
+    images = dn.stimuli.load_dataset("digits").train
+    plain = RECIPES["adaptation-depth"].build(images, None, seed=1)
+    network = RECIPES["adaptation-depth"].build(images, lambda channels: dn.Additive(channels=channels), seed=1)
+    assert [layer.alpha.numel() for layer in network if isinstance(layer, dn.Additive)] == [32] * 4
+    assert all(torch.equal(weights, network.state_dict()[name]) for name, weights in plain.state_dict().items())
 
 
 @pytest.mark.parametrize(
@@ -145,7 +156,7 @@ def test_the_default_budgets_are_those_of_the_thesis():
     [
         (["novel-object", "--epochs", "2"], "Add --retrain"),
         (["novel-object", "--dataset", "digits"], "Add --retrain"),
-        (["resensitization", "--cumulative"], "no use for --cumulative"),
+        (["adaptation-depth", "--cumulative"], "Add --retrain"),
         (["pretrained", "--model", "."], "cannot be loaded"),
         (["pretrained", "--model", "novel-object-none", "--size", "56", "--after", "44"], "nearest names are 4"),
     ],

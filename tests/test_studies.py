@@ -1,6 +1,7 @@
 """Studies from the command to the report."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -9,26 +10,29 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
+from helpers import python
+from matplotlib.figure import Figure
 
 import divnorm as dn
-from divnorm import lab
 from divnorm.cli import main
-from divnorm.report.page import Claim, Findings, write_report
-from divnorm.stimuli import NoiseTask, load_dataset
-from divnorm.studies import Options, noise_suppression
+from divnorm.report import plots
+from divnorm.report.page import write_report
+from divnorm.studies import STUDIES
+from divnorm.studies.noise_suppression.study import NoiseOptions, NoiseSuppression
 
-# The real command, on a budget that a test can afford.
+# This is the real command, on a budget that a test can afford.
 SMALL_RUN = """
-from functools import partial
+from dataclasses import replace
 from unittest.mock import patch
 import torch
 from divnorm.cli import main
-from divnorm.studies import noise_suppression as study
-torch.set_num_threads({threads})  # sums depend on that
+from divnorm.studies.recipes import RECIPES
+torch.set_num_threads({threads})  # The order of sums depends on the number of threads.
 with (
     patch.multiple("divnorm.training.loop", SECONDS_PER_CHECKPOINT=0, STEPS_PER_ROW=10),
-    patch.multiple(study, NoiseSuppression=partial(study.NoiseSuppression, epoch_size=1920), QUICK_TEST_IMAGES=64),
-    patch("divnorm.lab.audit._FOR_LAYERS", 4),
+    patch.dict(RECIPES, {{"noise-suppression": replace(RECIPES["noise-suppression"], epoch_size=1920)}}),
+    patch("divnorm.studies.noise_suppression.study.QUICK_TEST_IMAGES", 64),
+    patch("divnorm.lab.audit.procedure.LAYER_SEQUENCES", 4),
     patch("divnorm.temporal.mechanism._FEWEST_FUSED", 0),
 ):
     assert main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", {out!r}]) == 0
@@ -65,8 +69,8 @@ def test_a_run_writes_its_report_figures_tables_and_claims(run):
 
 
 def test_the_saved_model_has_learned_and_gives_the_reported_accuracy(run):
-    task = NoiseTask(load_dataset("digits").test[:64])
-    measured = lab.accuracy(dn.load(run / "models" / "additive.safetensors"), task)
+    task = dn.stimuli.NoiseTask(dn.stimuli.load_dataset("digits").test[:64])
+    measured = dn.lab.accuracy(dn.load(run / "models" / "additive.safetensors"), task)
     reported = pd.read_csv(run / "tables" / "accuracy.csv").query("model == 'additive' and test == 'training'")
     assert measured.accuracy == reported.accuracy.item() > 0.3
 
@@ -92,8 +96,9 @@ def test_another_configuration_is_refused(run, capsys):
 
 
 def test_the_defaults_are_those_of_the_thesis():
-    study = noise_suppression.prepare(Options(dataset="digits"))
-    assert (study.epochs, study.epoch_size, study.models) == (20, 60_000, ("none", "additive", "divisive"))
+    study = NoiseSuppression(NoiseOptions(dataset="digits"))
+    assert (study.recipe.epochs, study.recipe.epoch_size) == (20, 60_000)
+    assert study.models == ("none", "additive", "divisive")
 
 
 def test_dynamics(tmp_path):
@@ -107,8 +112,7 @@ def test_dynamics(tmp_path):
     ("arguments", "message"),
     [
         (["noise"], "Choose from"),
-        (["dynamics", "--epochs", "3"], "no use for --epochs"),
-        (["noise-suppression", "--epochs", "0"], "at least 1"),
+        (["noise-suppression", "--epochs", "0"], "--epochs must be at least 1"),
         (["noise-suppression", "--seed", "-1"], "--seed must be"),
         (["noise-suppression", "--dataset", "imagenet"], "Choose from"),
         (["noise-suppression", "--data", "no such folder"], "To get Fashion-MNIST"),
@@ -120,13 +124,71 @@ def test_a_mistake_is_explained_and_leaves_no_folder(arguments, message, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("study", "flag"), [("dynamics", "--epochs=3"), ("dynamics", "--bits=12"), ("resensitization", "--cumulative")]
+)
+def test_a_flag_of_another_study_is_refused(study, flag, tmp_path, capsys):
+    assert main(["run", study, flag, "--out", str(tmp_path / "out")]) == 2
+    assert flag.partition("=")[0] in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_mistake_in_python_names_the_argument_and_no_flag(tmp_path):
+    with pytest.raises(TypeError, match="dynamics has no option `epochs`. It takes quick, seed"):
+        dn.run_study("dynamics", tmp_path, epochs=3)
+    with pytest.raises(ValueError, match="Add `retrain=True`"):
+        dn.run_study("novel-object", tmp_path, epochs=3)
+
+
+def test_the_help_of_a_study_shows_only_its_own_flags(capsys):
+    objects = {"data", "dataset", "epochs", "retrain"}
+    expected = {
+        "noise-suppression": {"data", "dataset", "epochs", "variants"},
+        "novel-object": objects,
+        "adaptation-depth": {*objects, "cumulative"},
+        "resensitization": objects,
+        "pretrained": {"data", "model", "images", "after", "size", "bits"},
+        "surround": {"data", "recordings", "bits"},
+    }
+    for study in STUDIES:
+        assert main(["run", study, "--help"]) == 0
+        flags = set(re.findall(r"--(\w+)", capsys.readouterr().out))
+        assert flags - {"help", "version"} == {"out", "quick", "seed", *expected.get(study, ())}
+
+
+def test_listing_the_studies_does_not_import_torch():
+    code = "import sys; from divnorm.cli import main; main(['--help']); main(['list']); print('torch' in sys.modules)"
+    assert python(code).split()[-1] == "False"
+
+
+def test_a_report_opens_with_its_summary_and_contents_and_shows_figures_before_claims(run):
+    page = (run / "report.html").read_text(encoding="utf-8")
+    landmarks = "Networks see a noise pattern", ">Contents<", "<img", ">Claims: ", "tables/accuracy.csv"
+    assert sorted(landmarks, key=page.index) == list(landmarks)
+    assert page.rindex("<img") < page.index(">Claims: ")
+    links = set(re.findall(r'href="#([\w-]+)"', page))
+    assert len(links) == 9
+    assert links <= set(re.findall(r' id="([\w-]+)"', page))
+
+
+def test_a_plot_draws_into_the_given_axes_or_into_a_figure_that_a_notebook_shows():
+    figure = Figure()
+    axes = figure.subfigures(1, 2)[0].subplots(1, 2)
+    assert plots.panels(1, 2, height=3, ax=axes) == (figure, list(axes))
+    with pytest.raises(ValueError, match="which is 2, not 1"):
+        plots.panels(1, 2, height=3, ax=axes[0])
+    with pytest.raises(TypeError, match="must be a matplotlib Axes"):
+        plots.panels(1, 1, height=3, ax=figure)
+    assert plots.panels(1, 1, height=1)[0]._repr_png_().startswith(b"\x89PNG")
+
+
 def test_a_claim_holds_only_by_its_measurement():
-    claim = Claim("id", "Claim.", "Weight", 1.0, 0.8, 1.2)
+    claim = dn.Claim("id", "Claim.", "Weight", 1.0, 0.8, 1.2)
     assert [replace(claim, measured=x).holds for x in (0.79, 0.8, 1.2, 1.21, float("nan"))] == [0, 1, 1, 0, 0]
     assert replace(claim, measured=float("nan")).to_dict()["measured"] is None
 
 
 def test_text_in_a_report_stays_text(tmp_path):
     text = "<script>alert(1)</script>"
-    write_report(tmp_path, text, [Findings(text, text, {text: text}, tables={"t": pd.DataFrame({text: [text]})})])
+    write_report(tmp_path, text, [dn.Findings(text, text, {text: text}, tables={"t": pd.DataFrame({text: [text]})})])
     assert "<script>" not in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,17 +1,15 @@
 """The surround study, and the recordings that it reads."""
 
 import json
-from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 import divnorm as dn
 from divnorm.cli import main
-from divnorm.data.cells import read_cells
-from divnorm.errors import DataError
-from divnorm.stimuli import sample_photographs
-from divnorm.studies.surround import fits, measurements
+from divnorm.data.recordings import read_cells
+from divnorm.studies.surround.measurements import likelihood_table
+from divnorm.studies.surround.study import FolderFits, SurroundOptions
 
 CELLS = """dataset,condition,x_name,x,y
 =cell $\\bad$ <b>,disk,diameter_deg,0.5,10.5
@@ -56,7 +54,7 @@ def test_recordings_as_people_save_them_give_the_same_curves(text, tmp_path):
     ],
 )
 def test_ambiguous_recordings_are_refused(text, message, tmp_path):
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(dn.errors.DataError, match=message):
         cells_from(text, tmp_path)
 
 
@@ -74,15 +72,16 @@ def test_the_shipped_fits_meet_their_claims_and_names_stay_text(tmp_path):
 
 
 def test_own_images_are_split_fitted_once_and_tested(tmp_path, monkeypatch):
-    camera = next(file for file in sample_photographs() if file.name == "camera.png").read_bytes()
+    camera = next(file for file in dn.stimuli.sample_photographs() if file.name == "camera.png").read_bytes()
     for number in range(10):
         (tmp_path / f"{number}.png").write_bytes(camera)
-    fitting = replace(fits.Fitting.of(tmp_path, 0, quick=True), patches=2000, held_out_patches=200, steps=20)
-    assert [file.stem for file in fitting.splits["test"]] == ["0", "5"]
-    assert not set(fitting.splits["test"]) & set(fitting.splits["train"])
-    with dn.reference_loop():  # so few steps do not repay compiling
-        fitting.models(tmp_path)
-    monkeypatch.delattr(fits, "fit_images")
-    table = measurements.likelihood(fitting.models(tmp_path), fitting.held_out(), 0).set_index("model")
+    fits = FolderFits(tmp_path, SurroundOptions(quick=True))
+    vars(fits).update(patches=2000, held_out_patches=200, steps=20)
+    assert [file.stem for file in fits.splits["test"]] == ["0", "5"]
+    assert not set(fits.splits["test"]) & set(fits.splits["train"])
+    with dn.reference_loop():  # So few steps do not repay compiling.
+        fits.fit_or_load(tmp_path)
+    monkeypatch.delattr("divnorm.studies.surround.study.fit_images")
+    table = likelihood_table(fits.fit_or_load(tmp_path), fits.held_out(), 0).set_index("model")
     assert table.over_mgsm.tolist() == pytest.approx((table.nats - table.nats["mgsm"]).tolist(), abs=1e-4)
     assert table.nats.between(50, 300).all()

@@ -22,6 +22,8 @@ PINK = "#CC79A7"
 PURPLE = "#56429B"
 GREY = "#666666"
 
+DOTTED: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 0.8}
+"""This is the style of a reference line, such as chance or zero."""
 REPORT_WIDTH = 10  # inches
 _MAX_LEGEND_ENTRIES = 8
 

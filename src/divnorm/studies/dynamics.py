@@ -1,5 +1,6 @@
-"""One divisive unit under two steps of input (Lange 2023, Figures 1.1 and 1.2)."""
+"""The study of one divisive unit under two steps of input (Lange 2023, Figures 1.1 and 1.2)."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,128 +10,121 @@ from matplotlib.axes import Axes
 
 from divnorm.report import plots
 from divnorm.report.page import CaptionedFigure, Claim, Findings
-from divnorm.studies import Options
+from divnorm.studies.running import Study
 from divnorm.temporal import Divisive
 
-STEPS, FIRST, SECOND = 200, range(20, 100), range(130, 170)
-K, SIGMA, ALPHA = 5.0, 1.0, 0.03
-SWEEPS = {"k": (3.0, K, 7.0), "sigma": (0.5, SIGMA, 2.0)}
-_SYMBOLS = {"k": "K", "sigma": "σ"}
+STEPS = 200
+FIRST_STIMULUS = range(20, 100)
+SECOND_STIMULUS = range(130, 170)
+K = 5.0
+SIGMA = 1.0
+ALPHA = 0.03
+
+_Courses = Mapping[float, pd.DataFrame]
+"""Such a mapping holds a time course for each value of one parameter."""
 
 
-class Dynamics:
+class Dynamics(Study):
+    """The study that shows how a divisive unit adapts, and what its parameters K and σ do."""
+
     @property
     def configuration(self) -> dict[str, Any]:
-        return {}
+        return {}  # Nothing here is random.
 
     def run(self, folder: Path) -> list[Findings]:
-        sweeps = {name: {value: time_course(**{name: value}) for value in values} for name, values in SWEEPS.items()}
-        table = pd.concat(course for sweep in sweeps.values() for course in sweep.values()).drop_duplicates()
+        by_k = {k: time_course(k=k) for k in (3.0, K, 7.0)}
+        by_sigma = {sigma: time_course(sigma=sigma) for sigma in (0.5, SIGMA, 2.0)}
+        spans = " and ".join(f"{span[0]}–{span[-1]}" for span in (FIRST_STIMULUS, SECOND_STIMULUS))
         findings = Findings(
             title="Dynamics of divisive adaptation",
-            summary="A unit's response R feeds a slow signal G that lowers its gain. The response peaks at "
-            "onset, settles, and is smaller when the stimulus returns. After Lange (2023), chapter 1.",
+            summary="A unit's response R feeds a slow signal G that lowers its gain. The response peaks at onset, "
+            "settles, and is smaller when the stimulus returns. The study follows Lange (2023), chapter 1.",
             method={
-                "Unit": f"Divisive(k={K:g}, sigma={SIGMA:g}, alpha={ALPHA:g}, exponent=2)",
-                "Input": f"1 on steps {FIRST[0]}–{FIRST[-1]} and {SECOND[0]}–{SECOND[-1]} of {STEPS}, otherwise 0",
+                "Unit": f"The unit is Divisive(k={K:g}, sigma={SIGMA:g}, alpha={ALPHA:g}, exponent=2).",
+                "Input": f"The input is 1 on steps {spans} of {STEPS}, and 0 on the others.",
             },
-            plates=[_response_plate(sweeps["k"][K]), _sweep_plate(sweeps)],
-            tables={"dynamics": table},
-            claims=_claims(sweeps),
+            figures=[_response_figure(by_k[K]), _parameters_figure({"K": by_k, "σ": by_sigma})],
+            tables={"dynamics": pd.concat([*by_k.values(), *by_sigma.values()]).drop_duplicates()},
+            claims=list(_claims(by_k, by_sigma)),
         )
         return [findings]
 
 
-def prepare(options: Options) -> Dynamics:
-    return Dynamics()
-
-
 def time_course(k: float = K, sigma: float = SIGMA) -> pd.DataFrame:
-    """Input, response and feedback at each step."""
+    """Return the input, the response and the feedback of a divisive unit at each time step."""
     unit = Divisive(k, sigma, ALPHA, exponent=2, learn=False)
-    rows, state = [], None
+    rows = []
+    state = None
     for step in range(STEPS):
-        drive = float(step in FIRST or step in SECOND)
+        drive = 1.0 if step in FIRST_STIMULUS or step in SECOND_STIMULUS else 0.0
         response, state = unit.stream(torch.tensor([[drive]]), state)
         rows.append((k, sigma, step, drive, float(response), float(state.feedback)))
     return pd.DataFrame(rows, columns=["k", "sigma", "step", "input", "response", "feedback"])
 
 
-def _claims(sweeps: dict[str, dict[float, pd.DataFrame]]) -> list[Claim]:
-    def peak(course: pd.DataFrame, stimulus: range = FIRST) -> float:
-        return course.response[stimulus].max()
-
-    def settled(course: pd.DataFrame) -> float:
-        return course.response[FIRST[-1]] / peak(course)
-
-    def half_time(course: pd.DataFrame) -> int:
-        response = course.response[FIRST]
-        return int((response > (response.max() + response.iloc[-1]) / 2).sum())
-
-    standard, sigmas = sweeps["k"][K], sweeps["sigma"]
-    by_k = [settled(course) for course in sweeps["k"].values()]
-    return [
-        Claim(
-            "response-adapts",
-            "The response falls while the stimulus stays on.",
-            "Settled response over peak",
-            settled(standard),
-            high=0.9,
-        ),
-        Claim(
-            "repetition-suppression",
-            "The response to the second stimulus is suppressed.",
-            "Second peak over first",
-            peak(standard, SECOND) / peak(standard),
-            high=0.95,
-        ),
-        Claim(
-            "k-only-scales",
-            "K does not affect the settled response relative to the peak.",
-            "Range of that ratio over K = 3, 5 and 7",
-            round(max(by_k) - min(by_k), 5),
-            high=0.01,
-        ),
-        Claim(
-            "small-sigma-is-larger",
-            "A small σ gives a larger response.",
-            "Peak at σ = 0.5 over peak at σ = 2",
-            peak(sigmas[0.5]) / peak(sigmas[2.0]),
-            low=1.1,
-        ),
-        Claim(
-            "small-sigma-is-faster",
-            "A small σ gives faster adaptation.",
-            "Steps to fall halfway at σ = 0.5 over those at σ = 2",
-            half_time(sigmas[0.5]) / half_time(sigmas[2.0]),
-            high=0.9,
-        ),
-    ]
+def _peak(course: pd.DataFrame, stimulus: range = FIRST_STIMULUS) -> float:
+    return course.response[stimulus].max()
 
 
-def _stimulus_axes(axes: Axes) -> None:
-    for stimulus in FIRST, SECOND:
+def _settled_fraction(course: pd.DataFrame) -> float:
+    """Return the response at the end of the first stimulus, as a fraction of its peak."""
+    return course.response[FIRST_STIMULUS[-1]] / _peak(course)
+
+
+def _half_time(course: pd.DataFrame) -> int:
+    """Return the number of steps that the first response takes to fall halfway from its peak to its settled level."""
+    response = course.response[FIRST_STIMULUS]
+    return int((response > (response.max() + response.iloc[-1]) / 2).sum())
+
+
+def _claims(by_k: _Courses, by_sigma: _Courses) -> Iterator[Claim]:
+    """Yield the thesis's statements about the unit and its parameters."""
+    statement = "The response falls while the stimulus stays on."
+    yield Claim("response-adapts", statement, "Settled response over peak", _settled_fraction(by_k[K]), high=0.9)
+
+    statement = "The response to the second stimulus is suppressed."
+    ratio = _peak(by_k[K], SECOND_STIMULUS) / _peak(by_k[K])
+    yield Claim("repetition-suppression", statement, "Second peak over first", ratio, high=0.95)
+
+    statement = "K does not affect the settled response relative to the peak."
+    fractions = [_settled_fraction(course) for course in by_k.values()]
+    spread = round(max(fractions) - min(fractions), 5)
+    yield Claim("k-only-scales", statement, "Range of that ratio over K = 3, 5 and 7", spread, high=0.01)
+
+    quantity = "Peak at σ = 0.5 over peak at σ = 2"
+    ratio = _peak(by_sigma[0.5]) / _peak(by_sigma[2.0])
+    yield Claim("small-sigma-is-larger", "A small σ gives a larger response.", quantity, ratio, low=1.1)
+
+    quantity = "Steps to fall halfway at σ = 0.5 over those at σ = 2"
+    ratio = _half_time(by_sigma[0.5]) / _half_time(by_sigma[2.0])
+    yield Claim("small-sigma-is-faster", "A small σ gives faster adaptation.", quantity, ratio, high=0.9)
+
+
+def _format_axes(axes: Axes) -> None:
+    """Label the axes of a time course, and shade the steps on which the input is on."""
+    for stimulus in FIRST_STIMULUS, SECOND_STIMULUS:
         axes.axvspan(stimulus[0] - 0.5, stimulus[-1] + 0.5, color="0.93", linewidth=0)
     axes.set(xlabel="Time step", ylabel="Response R, feedback G", xlim=(0, STEPS), ylim=(0, None))
     axes.legend(loc="upper right")
 
 
-def _response_plate(course: pd.DataFrame) -> CaptionedFigure:
+def _response_figure(course: pd.DataFrame) -> CaptionedFigure:
     figure, (axes,) = plots.panels(1, 1, height=3)
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")
-    _stimulus_axes(axes)
+    _format_axes(axes)
     caption = "The input is on in the shaded spans. G has not decayed when it returns, so the second peak is lower."
     return CaptionedFigure("dynamics", "Response and feedback (Figure 1.1)", caption, figure)
 
 
-def _sweep_plate(sweeps: dict[str, dict[float, pd.DataFrame]]) -> CaptionedFigure:
-    figure, both = plots.panels(1, 2, height=3.3)
-    for axes, (name, sweep) in zip(both, sweeps.items(), strict=True):
-        for (value, course), colour in zip(sweep.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True):
-            axes.plot(course.step, course.response, color=colour, label=f"{_SYMBOLS[name]} = {value:g}")
+def _parameters_figure(by_parameter: Mapping[str, _Courses]) -> CaptionedFigure:
+    """Draw a panel for each parameter, with a time course for each of its three values."""
+    figure, grid = plots.panels(1, 2, height=3.3)
+    for axes, (symbol, courses) in zip(grid, by_parameter.items(), strict=True):
+        for (value, course), colour in zip(courses.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True):
+            axes.plot(course.step, course.response, color=colour, label=f"{symbol} = {value:g}")
             axes.plot(course.step, course.feedback, "--", color=colour, linewidth=1)
-        axes.set_title(f"Varying {_SYMBOLS[name]}")
-        _stimulus_axes(axes)
-    caption = "Solid lines are R and dashed lines G. K scales the whole response; σ also sets how fast it adapts."
+        axes.set_title(f"Varying {symbol}")
+        _format_axes(axes)
+    caption = "Solid lines are R, and dashed lines are G. K scales the whole response. σ also sets how fast it adapts."
     return CaptionedFigure("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)

@@ -1,35 +1,102 @@
-"""The models that the studies of networks compare."""
+"""The models that the studies of networks compare, and the claims and audits that refer to them by name."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pandas as pd
+
+from divnorm.lab.audit import audit
 from divnorm.report import plots
 from divnorm.report.page import Claim
-from divnorm.temporal import Additive, Divisive, Lateral, Mechanism
+from divnorm.stimuli import Task
+from divnorm.temporal import Lateral, Mechanism, Sequential
+from divnorm.temporal.names import mechanisms_in
+from divnorm.temporal.registry import MECHANISMS
+
+MechanismFactory = Callable[[int], Mechanism]
+"""Such a function takes a convolution's number of channels, and returns a new mechanism to put after it."""
+
+Networks = Mapping[str, Sequential]
+"""Such a mapping holds a network for each of some models, under the model's name."""
+
+Tables = Mapping[str, pd.DataFrame]
+"""Such a mapping holds a study's measurements, under the names of their CSV files."""
+
+AUDIT_SEQUENCES = 500
 
 
-class Model(NamedTuple):
+class ComparedModel(NamedTuple):
+    """A model's mechanism, with its label and colour in figures, and the subject that opens a claim about it."""
+
     label: str
+    subject: str
     colour: str
-    mechanism: Callable[[], Mechanism | None]
+    mechanism: MechanismFactory | None
+
+
+def _for_all_channels(name: str, **arguments: Any) -> MechanismFactory:
+    """Return a factory for a built-in mechanism whose channels all have the same parameters."""
+    return lambda channels: MECHANISMS[name](**arguments)
 
 
 MODELS = {
-    "none": Model("No adaptation", plots.GREY, lambda: None),
-    "additive": Model("Additive", plots.BLUE, Additive),
-    "divisive": Model("Divisive", plots.ORANGE, Divisive),
-    "lateral": Model("Lateral recurrence", plots.PURPLE, partial(Lateral, 32)),
-    # The forms in the author's experiments, which differ from the printed equations.
-    "divisive-delay-1": Model("Divisive, delay 1", plots.PINK, partial(Divisive, delay=1)),
-    "divisive-no-root": Model("Divisive, delay 1, no root", plots.GREEN, partial(Divisive, delay=1, root=False)),
+    "none": ComparedModel("No adaptation", "The network without adaptation", plots.GREY, None),
+    "additive": ComparedModel("Additive", "The additive network", plots.BLUE, _for_all_channels("additive")),
+    "divisive": ComparedModel("Divisive", "The divisive network", plots.ORANGE, _for_all_channels("divisive")),
+    "lateral": ComparedModel("Lateral recurrence", "The network with lateral recurrence", plots.PURPLE, Lateral),
+    # These two forms are from the author's experiments, which differ from the printed equations.
+    "divisive-delay-1": ComparedModel(
+        "Divisive, delay 1",
+        "The divisive network with a delay of 1",
+        plots.PINK,
+        _for_all_channels("divisive", delay=1),
+    ),
+    "divisive-no-root": ComparedModel(
+        "Divisive, delay 1, no root",
+        "The divisive network with a delay of 1 and no root",
+        plots.GREEN,
+        _for_all_channels("divisive", delay=1, root=False),
+    ),
 }
-THESIS_MODELS = ("none", "additive", "divisive")
-ADAPTING = THESIS_MODELS[1:]
-EPOCH_SIZE = 60_000  # sequences, on every data set (Lange 2023, section 2.1)
+ADAPTING_MODELS = ("additive", "divisive")
+THESIS_MODELS = ("none", *ADAPTING_MODELS)
 
 
-def labelled(model: str, claims: Iterable[Claim]) -> list[Claim]:
-    """Claims about one model, with its name before each."""
-    return [replace(x, id=f"{model}/{x.id}", claim=f"{MODELS[model].label}: {x.claim}") for x in claims]
+def about_model(model: str, claims: Iterable[Claim]) -> list[Claim]:
+    """Complete claims that lack a subject, such as "beats no adaptation.", and prefix their ids with the model."""
+    subject = MODELS[model].subject
+    return [replace(claim, id=f"{model}/{claim.id}", claim=f"{subject} {claim.claim}") for claim in claims]
+
+
+class Audits:
+    """The audits of a study's additive and divisive networks, in the forms that its report needs."""
+
+    def __init__(self, networks: Networks, task: Task, seed: int) -> None:
+        layers = [layer.name for layer in mechanisms_in(networks["additive"])]
+        self._audits = {
+            name: audit(networks[name], task, layers, baseline=networks["none"], sequences=AUDIT_SEQUENCES, seed=seed)
+            for name in ADAPTING_MODELS
+        }
+
+    def table(self) -> pd.DataFrame:
+        """Return the audits' measurements, with a row for each model and layer."""
+        tables = {name: result.table for name, result in self._audits.items()}
+        return pd.concat(tables, names=["model"]).reset_index("model")
+
+    def remarks(self) -> dict[str, list[str]]:
+        """Return each audit's summary and its finding for each layer, as paragraphs under a heading."""
+        return {
+            f"Audit: {MODELS[name].label}": [result.summary, *map(str, result.values())]
+            for name, result in self._audits.items()
+        }
+
+    def claims(self, **verdicts: str) -> list[Claim]:
+        """Return a claim for each `model="verdict"`, which holds if the audit reached that verdict."""
+        claims = []
+        for name, verdict in verdicts.items():
+            agrees = self._audits[name].verdict == verdict
+            claims += about_model(
+                name, [Claim("audit", f"{verdict}, according to the audit.", "1 if so", agrees, low=1)]
+            )
+        return claims

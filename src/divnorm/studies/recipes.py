@@ -20,13 +20,11 @@ from divnorm.stimuli import (
     SceneTask,
     TwoObjectProbe,
 )
+from divnorm.studies.models import MechanismFactory
 from divnorm.studies.scores import NEVER_USED, score_frames
-from divnorm.temporal import Mechanism, Sequential
+from divnorm.temporal import Sequential
 from divnorm.temporal.networks import noise_network, novel_object_network
 from divnorm.training.loop import train
-
-MechanismFactory = Callable[[int], Mechanism]
-"""Such a function takes a convolution's number of channels, and returns a new mechanism to put after it."""
 
 EPOCH_SIZE = 60_000
 """An epoch has this many sequences, on every data set (Lange 2023, section 2.1)."""

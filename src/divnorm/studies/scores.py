@@ -1,7 +1,5 @@
 """Accuracy on the tasks with objects, by frame and by what each frame shows."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -10,16 +8,13 @@ from divnorm.devices import device_of
 from divnorm.report.progress import progress_bar
 from divnorm.stimuli import SceneTask
 from divnorm.stimuli.scenes import Scene
-from divnorm.studies.models import MODELS
-from divnorm.temporal import Sequential
+from divnorm.studies.models import MODELS, Networks
 
 NEVER_USED = -1
 """This is the value of the column `idle` for an object in a quadrant that had always been empty."""
 
 
-def score_frames(
-    networks: Mapping[str, Sequential], task: SceneTask, seed: int, label: str = "Testing"
-) -> pd.DataFrame:
+def score_frames(networks: Networks, task: SceneTask, seed: int, label: str = "Testing") -> pd.DataFrame:
     """Test networks on the same sequences, and return a row for each `model`, `sequence` and `frame`.
 
     The column `correct` says whether the answer was right, and `objects` is the number of objects in the frame.

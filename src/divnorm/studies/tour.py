@@ -1,32 +1,61 @@
-"""A first look at divnorm: the studies that are small enough to run offline in a few minutes."""
+"""A first look at divnorm, made of the studies that are small enough to run offline in a few minutes."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from divnorm.report.page import Findings
-from divnorm.studies import Options, Study, dynamics, noise_suppression, photograph, surround
+import pandas as pd
+
+from divnorm.maps import pictures
+from divnorm.maps.respond import respond
+from divnorm.report import plots
+from divnorm.report.page import CaptionedFigure, Findings
+from divnorm.stimuli import read_image, sample_photographs
+from divnorm.studies.dynamics import Dynamics
+from divnorm.studies.noise_suppression.study import NoiseOptions, NoiseSuppression
+from divnorm.studies.running import Study, StudyOptions
+from divnorm.studies.surround.study import Surround, SurroundOptions
 
 
-@dataclass
-class Tour:
-    stops: list[Study]
+class Tour(Study):
+    """Short versions of three studies, followed by the third-order model's view of a photograph."""
+
+    def __init__(self, options: StudyOptions) -> None:
+        super().__init__(options)
+        noise_options = NoiseOptions(quick=True, seed=self.seed, dataset="digits", epochs=1 if options.quick else None)
+        self.studies = [
+            Dynamics(options),
+            NoiseSuppression(noise_options, control=False),
+            Surround(SurroundOptions(seed=self.seed), brief=True),
+        ]
 
     @property
     def configuration(self) -> dict[str, Any]:
-        return {name: value for stop in self.stops for name, value in stop.configuration.items()}
+        return {name: value for study in self.studies for name, value in study.configuration.items()}
+
+    def train(self, folder: Path) -> None:
+        for study in self.studies:
+            study.train(folder)
 
     def run(self, folder: Path) -> list[Findings]:
-        return [findings for stop in self.stops for findings in stop.run(folder)]
+        sections = [section for study in self.studies for section in study.run(folder)]
+        return [*sections, _map_photograph(self.seed)]
 
 
-def prepare(options: Options) -> Tour:
-    small = Options(quick=True, seed=options.seed, dataset="digits", epochs=1 if options.quick else None)
-    return Tour(
-        [
-            dynamics.prepare(small),
-            replace(noise_suppression.prepare(small), control=False),
-            surround.Surround(seed=options.seed, brief=True),
-            photograph.Photograph(options.seed),
-        ]
+def _map_photograph(seed: int) -> Findings:
+    """Return a section that shows the third-order model's salience and gates for a sample photograph."""
+    image = read_image(next(file for file in sample_photographs() if file.stem == "camera"))
+    maps = respond(image, preview=True, seed=seed, progress=None)
+    figure, (photograph, salience, gates) = plots.panels(1, 3, height=3.7)
+    pictures.draw_image(photograph, image)
+    pictures.draw_map(salience, maps, "salience")
+    pictures.draw_map(gates, maps, "gate")
+    caption = f"{pictures.describe_maps(maps)}. The photograph is by Lav Varshney (CC0), from scikit-image."
+    return Findings(
+        title="A whole photograph",
+        summary="The gates open where the centre and its surround have similar contrast, as in the sky, and they close "
+        "at outlines. An open gate makes the two share one estimate of contrast. That lowers the response if the "
+        "surround has more contrast than the centre, and raises it if the surround has less.",
+        method={"Command": "The command divnorm respond --preview IMAGE makes such maps of your own images."},
+        figures=[CaptionedFigure("photograph", "Salience and gates", caption, figure)],
+        tables={"preview-error": pd.DataFrame([maps.attrs])},
     )

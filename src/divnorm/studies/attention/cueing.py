@@ -1,7 +1,6 @@
-"""Contrast-response curves with and without a cue, for the lattice and for Reynolds & Heeger's model."""
+"""Contrast-response curves with and without a cue, for the lattice and for the model of Reynolds & Heeger (2009)."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,69 +8,80 @@ import torch
 
 from divnorm.spatial import Cue, Lattice, ReynoldsHeeger
 from divnorm.stimuli.displays import gabor
-from divnorm.studies.attention.claims import FEATURE, LATTICE, NARROW, OTHER_FEATURE, REFERENCE, WIDE
+from divnorm.studies.attention.measurements import LATTICE
 
-_SIDE, _MIDDLE = 78, 38.5  # the middle of a site
-_PHASES = torch.arange(4, dtype=torch.float32) * 45
+REFERENCE = "Reynolds & Heeger"
+WIDE_FIELD = "Wide field"
+NARROW_FIELD = "Narrow field"
+SAME_FEATURE = "Its orientation"
+OTHER_FEATURE = "The orthogonal one"
 
-_CONTRASTS = {LATTICE: np.geomspace(1e-3, 1, 19), REFERENCE: np.geomspace(1e-6, 1, 19)}
+_IMAGE_SIDE = 78
+_MIDDLE = 38.5  # This is the middle of the image, and also of a site.
 
-# The standard deviation of the stimulus, and the cue. The first two are Reynolds & Heeger's Figure 2.
 CONDITIONS = {
-    WIDE: (3.0, Cue(_MIDDLE, _MIDDLE, 30.0)),
-    NARROW: (5.0, Cue(_MIDDLE, _MIDDLE, 3.0)),
-    FEATURE: (5.0, Cue(orientation=0)),
+    WIDE_FIELD: (3.0, Cue(_MIDDLE, _MIDDLE, 30.0)),
+    NARROW_FIELD: (5.0, Cue(_MIDDLE, _MIDDLE, 3.0)),
+    SAME_FEATURE: (5.0, Cue(orientation=0)),
     OTHER_FEATURE: (5.0, Cue(orientation=90)),
 }
+"""Each condition has the stimulus's standard deviation, and a cue. The first two are Reynolds & Heeger's Figure 2."""
+
+# The reference model's σ puts its curves at far lower contrasts, so each model has a range of its own.
+_CONTRASTS = {LATTICE: np.geomspace(1e-3, 1, 19), REFERENCE: np.geomspace(1e-6, 1, 19)}
 
 
-def measure(lattice: Lattice, seed: int, sweeps: int) -> dict[str, pd.DataFrame]:
-    """The reference's σ puts its curves at far lower contrasts, so each model has a range of its own."""
+def cueing_tables(lattice: Lattice, seed: int, sweeps: int) -> dict[str, pd.DataFrame]:
+    """Return both models' neutral and cued curves in each condition, and the gains that summarize each cue's effect."""
 
     @cache
-    def curve(model: str, size: float, cue: Cue) -> Any:
-        contrasts = _CONTRASTS[model]
-        if model == REFERENCE:
-            return _reference(contrasts, size, cue)
-        return _lattice(lattice, contrasts, size, cue, seed, sweeps)
+    def curve(model: str, size: float, cue: Cue) -> np.ndarray:
+        return _reference_curve(size, cue) if model == REFERENCE else _lattice_curve(lattice, size, cue, seed, sweeps)
 
-    curves, effects = [], []
-    for name, (size, cue) in CONDITIONS.items():
+    curves = []
+    effects = []
+    for condition, (size, cue) in CONDITIONS.items():
         for model, contrasts in _CONTRASTS.items():
-            labels = {"model": model, "cue": name}
-            neutral, cued = curve(model, size, Cue(strength=0)), curve(model, size, cue)
+            labels = {"model": model, "cue": condition}
+            neutral = curve(model, size, Cue(strength=0))
+            cued = curve(model, size, cue)
             curves.append(pd.DataFrame({**labels, "contrast": contrasts, "neutral": neutral, "cued": cued}))
             effects.append({**labels, **gains(contrasts, neutral, cued)})
     return {"cue-curves": pd.concat(curves, ignore_index=True), "cue-effects": pd.DataFrame(effects)}
 
 
-def gains(contrasts: Any, neutral: Any, cued: Any) -> dict[str, float]:
-    """The best single factor on contrast, and on response, that turns one curve into the other.
+def gains(contrasts: np.ndarray, neutral: np.ndarray, cued: np.ndarray) -> dict[str, float]:
+    """Return the factor on contrast, and the factor on response, that best turn the neutral curve into the cued one.
 
-    The index compares their squared errors. It is 1 if only contrast gain fits, and -1 if only response gain does.
+    `gain_index` compares their squared errors. It is 1 if only contrast gain fits, and -1 if only response gain does.
     """
-    logs, shifts = np.log(contrasts), np.linspace(-4, 4, 801)
-    by_shift = np.square(np.interp(logs + shifts[:, None], logs, neutral) - cued).sum(1)
+    logs = np.log(contrasts)
+    shifts = np.linspace(-4, 4, 801)
+    shift_errors = np.square(np.interp(logs + shifts[:, None], logs, neutral) - cued).sum(1)
     factor = neutral @ cued / (neutral @ neutral)
-    shifted, scaled = by_shift.min(), np.square(factor * neutral - cued).sum()
+    scale_error = np.square(factor * neutral - cued).sum()
     return {
         "percent_gain": 100 * (cued.mean() / neutral.mean() - 1),
-        "contrast_gain": np.exp(shifts[by_shift.argmin()]),
+        "contrast_gain": np.exp(shifts[shift_errors.argmin()]),
         "response_gain": factor,
-        "gain_index": (scaled - shifted) / (scaled + shifted),
+        "gain_index": (scale_error - shift_errors.min()) / (scale_error + shift_errors.min()),
     }
 
 
-def _lattice(lattice: Lattice, contrasts: Any, size: float, cue: Cue, seed: int, sweeps: int) -> Any:
-    patterns = gabor(_SIDE, _MIDDLE, _MIDDLE, size, phase=_PHASES)
-    images = 0.5 + 0.5 * torch.tensor(contrasts).view(-1, 1, 1, 1) * patterns
+def _lattice_curve(lattice: Lattice, size: float, cue: Cue, seed: int, sweeps: int) -> np.ndarray:
+    """Return the lattice's response to a vertical Gabor patch at each contrast, averaged over four phases."""
+    contrasts = torch.tensor(_CONTRASTS[LATTICE])
+    patterns = gabor(_IMAGE_SIDE, _MIDDLE, _MIDDLE, size, phase=torch.arange(4, dtype=torch.float32) * 45)
+    images = 0.5 + 0.5 * contrasts.view(-1, 1, 1, 1) * patterns
     responses = lattice.respond(images.flatten(0, 1), cue=cue, sweeps=sweeps, chains=2, seed=seed)
     return responses[:, 0].view(len(contrasts), -1).mean(1).numpy()
 
 
-def _reference(contrasts: Any, size: float, cue: Cue) -> Any:
-    """On a line of 401 places, with 36 orientations."""
-    places, middle = torch.arange(401), 200
+def _reference_curve(size: float, cue: Cue) -> np.ndarray:
+    """Return the response of Reynolds & Heeger's model at each contrast, on a line of 401 places by 36 orientations."""
+    contrasts = torch.tensor(_CONTRASTS[REFERENCE])
+    places = torch.arange(401)
+    middle = len(places) // 2
     stimulus = torch.zeros(len(contrasts), 36, 1, len(places), dtype=torch.float64)
-    stimulus[:, 0, 0] = torch.tensor(contrasts)[:, None] * (-0.5 * ((places - middle) / size).square()).exp()
+    stimulus[:, 0, 0] = contrasts[:, None] * (-0.5 * ((places - middle) / size).square()).exp()
     return ReynoldsHeeger()(stimulus, cue.seen_from(_MIDDLE - middle, _MIDDLE))[:, 0, 0, middle].numpy()

@@ -1,117 +1,120 @@
-"""Each figure shows the first display of its kind, and then the scores over all."""
+"""The figures of the study of attention. Most show an experiment's first display, and then the scores over all."""
 
-from typing import Any
+from itertools import product
 
 import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
-from divnorm.maps.pictures import draw, photograph
-from divnorm.maps.responses import respond
+from divnorm.maps.pictures import draw_image, draw_map
+from divnorm.maps.respond import respond
 from divnorm.report import plots
 from divnorm.report.page import CaptionedFigure
 from divnorm.spatial import Cue
-from divnorm.stimuli.displays import PITCH, SCORED, Search
-from divnorm.studies.attention import bottom_up
-from divnorm.studies.attention.bottom_up import DIVIDED, ENERGY, MIXTURE, Observers
-from divnorm.studies.attention.claims import LATTICE, POINT, POOLED, REFERENCE
-from divnorm.studies.attention.cueing import CONDITIONS
+from divnorm.stimuli.displays import SEARCH_SIDE, SEARCH_SPACING, SearchDisplay
+from divnorm.studies.attention import measurements
+from divnorm.studies.attention.cueing import CONDITIONS, REFERENCE
+from divnorm.studies.attention.measurements import DIVISION, ENERGY, LATTICE, MIXTURE, POINT, POOLED, Display, Observers
+from divnorm.studies.diagrams import plot_curve
 
-_COLOURS = {LATTICE: plots.BLUE, MIXTURE: plots.ORANGE, ENERGY: plots.GREY, DIVIDED: plots.GREEN}
-_READOUTS = {POINT: "At one position", POOLED: "Pooled (post hoc)"}
-_FOUND = "Target most salient (%)"
+_COLOURS = {LATTICE: plots.BLUE, MIXTURE: plots.ORANGE, ENERGY: plots.GREY, DIVISION: plots.GREEN}
+_HIT_RATE = "Target most salient (%)"
 
 
-def pop_out(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
-    figure, axes = plots.panels(1, 4, height=3.1)
-    [display] = bottom_up.singleton_displays(observers.seed, 1, 90)
-    _search(axes[0], display)
-    draw(axes[1], _maps(observers, display), "salience")
-    for panel, (readout, title) in zip(axes[2:], _READOUTS.items(), strict=True):
-        for model, own in table[table.readout == readout].groupby("model", sort=False):
-            panel.plot(own.difference, own.percent_found, "o-", color=_COLOURS[model], label=model)
-            panel.fill_between(own.difference, own.low, own.high, color=_COLOURS[model], alpha=0.2, linewidth=0)
-        panel.axhline(90, color="black", linestyle=":", linewidth=0.8)
-        panel.set(title=title, xlabel="Difference (°)", ylabel=_FOUND, ylim=(0, 103), xticks=bottom_up.DIFFERENCES)
-    plots.legend(figure, axes[2])
+def pop_out_figure(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
+    """Draw a singleton display, the lattice's salience for it, and how often each model finds the singleton."""
+    figure, (picture, salience, point, pooled) = plots.panels(1, 4, height=3.1)
+    (display,) = measurements.singleton_displays(observers.seed, 1, 90)
+    _draw_search_display(picture, display)
+    draw_map(salience, _lattice_maps(observers, display), "salience")
+    for axes, readout, title in (point, POINT, "At one position"), (pooled, POOLED, "Pooled (post hoc)"):
+        for model, rows in table[table.readout == readout].groupby("model", sort=False):
+            plot_curve(axes, rows, "difference", "percent_found", _COLOURS[model], marker="o", label=model)
+        axes.axhline(90, **plots.DOTTED)
+        axes.set(title=title, xlabel="Difference (°)", ylabel=_HIT_RATE, ylim=(0, 103), xticks=measurements.DIFFERENCES)
+    plots.legend(figure, point)
     caption = (
-        f"The singleton competes with the other {SCORED**2 - 1} inner items, so chance is 2%. Pooled responses are the "
-        "root mean square over 3×3 filter positions. Plain division is by that over 7×7, within each orientation. "
-        "Bands are 95% intervals, and the dotted line is the criterion."
+        f"The singleton competes with the other {SEARCH_SIDE**2 - 1} inner items, so chance is 2%. Pooled responses "
+        "are the root mean square over 3×3 filter positions. Plain division divides each orientation by its root mean "
+        "square over 7×7 positions. Bands are 95% intervals, and the dotted line is the criterion."
     )
     return CaptionedFigure("attention-pop-out", "Pop-out", caption, figure)
 
 
-def grouping(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) -> CaptionedFigure:
-    figure, axes = plots.panels(2, 3, height=6)
-    scores = areas.set_index(["borders", "model"]).area
-    for row, (kind, [display]) in zip(
-        (axes[:3], axes[3:]), bottom_up.border_displays(observers.seed, 1).items(), strict=True
-    ):
-        photograph(row[0], display.image, f"A border in {kind}")
-        draw(row[1], _maps(observers, display), "gate")
-        for model, own in curves[curves.borders == kind].groupby("model", sort=False):
-            row[2].plot(own.false_alarms, own.hits, color=_COLOURS[model], label=f"{model}: {scores[kind, model]:.2f}")
-        row[2].plot([0, 1], [0, 1], color="black", linestyle=":", linewidth=0.8)
-        row[2].set(title="ROC, with its area", xlabel="False alarms", ylabel="Hits", aspect="equal")
-        row[2].legend(loc="lower right", fontsize="small", handlelength=1, borderaxespad=0)
+def grouping_figure(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) -> CaptionedFigure:
+    """Draw a display, the lattice's gates for it, and each model's ROC curve, with a row for each type of border."""
+    figure, grid = plots.panels(2, 3, height=6)
+    area = areas.set_index(["borders", "model"]).area
+    examples = measurements.border_displays(observers.seed, 1)
+    for (picture, gates, roc), (borders, (display,)) in zip((grid[:3], grid[3:]), examples.items(), strict=True):
+        draw_image(picture, display.image, f"A border in {borders}")
+        draw_map(gates, _lattice_maps(observers, display), "gate")
+        for model, rows in curves[curves.borders == borders].groupby("model", sort=False):
+            roc.plot(rows.false_alarms, rows.hits, color=_COLOURS[model], label=f"{model}: {area[borders, model]:.2f}")
+        roc.plot([0, 1], [0, 1], **plots.DOTTED)
+        roc.set(title="ROC, with its area", xlabel="False alarms", ylabel="Hits", aspect="equal")
+        roc.legend(loc="lower right", fontsize="small", handlelength=1, borderaxespad=0)
     caption = (
-        "Each pair of adjacent sites is scored: those that straddle the border against those over 6 px from it. The "
-        "lattice's score is its gates' closure, the MGSM's the probability that no surround is shared, and filter "
-        "energy's the distance between the two sites' log energies."
+        "Pairs of adjacent sites that straddle the border are compared with pairs that lie over 6 px from it. The "
+        "lattice scores a pair by how closed its gates are. The MGSM uses the probability that no surround is shared, "
+        "and filter energy uses the distance between the two sites' log energies."
     )
     return CaptionedFigure("attention-grouping", "Grouping", caption, figure)
 
 
-def cueing(curves: pd.DataFrame, effects: pd.DataFrame) -> CaptionedFigure:
-    figure, axes = plots.panels(2, len(CONDITIONS), height=5, sharey="row")
-    cells, found = (
-        [(model, cue) for model in (LATTICE, REFERENCE) for cue in CONDITIONS],
-        effects.set_index(["model", "cue"]),
-    )
-    for panel, (model, cue) in zip(axes, cells, strict=True):
-        own, effect = curves[(curves.model == model) & (curves.cue == cue)], found.loc[model, cue]
-        panel.semilogx(own.contrast, own.neutral, color=plots.GREY, label="No cue")
-        panel.semilogx(own.contrast, own.cued, color=plots.BLUE, label="Cued")
-        kind = "contrast gain" if effect.gain_index > 0 else "response gain"
-        words = f"{effect.percent_gain:+.0f}%, {kind}" if abs(effect.percent_gain) >= 5 else "under 5% change"
-        panel.set(title=f"{cue}\n{words}" if model == LATTICE else words, xlabel="Contrast")
-        panel.xaxis.set_major_formatter("{x:g}")
-    axes[0].set_ylabel(LATTICE)
-    axes[len(CONDITIONS)].set_ylabel(REFERENCE)
-    plots.legend(figure, axes[0])
+def cueing_figure(curves: pd.DataFrame, effects: pd.DataFrame) -> CaptionedFigure:
+    """Draw the neutral and the cued contrast response, with a row for each model and a column for each cue."""
+    figure, grid = plots.panels(2, len(CONDITIONS), height=5, sharey="row")
+    effects = effects.set_index(["model", "cue"])
+    for axes, (model, cue) in zip(grid, product((LATTICE, REFERENCE), CONDITIONS), strict=True):
+        rows = curves[(curves.model == model) & (curves.cue == cue)]
+        axes.semilogx(rows.contrast, rows.neutral, color=plots.GREY, label="No cue")
+        axes.semilogx(rows.contrast, rows.cued, color=plots.BLUE, label="Cued")
+        effect = effects.loc[model, cue]
+        better_fit = "contrast gain" if effect.gain_index > 0 else "response gain"
+        result = f"{effect.percent_gain:+.0f}%, {better_fit}" if abs(effect.percent_gain) >= 5 else "under 5% change"
+        axes.set(title=f"{cue}\n{result}" if model == LATTICE else result, xlabel="Contrast")
+        axes.xaxis.set_major_formatter("{x:g}")
+    grid[0].set_ylabel(LATTICE)
+    grid[len(CONDITIONS)].set_ylabel(REFERENCE)
+    plots.legend(figure, grid[0])
     caption = (
-        "Responses to a vertical Gabor patch. Left two: a cue to its place, of SD 30 px on a patch of SD 3, and of "
-        "SD 3 on one of SD 5. Right two: a cue to an orientation, everywhere. Contrast gain shifts a curve left, and "
-        "response gain scales it. Each panel names the one that fits better, and the change in the mean response."
+        "The curves are responses to a vertical Gabor patch. The two left columns cue its place, with a field of SD "
+        "30 px on a patch of SD 3 px, and a field of SD 3 px on a patch of SD 5 px. The two right columns cue an "
+        "orientation everywhere. Contrast gain shifts a curve to the left, and response gain scales it. Each panel "
+        "names the one that fits better, and the change in the mean response."
     )
     return CaptionedFigure("attention-cueing", "Cueing", caption, figure)
 
 
-def guided_search(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
-    figure, axes = plots.panels(1, 4, height=3.1)
-    [display] = bottom_up.mixed_displays(observers.seed, 4)[0]
-    maps = _maps(observers, display, relevance=Cue(orientation=0))
-    _search(axes[0], display)
-    draw(axes[1], maps, "attention", layer=0)
-    draw(axes[2], maps, "salience")
-    for model, own in table[table.readout == POINT].groupby("model", sort=False):
-        errors = (own.percent_found - own.low).clip(0), (own.high - own.percent_found).clip(0)
-        axes[3].errorbar(own.relevance, own.percent_found, errors, fmt="o-", color=_COLOURS[model], label=model)
-    axes[3].set(title="All displays", xlabel="Relevance", ylabel=_FOUND, ylim=(0, 103), xlim=(-0.4, 1.4))
-    plots.legend(figure, axes[3])
+def guided_search_figure(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
+    """Draw a mixed display, the lattice's attention and salience for it, and how much knowing the orientation helps."""
+    figure, (picture, attention, salience, scores) = plots.panels(1, 4, height=3.1)
+    (display,) = measurements.mixed_displays(observers.seed, 4)[0]
+    maps = _lattice_maps(observers, display, relevance=Cue(orientation=0))
+    _draw_search_display(picture, display)
+    draw_map(attention, maps, "attention", layer=0)
+    draw_map(salience, maps, "salience")
+    for model, rows in table[table.readout == POINT].groupby("model", sort=False):
+        errors = (rows.percent_found - rows.low).clip(0), (rows.high - rows.percent_found).clip(0)
+        scores.errorbar(rows.relevance, rows.percent_found, errors, fmt="o-", color=_COLOURS[model], label=model)
+    scores.set(title="All displays", xlabel="Relevance", ylabel=_HIT_RATE, ylim=(0, 103), xlim=(-0.4, 1.4))
+    plots.legend(figure, scores)
     caption = (
-        "The distractors have three orientations, so the target is no singleton. The lattice observes which "
-        "orientation is relevant, and infers where to attend. For filter energy, that orientation is simply doubled. "
-        "Bars are 95% intervals."
+        "The distractors have three orientations, so the target does not stand out by itself. The lattice observes "
+        "which orientation is relevant, and infers where to attend. For filter energy, that orientation is simply "
+        "doubled. Bars are 95% intervals."
     )
     return CaptionedFigure("attention-guided", "Attention inferred from relevance", caption, figure)
 
 
-def _maps(observers: Observers, display: Any, **options: Any) -> Any:
-    return respond(display.image, observers.lattice, progress=None, seed=observers.seed, **options)
+def _lattice_maps(observers: Observers, display: Display, relevance: Cue | None = None) -> xr.Dataset:
+    return respond(display.image, observers.lattice, progress=None, seed=observers.seed, relevance=relevance)
 
 
-def _search(panel: Any, display: Search) -> None:
-    photograph(panel, display.image, "Display")
+def _draw_search_display(axes: Axes, display: SearchDisplay) -> None:
+    """Draw a search display, with a circle around its target."""
+    draw_image(axes, display.image, "Display")
     x, y = display.places[display.target].tolist()
-    panel.add_patch(Circle((x, y), 0.75 * PITCH, fill=False, color="yellow"))
+    axes.add_patch(Circle((x, y), 0.75 * SEARCH_SPACING, fill=False, color="yellow"))

@@ -1,4 +1,4 @@
-"""The study's tests, each giving a tidy table."""
+"""The measurements of the study of noise suppression, each of which gives one table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,94 +10,75 @@ from divnorm import lab
 from divnorm.devices import device_of
 from divnorm.report.progress import progress_bar
 from divnorm.stimuli import LabelledImages, NoiseTask, batches
-from divnorm.studies.models import MODELS
-from divnorm.temporal import Additive, Mechanism, Sequential
-
-Networks = Mapping[str, Sequential]
+from divnorm.studies.models import MODELS, Networks
+from divnorm.studies.recipes import LOW_CONTRAST, NOISE_CONDITIONS
+from divnorm.temporal import Mechanism, Sequential
 
 PUBLISHED = {"alpha": 0.43, "beta": 4.14, "weight": 1.015}
-"""What the thesis's additive model learned on CIFAR-10 (section 3.2), and α(1-α)β at those values."""
-
-LOW, HIGH = NoiseTask.contrasts
-UNSEEN = (0.4, 0.6, 0.8)
-MATCHED_VARIANCE = 0.083  # that of the uniform training noise is 1/12
-
-# (test, level) -> how the task differs from training. Without a contrast, it is the training mix.
-CONDITIONS: dict[tuple[str, float | None], dict[str, Any]] = {
-    ("training", None): {},
-    ("fresh", None): {"fresh": True},
-    **{("contrast", c): {"contrasts": (c,)} for c in (LOW, *UNSEEN, HIGH)},
-    **{("fresh-contrast", c): {"contrasts": (c,), "fresh": True} for c in (LOW, HIGH)},
-    **{("variance", v): {"variance": v} for v in (0.01, 0.02, 0.04, MATCHED_VARIANCE, 0.16, 0.32, 0.64)},
-    **{("mean", m): {"variance": MATCHED_VARIANCE, "offset": m} for m in (-0.4, -0.2, -0.1, 0, 0.1, 0.2, 0.4)},
-    **{("shift", pixels): {"shift": pixels} for pixels in (0, 1, 2, 4, 6, 16)},
-}
+"""The thesis's additive model learned this α and β on CIFAR-10 (section 3.2), which give this weight α(1−α)β."""
 
 
-def accuracies(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:
-    """Every model sees the same images in the same noise."""
+def accuracy_table(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:
+    """Return each model's accuracy in each test condition. All models see the same images in the same noise."""
     rows = []
     with progress_bar() as bar:
-        line = bar.add_task("Testing", total=len(networks) * len(CONDITIONS), note="")
+        progress = bar.add_task("Testing", total=len(networks) * len(NOISE_CONDITIONS), note="")
         for name, network in networks.items():
-            for (test, level), changes in CONDITIONS.items():
+            for (test, level), changes in NOISE_CONDITIONS.items():
                 score = lab.accuracy(network, NoiseTask(images, **changes), seed)
                 rows.append({"model": name, "test": test, "level": level, **score._asdict()})
-                bar.advance(line)
+                bar.advance(progress)
     return pd.DataFrame(rows)
 
 
-def additive_weight(alpha: Any, beta: Any) -> Any:
-    """The weight with which `Additive` subtracts an adapter after one silent frame."""
-    return alpha * (1 - alpha) * beta
-
-
-def parameters(networks: Networks) -> pd.DataFrame:
-    def values(mechanism: Mechanism | None) -> dict[str, float]:
-        found = {} if mechanism is None else {name: x.item() for name, x in mechanism.natural_values().items()}
-        return {**found, "weight": additive_weight(**found)} if isinstance(mechanism, Additive) else found
-
-    rows = [
-        (name, parameter, values(MODELS[name].mechanism())[parameter], learned)
-        for name, network in networks.items()
-        if isinstance(mechanism := network[1], Mechanism)
-        for parameter, learned in values(mechanism).items()
-    ]
+def parameter_table(networks: Networks) -> pd.DataFrame:
+    """Return the initial and the learned value of each parameter of each model's mechanism."""
+    rows = []
+    for name, network in networks.items():
+        if make_mechanism := MODELS[name].mechanism:
+            convolution, mechanism = network[:2]
+            initial = _parameters(make_mechanism(convolution.out_channels))
+            rows += [(name, key, initial[key], learned) for key, learned in _parameters(mechanism).items()]
     return pd.DataFrame(rows, columns=["model", "parameter", "initial", "learned"])
 
 
+def _parameters(mechanism: Mechanism) -> dict[str, float]:
+    values = {name: value.item() for name, value in mechanism.natural_values().items()}
+    _add_subtraction_weight(values)
+    return values
+
+
+def _add_subtraction_weight(parameters: dict[str, Any] | pd.DataFrame) -> None:
+    """To an additive mechanism's parameters, add the `weight` with which it subtracts a frame after a silent one."""
+    if "beta" in parameters:
+        parameters["weight"] = parameters["alpha"] * (1 - parameters["alpha"]) * parameters["beta"]
+
+
 def feature_maps(network: Sequential, frames: Tensor) -> Tensor:
-    """The first layer's responses, after adaptation and before pooling."""
+    """Return the first layer's responses, after adaptation and before pooling, as `[batch, time, maps, y, x]`."""
     with lab.evaluating(network):
         return network[:2](frames.to(device_of(network))).cpu()
 
 
-def first_layer(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:
-    """Mean responses and the measured subtraction weight, over 256 sequences at low contrast."""
-    repeated, fresh = (
-        next(batches(NoiseTask(images, (LOW,), fresh=fresh), 256, seed)).frames for fresh in (False, True)
-    )
+def first_layer_table(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:
+    """Return the first layer's mean responses and its subtraction weight, measured on 256 low-contrast sequences."""
+    repeated = next(batches(NoiseTask(images, (LOW_CONTRAST,)), 256, seed)).frames
+    fresh = next(batches(NoiseTask(images, (LOW_CONTRAST,), fresh=True), 256, seed)).frames
     rows = []
     for name, network in networks.items():
-        adapter, blank, test = feature_maps(network, repeated).mean((0, 2, 3, 4)).tolist()
-        rows.append(
-            {
-                "model": name,
-                "adapter": adapter,
-                "blank": blank,
-                "test_repeated": test,
-                "test_fresh": feature_maps(network, fresh)[:, -1].mean().item(),
-                "subtraction_weight": lab.subtraction_weight(network[:2], repeated),
-            }
-        )
-    return pd.DataFrame(rows)
+        by_frame = feature_maps(network, repeated).mean((0, 2, 3, 4)).tolist()
+        in_fresh_noise = feature_maps(network, fresh)[:, -1].mean().item()
+        rows.append((name, *by_frame, in_fresh_noise, lab.subtraction_weight(network[:2], repeated)))
+    return pd.DataFrame(
+        rows, columns=["model", "adapter", "blank", "test_repeated", "test_fresh", "subtraction_weight"]
+    )
 
 
-def training(histories: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def training_table(histories: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Join the models' training histories into a table with a row for each model, step and quantity."""
     tables = []
     for name, history in histories.items():
         wide = history.rename(columns=lambda column: column.rpartition(".")[2]).assign(model=name)
-        if "beta" in wide:
-            wide["weight"] = additive_weight(wide.alpha, wide.beta)
+        _add_subtraction_weight(wide)
         tables.append(wide.melt(["model", "step", "epoch"], var_name="quantity"))
     return pd.concat(tables, ignore_index=True)
