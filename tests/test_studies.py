@@ -134,7 +134,7 @@ def test_a_flag_of_another_study_is_refused(study, flag, tmp_path, capsys):
 
 
 def test_a_mistake_in_python_names_the_argument_and_no_flag(tmp_path):
-    with pytest.raises(TypeError, match="dynamics has no option `epochs`. It takes quick, seed"):
+    with pytest.raises(TypeError, match=r"dynamics has no option `epochs`\. It takes quick, seed"):
         dn.run_study("dynamics", tmp_path, epochs=3)
     with pytest.raises(ValueError, match="Add `retrain=True`"):
         dn.run_study("novel-object", tmp_path, epochs=3)

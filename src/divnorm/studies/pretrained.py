@@ -324,3 +324,6 @@ def _noise_figure(table: pd.DataFrame) -> Figure:
     axes.locator_params("x", integer=False)
     plots.legend(figure, axes)
     return figure
+
+
+subject = None  # SHIM

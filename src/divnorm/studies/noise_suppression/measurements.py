@@ -35,9 +35,10 @@ def parameter_table(networks: Networks) -> pd.DataFrame:
     """Return the initial and the learned value of each parameter of each model's mechanism."""
     rows = []
     for name, network in networks.items():
-        if make_mechanism := MODELS[name].mechanism:
-            convolution, mechanism = network[:2]
-            initial = _parameters(make_mechanism(convolution.out_channels))
+        make_mechanism = MODELS[name].mechanism
+        mechanism = network[1]
+        if make_mechanism is not None and isinstance(mechanism, Mechanism):
+            initial = _parameters(make_mechanism(len(network[0].get_parameter("weight"))))
             rows += [(name, key, initial[key], learned) for key, learned in _parameters(mechanism).items()]
     return pd.DataFrame(rows, columns=["model", "parameter", "initial", "learned"])
 

@@ -36,7 +36,7 @@ def model_figure(model: ThirdOrder) -> CaptionedFigure:
     """Draw the third-order model's graph beside its filters."""
     figure, (left, right) = split_figure(3.6, (1, 1))
     _draw_graph(left.subplots())
-    kernels = model.filters.kernels.numpy()
+    kernels = model.checked_filters().kernels.numpy()
     limit = np.abs(kernels).max()
     grid = right.subplots(3, len(ORIENTATIONS))
     for group, (angle, column) in enumerate(zip(ORIENTATIONS, grid.T, strict=True)):
@@ -51,7 +51,7 @@ def model_figure(model: ThirdOrder) -> CaptionedFigure:
     caption = (
         "In the graph, the coefficients k are a mixer v times Gaussian variables g. Each square is a third-order "
         "factor, by which the gate w ties the centre to one surround group. The filters on the right cover a patch of "
-        f"21 px, and peak at {model.filters.peak_frequency:.2f} cycle/px."
+        f"21 px, and peak at {model.checked_filters().peak_frequency:.2f} cycle/px."
     )
     return CaptionedFigure("surround-model", "The model (Figure 1C)", caption, figure)
 

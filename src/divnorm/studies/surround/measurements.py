@@ -88,7 +88,7 @@ def likelihood_table(models: FittedModels, held_out: Mapping[str, Tensor], seed:
 
     All models see the same noisy patches. The standard error is over images.
     """
-    filters = next(iter(models.values())).filters
+    filters = next(iter(models.values())).checked_filters()
     rows = []
     for split, patches in track_items(held_out, "Held-out likelihood"):
         coefficients = filters.observe(patches.flatten(0, 1), seed)
@@ -109,7 +109,7 @@ def _observe_gratings(model: SpatialModel, seed: int) -> Iterator[tuple[str, np.
     }
     for protocol, displays in protocols.items():
         images = torch.from_numpy(displays.values).flatten(0, 1)
-        yield protocol, displays[displays.dims[0]].values, model.filters.observe(images, seed)
+        yield protocol, displays[displays.dims[0]].values, model.checked_filters().observe(images, seed)
 
 
 def posterior_amplitudes(models: Mapping[str, SpatialModel], seed: int) -> Amplitudes:

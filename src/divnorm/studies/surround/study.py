@@ -71,7 +71,7 @@ class Surround(Study):
     def run(self, folder: Path) -> list[Findings]:
         if self.fits:
             models = self.fits.fit_or_load(folder)
-            first_seed = {name: models[name, self.seed] for name in MAIN_MODELS}
+            first_seed: dict[str, Any] = {name: models[name, self.seed] for name in MAIN_MODELS}
         else:
             first_seed = {name: load(f"{name}-bsds500") for name in MAIN_MODELS}
             models = {(name, 0): model for name, model in first_seed.items()}

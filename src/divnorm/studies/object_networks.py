@@ -1,0 +1,1 @@
+from divnorm.devices import default_device as default_device  # SHIM
