@@ -305,6 +305,12 @@ def test_an_edited_mechanism_gets_new_cells(old, new, is_same):
         assert (before == after) == is_same
 
 
+def test_mechanisms_that_read_different_objects_of_a_library_get_different_cells():
+    classes = (fatigue("DECAY = 0.5", f"DECAY = torch.distributions.Normal({mean}, 1)") for mean in (0, 0, 1))
+    first, same, other = (cells(mechanism=cls, seed=0)[0].job.folder for cls in classes)
+    assert first == same != other
+
+
 def test_each_layer_gets_its_own_copy_of_an_instance_and_each_instance_its_own_cells():
     instances = [dn.Additive(beta=2), dn.Additive(beta=3)]
     planned = cells(mechanism=instances, seed=0)

@@ -158,13 +158,13 @@ class SlurmSettings(ConfigTable):
     """The table [slurm], whose keys are those of submitit. A key that is left out is None."""
 
     time: Annotated[WholeNumber | None, BeforeValidator(_as_minutes)] = Field(
-        None,
+        default=None,
         ge=_LEAST_MINUTES,
         le=_MINUTES_IN_YEAR,
         description=f'from {_LEAST_MINUTES} minutes to a year, as a number of minutes, "HH:MM:SS" or "D-HH:MM:SS"',
     )
     cpus_per_task: WholeNumber | None = count_field(1024)
-    gpus_per_node: WholeNumber | None = Field(None, ge=1, le=1, description="1, since a cell trains on one GPU")
+    gpus_per_node: WholeNumber | None = Field(default=None, ge=1, le=1, description="1, since a cell trains on one GPU")
     array_parallelism: WholeNumber | None = count_field(MAX_CELLS)
     mem: _Memory = None
     mem_per_cpu: _Memory = None
@@ -177,11 +177,11 @@ class SlurmSettings(ConfigTable):
     exclude: _OptionalLine = None
     nodelist: _OptionalLine = None
     setup: Annotated[list[str], BeforeValidator(as_list)] | None = Field(
-        None, description="a list of commands in quotes"
+        default=None, description="a list of commands in quotes"
     )
     additional_parameters: (
         dict[Annotated[str, Field(pattern="^[a-z][a-z_-]*$")], _Line | int | float | Literal[True]] | None
-    ) = Field(None, description='a table of sbatch\'s options without dashes in front, such as {nice = "10"}')
+    ) = Field(default=None, description='a table of sbatch\'s options without dashes in front, such as {nice = "10"}')
 
     @field_validator("additional_parameters")
     @classmethod
@@ -216,7 +216,7 @@ class SweepConfig(ConfigTable):
     epochs: WholeNumber | None = count_field(10_000)
     epoch_size: WholeNumber | None = count_field(100_000_000)
     batch_size: WholeNumber | None = count_field(65_536)
-    learning_rate: float | None = Field(None, gt=0, allow_inf_nan=False, description="a number above 0")
+    learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False, description="a number above 0")
     test_images: WholeNumber | None = count_field(100_000_000)
     mechanisms: dict[_Line, Any] = Field({}, description="a table of variants, each with a name")
     local: LocalSettings = Field(LocalSettings(), description="a table, which starts with the line [local]")

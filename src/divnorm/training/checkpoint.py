@@ -21,12 +21,11 @@ from divnorm.report.folder import describe_differences
 from divnorm.stimuli import Task
 from divnorm.store import files, writing
 from divnorm.store.architecture import layer_differences, layer_settings, mechanism_settings
-from divnorm.training.fingerprint import PYTHON, fingerprint
+from divnorm.training.fingerprint import PYTHON, fingerprint, stable_repr
 
 History = list[dict[str, float]]
 """Each row of a history has the step, the epoch, the scores and the mechanisms' parameters."""
 
-_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ADDED_SINCE_0_3 = ("images", "modules in evaluation mode")
 _TAP_BOOKKEEPING = ("layer", "serial", "has_run")
 _USE_ANOTHER_PATH = "Move it away, or give the checkpoint another path."
@@ -84,7 +83,7 @@ class Provenance:
         files.check_savable(weights)
         self._configuration = {
             **arguments,
-            "task": _MEMORY_ADDRESS.sub("", repr(task)),
+            "task": stable_repr(task),
             "images": repr(task.images),
             "initial weights": files.digest(weights),
             **describe_structure(model),
@@ -94,7 +93,7 @@ class Provenance:
         # An installed library counts as the user's own code if a mechanism comes from it.
         packages = {type(x).__module__.partition(".")[0] for x in model.modules() if isinstance(x, RangedParameters)}
         self._code, values, _ = fingerprint([model], packages)
-        repr_is_complete = not ("..." in repr(task) or _MEMORY_ADDRESS.search(repr(task)))
+        repr_is_complete = "..." not in repr(task) and stable_repr(task) == repr(task)
         outside = fingerprint([_hooks_and_interventions(model), type(task) if repr_is_complete else task], packages)
         python = PYTHON if self._code else None
         self.surroundings = files.json_digest([python, values, [outside.code, outside.values], _autocast_dtype(model)])

@@ -5,6 +5,7 @@ import dataclasses
 import dis
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 from bisect import bisect_left
@@ -31,6 +32,8 @@ PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DISPLAY_METHODS = ("__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_SIMPLE = Number | str | bytes | Enum | range | slice | Path | torch.dtype | np.generic | None
+_NAMED = type | FunctionType | BuiltinFunctionType | ModuleType | np.ufunc
 
 
 class Fingerprint(NamedTuple):
@@ -45,7 +48,7 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fingerprint:
-    """Follow some objects to all the user's code and data that they can reach, without running that code.
+    """Follow some objects to all the user's code and data that they can reach, without calling it.
 
     The code of an installed library counts by its name alone, unless the library is one of the `packages`.
     """
@@ -73,16 +76,21 @@ def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fing
     return Fingerprint(checksums, values.hexdigest()[:16], modules)
 
 
+def stable_repr(item: object) -> str:
+    """Return an object's repr without memory addresses, which differ between processes."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(item))
+
+
 def _label(item: Any) -> str:
     """Return text for an object that is the same in every process: its value if it is simple, or else its name."""
-    if isinstance(item, Number | str | bytes | Enum | range | slice | Path | torch.dtype | np.generic | None):
+    if isinstance(item, _SIMPLE):
         return repr(item)
     if isinstance(item, Tensor | np.ndarray):
         with suppress(RuntimeError, TypeError, ValueError):  # It may hold something other than plain numbers.
             return f"{list(item.shape)} {digest({'': as_tensor(item)})}"
     if isinstance(item, set | frozenset):
         return str(sorted(map(_label, item)))
-    if isinstance(item, type | FunctionType | BuiltinFunctionType | ModuleType | np.ufunc):
+    if isinstance(item, _NAMED):
         return item.__name__
     return type(item).__name__
 
@@ -112,6 +120,8 @@ def _references(item: Any, packages: Collection[str]) -> Iterator[object]:
         yield from _layer_members(item, packages)
     elif _is_record(item) or _is_user_module(type(item).__module__, packages):
         yield from (type(item), getattr(item, "__dict__", None))
+    elif not isinstance(item, _SIMPLE | _NAMED | Tensor | np.ndarray | set | frozenset):
+        yield stable_repr(item)  # A library's object may hold caches and connections, so only its repr counts.
     if callable(item) and (wrapped := inspect.getattr_static(item, "__wrapped__", None)):
         yield wrapped  # A decorator, such as torch.no_grad, keeps the function there.
 
