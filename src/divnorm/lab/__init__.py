@@ -1,7 +1,6 @@
 """Measure a model as a physiologist measures a neuron: record from it, intervene in it, and run protocols on it."""
 
 from divnorm.lab.audit import Audit, Finding
-from divnorm.lab.audit import audit as audit  # SHIM
 from divnorm.lab.behaviour import Accuracy, accuracy, answers
 from divnorm.lab.fields import receptive_fields
 from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
