@@ -20,13 +20,14 @@ from divnorm.store.files import read_tensors
 
 RUN = """
 import sys
-from functools import partial
+from dataclasses import replace
 from divnorm.cli import main
 from divnorm.training import loop
-from divnorm.studies import noise_suppression as study
+from divnorm.studies.noise_suppression import study
 loop.SECONDS_PER_CHECKPOINT = 0
 loop.STEPS_PER_ROW = 2
-study.NoiseSuppression, study.QUICK_TEST_IMAGES = partial(study.NoiseSuppression, epoch_size=3200), 64
+study.RECIPES["noise-suppression"] = replace(study.RECIPES["noise-suppression"], epoch_size=3200)
+study.QUICK_TEST_IMAGES = 64
 sys.exit(main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", sys.argv[1]]))
 """
 SWEEP = """

@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import torch
@@ -61,12 +63,13 @@ def failure(model, **options):
 
 
 def small_study(out):
-    from divnorm.studies import noise_suppression as study
+    from divnorm.studies.noise_suppression import study
 
     data = load_dataset("digits")
-    data = type(data)(data.name, data.classes, data.train[:64], data.test[:16])
-    study.prepare = lambda _: study.NoiseSuppression(data, epochs=1, epoch_size=128, control=False)
-    study.figures.plates = lambda *_: []
+    study.load_dataset = lambda *_: replace(data, train=data.train[:64], test=data.test[:16])
+    study.RECIPES["noise-suppression"] = replace(study.RECIPES["noise-suppression"], epochs=1, epoch_size=128)
+    study.NoiseSuppression.__init__ = partialmethod(study.NoiseSuppression.__init__, control=False)
+    study.draw_figures = lambda *_: []
     return main(["run", "noise-suppression", "--out", str(out)])
 
 
@@ -99,7 +102,9 @@ def everything(folder):
     results["alone"] = watched(network(), ddp=False) if RANK else None
 
     WRITTEN.clear()
-    results["study"] = small_study(folder / "study"), list(WRITTEN)
+    results["study steps"] = steps = []
+    with register_optimizer_step_pre_hook(lambda *_: steps.append(1)):
+        results["study"] = small_study(folder / "study"), list(WRITTEN)
     results["refused"] = main(["run", "dynamics", "--out", str(folder / "study")])
     torch.save(results, folder / f"rank-{RANK}.pt")
 
@@ -112,8 +117,8 @@ def everything(folder):
 if __name__ == "__main__":
     RANK = int(os.environ["RANK"])
     WRITTEN = []
-    replace = writing._replace
-    writing._replace = lambda path, *rest: (WRITTEN.append(path.name), replace(path, *rest))
+    write = writing._replace
+    writing._replace = lambda path, *rest: (WRITTEN.append(path.name), write(path, *rest))
     loop.STEPS_PER_ROW = 3
     loop.SECONDS_PER_CHECKPOINT = 0
     everything(Path(sys.argv[1]))

@@ -123,6 +123,7 @@ def test_one_rank_can_train_alone(both, one):
 def test_a_study_is_written_and_reported_once(both, folder, launch):
     (code, written), other = (rank["study"] for rank in both)
     assert (code, written[-1], other) == (0, "report.html", (0, []))
+    assert len(both[1]["study steps"]) == len(both[0]["study steps"]) > 0
     assert launch.stdout.count("Report: ") == 1
     assert launch.stderr.count("holds a different run") == 2
     assert [rank["refused"] for rank in both] == [1, 1]

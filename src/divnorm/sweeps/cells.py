@@ -18,7 +18,8 @@ from divnorm.errors import ArgumentError, DataError, ModelFileError
 from divnorm.stimuli import Dataset, load_dataset
 from divnorm.store.files import json_digest
 from divnorm.store.models import load, save
-from divnorm.studies.recipes import RECIPES, MechanismFactory, Recipe, activation_indices
+from divnorm.studies.models import MechanismFactory
+from divnorm.studies.recipes import RECIPES, Recipe, activation_indices
 from divnorm.sweeps.config import MAX_CELLS, SweepConfig
 from divnorm.sweeps.jobs import CellFolder, CellJob
 from divnorm.sweeps.mechanisms import NONE, SweptMechanism, resolve_mechanisms

@@ -21,7 +21,7 @@ from divnorm._hooks import fork_rng
 from divnorm.devices import CPU
 from divnorm.errors import ArgumentError, describe_error
 from divnorm.store.files import json_digest
-from divnorm.studies.recipes import MechanismFactory
+from divnorm.studies.models import MechanismFactory
 from divnorm.sweeps.config import (
     MAX_CELLS,
     ConfigTable,

@@ -54,8 +54,6 @@ class Ranks:
         self.raise_if_any_failed(error)
         return result
 
-    lead = run_on_rank0  # SHIM
-
     def raise_if_any_failed(self, error: Exception | None) -> None:
         """Raise this rank's error if it has one, and otherwise a `RunError` if another rank has one."""
         causes = self.gather(None if error is None else describe_error(error))
