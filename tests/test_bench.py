@@ -1,4 +1,7 @@
-"""The benchmark's rivals compute what divnorm does. Nothing here asserts a time."""
+"""The benchmark's baselines compute what divnorm does. Nothing here asserts a time."""
+
+import importlib
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -6,41 +9,61 @@ import torch
 from helpers import assert_same, with_gradients
 
 import divnorm as dn
-from divnorm._bench import baselines as rivals
-from divnorm._bench import layers
+from divnorm._bench import baselines, networks
 from divnorm.cli import main
 from divnorm.temporal.networks import noise_network, novel_object_network
 
 
-@pytest.mark.parametrize("kind", [dn.Additive, dn.Divisive])
+@pytest.mark.parametrize("mechanism", [dn.Additive, dn.Divisive])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    ("rival", "tuned"), [(rivals.FrameLoop, False), (rivals.FrameLoop, True), (rivals.Folded, True)]
+    ("baseline", "tuned"), [(baselines.FrameLoop, False), (baselines.FrameLoop, True), (baselines.Folded, True)]
 )
-def test_rivals_have_the_same_output_and_gradients(kind, last, rival, tuned):
-    network, frames = noise_network(kind(), (1, 28, 28)).double().eval(), torch.rand(2, 4, 1, 28, 28).double()
-    other = rival(network, last=last, channels_last=tuned).double().eval()
+def test_baselines_have_the_same_output_and_gradients(mechanism, last, baseline, tuned):
+    network, frames = noise_network(mechanism(), (1, 28, 28)).double().eval(), torch.rand(2, 4, 1, 28, 28).double()
+    other = baseline(network, last=last, channels_last=tuned).double().eval()
     ours = with_gradients(network(frames)[:, -1 if last else 0 :], *network.parameters())
     assert_same(with_gradients(other(frames), *other.parameters()), ours)
 
 
-@pytest.mark.parametrize("kind", [dn.Additive, dn.Divisive])
+@pytest.mark.parametrize("mechanism", [dn.Additive, dn.Divisive])
 @pytest.mark.parametrize("tuned", [False, True])
-def test_the_loop_adapts_in_every_layer_too(kind, tuned):
+def test_the_loop_adapts_in_every_layer_too(mechanism, tuned):
     network, frames = (
-        novel_object_network(kind(), every_layer=True).double().eval(),
+        novel_object_network(mechanism(), every_layer=True).double().eval(),
         torch.rand(1, 4, 1, 56, 56).double(),
     )
-    other = rivals.FrameLoop(network, last=False, channels_last=tuned).double().eval()
+    other = baselines.FrameLoop(network, last=False, channels_last=tuned).double().eval()
     assert_same(
         with_gradients(other(frames), *other.parameters()), with_gradients(network(frames), *network.parameters())
     )
 
 
 def test_the_command_writes_its_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "SHAPES", [(2, 3, 5)])
+    monkeypatch.setattr(networks, "LAYER_SHAPES", [(2, 3, 5)])
     assert main(["bench", "layer", "--quick", "--out", str(tmp_path / "times.csv")]) == 0
     table = pd.read_csv(tmp_path / "times.csv")
     assert table.contender.tolist() == ["divnorm", "loop"] * 2
     assert table.ratio[1] == pytest.approx(table.value[1] / table.value[0])
-    assert main(["bench", "nothing"]) == 1
+
+
+def test_an_unknown_case_is_refused_with_the_choices(capsys):
+    assert main(["bench", "shapes"]) == 1
+    message = capsys.readouterr().err
+    assert "Choose from network" in message
+    assert "benchmarks/" in message
+
+
+def test_each_switch_of_the_kernel_survey_turns_its_family_off(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    assert "kernels" in importlib.import_module("benchmarks.__main__").SURVEYS
+    switches = importlib.import_module("benchmarks.ablation").SWITCHES
+    network, frames = noise_network(dn.Additive(), (1, 28, 28)).eval(), torch.rand(2, 3, 1, 28, 28)
+    sharing = {}
+    for family, switch in switches.items():
+        with switch():
+            sharing[family] = [list(stage.layers) for stage in network.plan(frames).stages if len(stage.layers) > 1]
+    assert sharing["Elementwise scan"] == []
+    assert sharing["Max-pool inside a scan"] == [["0", "1"], ["3", "4", "5"]]
+    assert sharing["Thin convolution inside a scan"] == [["1", "2"], ["3", "4", "5"]]
+    assert sharing["Convolution, ReLU and max-pool"] == [["0", "1", "2"]]

@@ -12,7 +12,6 @@ from scipy import ndimage
 from torch import nn
 
 import divnorm as dn
-from divnorm._kernels import programs
 
 
 def lateral(**options):
@@ -110,7 +109,7 @@ def test_without_rectifying_on_and_off_units_adapt_apart():
 @pytest.mark.parametrize("make_layer", MECHANISMS[:4])
 def test_an_elementwise_step_is_fused_and_traced_once(make_layer, monkeypatch):
     assert make_layer().why_not_fused() is None
-    monkeypatch.setattr(programs, "trace", None)
+    monkeypatch.setattr("divnorm._kernels.probe.record_passes", None)
     assert make_layer().why_not_fused() is None
 
 

@@ -95,8 +95,8 @@ def test_the_fast_path_is_on_by_default_and_convolves_a_repeated_frame_once(laun
     small_network()(video(2, 12, 12)).sum().backward()
     assert [name for name, _ in launches] == [
         "kernels.forward",
-        "conv_pool_kernels.pool",
-        "conv_pool_kernels.backward",
+        "conv_pool.pool",
+        "conv_pool.backward",
         "kernels.backward",
     ]
     assert launches[0][1]["source"].shape == (9, 2, 12, 12)

@@ -1,4 +1,7 @@
-"""The same models in plain torch, as a skilled user would write them. They share no code with divnorm's."""
+"""The same models in plain torch, as a skilled user would write them. They share no code with divnorm's.
+
+A *cell* maps one frame `x`, the feedback `g` and the last response `r` to the next feedback and response.
+"""
 
 import copy
 from collections.abc import Callable
@@ -9,11 +12,17 @@ from torch import Tensor, nn
 
 from divnorm.temporal import Additive, Mechanism, Sequential
 
+Cell = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+_FRAMES_PER_GRAPH = 20  # A longer loop unrolls into more than torch.compile can take.
+
 
 class PlainAdditive(nn.Module):
+    """A cell with the equations and the default parameters of `Additive`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.alpha, self.beta = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(1.0))
+        self.alpha = nn.Parameter(torch.tensor(0.5))
+        self.beta = nn.Parameter(torch.tensor(1.0))
 
     def forward(self, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
         g = self.alpha * g + (1 - self.alpha) * r
@@ -21,6 +30,8 @@ class PlainAdditive(nn.Module):
 
 
 class PlainDivisive(nn.Module):
+    """A cell with the equations and the default parameters of `Divisive`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.k, self.sigma, self.alpha = (nn.Parameter(torch.tensor(value)) for value in (0.3, 0.3, 0.1))
@@ -31,11 +42,12 @@ class PlainDivisive(nn.Module):
 
 
 def plain_cell(mechanism: nn.Module) -> nn.Module:
-    """The rival of a built-in mechanism at its initial values."""
+    """Return the cell that matches an `Additive` or a `Divisive` layer with default parameters."""
     return PlainAdditive() if isinstance(mechanism, Additive) else PlainDivisive()
 
 
-def over_time(cell: Callable[..., tuple[Tensor, Tensor]], x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, ...]:
+def _scan(cell: Cell, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Run a cell over `[batch, time, ...]`, and return all responses with the final feedback and response."""
     responses = []
     for frame in x.unbind(1):
         g, r = cell(frame, g, r)
@@ -43,22 +55,27 @@ def over_time(cell: Callable[..., tuple[Tensor, Tensor]], x: Tensor, g: Tensor, 
     return torch.stack(responses, 1), g, r
 
 
-def layer_loop(cell: Callable[..., tuple[Tensor, Tensor]]) -> Callable[[Tensor], Tensor]:
+def layer_loop(cell: Cell) -> Callable[[Tensor], Tensor]:
+    """Return a function that runs a cell over a sequence in a Python loop, starting at rest."""
+
     def run(x: Tensor) -> Tensor:
         rest = x.new_zeros(())
-        return over_time(cell, x, rest, rest)[0]
+        return _scan(cell, x, rest, rest)[0]
 
     return run
 
 
-def compiled_in_chunks(cell: nn.Module, frames: int = 20) -> Callable[[Tensor], Tensor]:
-    """A long loop unrolls into more than torch.compile can take, so this compiles `frames` of it."""
-    chunk_loop = torch.compile(over_time, dynamic=False)
+def compiled_loop(cell: Cell, frames: int) -> Callable[[Tensor], Tensor]:
+    """Return a function that runs a cell over so many frames under torch.compile, in chunks if they are many."""
+    if frames <= _FRAMES_PER_GRAPH:
+        return torch.compile(layer_loop(cell), dynamic=False)
+    scan_chunk = torch.compile(_scan, dynamic=False)
 
     def run(x: Tensor) -> Tensor:
-        g, r, responses = torch.zeros_like(x[:, 0]), torch.zeros_like(x[:, 0]), []
-        for chunk in x.split(frames, 1):
-            response, g, r = chunk_loop(cell, chunk, g, r)
+        g, r = torch.zeros_like(x[:, 0]), torch.zeros_like(x[:, 0])
+        responses = []
+        for chunk in x.split(_FRAMES_PER_GRAPH, 1):
+            response, g, r = scan_chunk(cell, chunk, g, r)
             responses.append(response)
         return torch.cat(responses, 1)
 
@@ -70,34 +87,39 @@ class FrameLoop(nn.Module):
 
     def __init__(self, network: Sequential, *, last: bool, channels_last: bool = False) -> None:
         super().__init__()
-        convolution, mechanism, *rest = (
-            plain_cell(x) if isinstance(x, Mechanism) else x for x in copy.deepcopy(network)
-        )
-        if channels_last:  # whoever tunes the layout also rectifies after the pool, on a quarter of the units
+        convolution, cell, *rest = (plain_cell(x) if isinstance(x, Mechanism) else x for x in copy.deepcopy(network))
+        if channels_last:  # Whoever tunes the layout also rectifies after the pool, on a quarter of the units.
             for i in range(len(rest) - 1):
                 if isinstance(rest[i], nn.ReLU) and isinstance(rest[i + 1], nn.MaxPool2d):
                     rest[i : i + 2] = rest[i + 1], rest[i]
-        self.convolution, self.cell, self.rest = convolution, mechanism, nn.Sequential(*rest)
-        self.last, self.layout = last, torch.channels_last if channels_last else torch.contiguous_format
+        self.convolution = convolution
+        self.cell = cell
+        self.rest = nn.Sequential(*rest)
+        self.last = last
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
         g = r = frames.new_zeros(())
-        outputs, later = [], {layer: (g, r) for layer in self.rest if isinstance(layer, PlainAdditive | PlainDivisive)}
+        later_states = {layer: (g, r) for layer in self.rest if isinstance(layer, PlainAdditive | PlainDivisive)}
+        outputs = []
         for frame in frames.unbind(1):
             g, r = self.cell(self.convolution(frame.contiguous(memory_format=self.layout)), g, r)
-            if not self.last:
-                x = r
-                for layer in self.rest:
-                    if layer in later:
-                        later[layer] = layer(x, *later[layer])
-                    x = later[layer][1] if layer in later else layer(x)
-                outputs.append(x)
+            if self.last:
+                continue
+            x = r
+            for layer in self.rest:
+                if layer in later_states:
+                    later_states[layer] = layer(x, *later_states[layer])
+                    x = later_states[layer][1]
+                else:
+                    x = layer(x)
+            outputs.append(x)
         return self.rest(r)[:, None] if self.last else torch.stack(outputs, 1)
 
 
 class Folded(FrameLoop):
-    """Time folded into the batch everywhere but in the loop of the mechanism."""
+    """A copy of a network that folds time into the batch everywhere but in the loop of its one mechanism."""
 
     def forward(self, frames: Tensor) -> Tensor:
         batch, time = frames.shape[:2]
@@ -113,6 +135,7 @@ class Folded(FrameLoop):
 
 @cache
 def can_compile() -> bool:
+    """Return whether torch.compile works on this machine, and print the reason once if it does not."""
     try:
         torch.compile(torch.sin)(torch.ones(2))
     except RuntimeError as error:

@@ -1,97 +1,110 @@
-"""The layer, a training step and the third-order model on a GPU, with the targets that they should meet."""
+"""Times a layer, a training step and the third-order model on a GPU, and says whether each meets its target."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import nn
 
-from divnorm import lab
 from divnorm._bench import baselines
-from divnorm._bench.networks import MECHANISMS, setting
-from divnorm._bench.timing import OURS, Result, both_ways, check_agreement, race
+from divnorm._bench.networks import MECHANISMS, check_same_answers, layer_contenders, make_workload, training_contender
+from divnorm._bench.timing import DIVNORM, BenchmarkRow, Comparisons, compare_times
 from divnorm.devices import default_device
 from divnorm.errors import RunError
-from divnorm.spatial import ThirdOrder
 from divnorm.stimuli import Batch, random_patches, sample_photographs
 from divnorm.store.models import load
-from divnorm.training.steps import adam, training_step
 
-SHAPE = (64, 20, 32, 52, 52)  # the novel-object network's first layer, which is far larger than any GPU's cache
-PATCHES, FIT_ROWS, FIT_STEPS = 1000, 4000, 50
-LAYER_TARGETS, STEP_TARGETS, BANDWIDTH_TARGET = {"loop": 5, "compiled": 1}, {"loop": 3, "compiled": 2}, 0.7
-_PASSES = 5  # over a tensor, at the least: the drive twice, the response, and the gradients of both
-_TOLERANCE = 0.03  # the rivals keep their state in the drive's type, and convolutions may use TF32
+SHAPE = (64, 20, 32, 52, 52)  # This is the novel-object network's first layer, which is far larger than a GPU's cache.
+_LAYER_SPEEDUPS = {"loop": 5, "compiled": 1}
+_STEP_SPEEDUPS = {"loop": 3, "compiled": 2}
+_BANDWIDTH_FRACTION = 0.7
+_MIN_PASSES = 5  # A layer must read the drive twice, write the response, and read or write the gradients of both.
+_TOLERANCE = 0.03  # The baselines keep their state in the drive's type, and convolutions may use TF32.
+_RESPONSE_PATCHES = 1000
+_FIT_PATCHES = 4000
+_FIT_STEPS = 50
 
-Rows = Iterator[list[Result]]
 
-
-def on_gpu(rounds: int, slow_rivals: bool) -> Rows:
-    if (device := default_device()).type != "cuda":
+def on_gpu(rounds: int, include_slow: bool) -> Comparisons:
+    """Run every comparison that needs an NVIDIA GPU."""
+    device = default_device()
+    if device.type != "cuda":
         raise RunError("The benchmark gpu needs an NVIDIA GPU, and torch sees none. Install a CUDA build of torch.")
     print(f"\n{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}")
-    compiles = slow_rivals and baselines.can_compile()
+    compiles = include_slow and baselines.can_compile()
     yield from layers(device, rounds, compiles)
     yield from training_steps(device, rounds, compiles)
     yield from third_order(device, rounds)
 
 
-def layers(device: torch.device, rounds: int, compiles: bool) -> Rows:
-    for kind, mechanism in MECHANISMS.items():
+def layers(device: torch.device, rounds: int, compiles: bool) -> Comparisons:
+    """Time a lone mechanism beside loops, and compare the rate at which it moves memory with that of a plain copy."""
+    for label, mechanism in MECHANISMS.items():
         for dtype in torch.float32, torch.bfloat16:
+            case = f"{list(SHAPE)}, {label}, {str(dtype).removeprefix('torch.')}"
             drive, gradient = ((0.1 * torch.randn(SHAPE, device=device)).to(dtype) for _ in range(2))
-            layer, case = mechanism().to(device), f"{list(SHAPE)}, {kind}, {str(dtype).removeprefix('torch.')}"
+            layer = mechanism().to(device)
             cell = baselines.plain_cell(layer).to(device)
-            others = {"loop": baselines.layer_loop(cell)}
+            loops = {"loop": baselines.layer_loop(cell)}
             if compiles:
                 torch.compiler.reset()
-                others["compiled"] = torch.compile(baselines.layer_loop(cell), dynamic=False)
-            contenders = {OURS: both_ways(layer, layer, drive.requires_grad_(), gradient)}
-            for name, rival in others.items():
-                check_agreement(name, rival(drive).float(), layer(drive).float(), _TOLERANCE)
-                contenders[name] = both_ways(rival, cell, drive, gradient)
-            duplicate = partial(torch.empty_like(gradient).copy_, gradient)
-            *times, copying = race(f"GPU layer: {case}", {**contenders, "copy": duplicate}, rounds)
+                loops["compiled"] = baselines.compiled_loop(cell, frames=SHAPE[1])
+            contenders = layer_contenders(layer, cell, loops, drive.requires_grad_(), gradient, _TOLERANCE)
+            contenders["copy"] = partial(torch.empty_like(gradient).copy_, gradient)
+            *times, copy_time = compare_times(f"GPU layer: {case}", contenders, rounds)
             yield times
-            _judge(times, LAYER_TARGETS)
+            _print_speedups(times, _LAYER_SPEEDUPS)
 
-            rates = {OURS: _PASSES / times[0].value, "copy": 2 / copying.value}
-            yield [Result(f"GPU bandwidth: {case}", name, x * drive.nbytes / 1e6, "GB/s") for name, x in rates.items()]
-            _verdict("of a copy's bandwidth", rates[OURS] / rates["copy"], BANDWIDTH_TARGET, ".0%")
+            megabytes = drive.nbytes / 1e6  # Megabytes per millisecond are gigabytes per second.
+            rates = {DIVNORM: _MIN_PASSES * megabytes / times[0].value, "copy": 2 * megabytes / copy_time.value}
+            yield [BenchmarkRow(f"GPU bandwidth: {case}", name, rate, "GB/s") for name, rate in rates.items()]
+            _print_verdict("of a copy's bandwidth", rates[DIVNORM] / rates["copy"], _BANDWIDTH_FRACTION, ".0%")
 
 
-def training_steps(device: torch.device, rounds: int, compiles: bool) -> Rows:
-    for kind, mechanism in MECHANISMS.items():
-        network, made = setting("novel object", mechanism())
-        batch, loop = Batch(*(x.to(device) for x in made)), partial(baselines.FrameLoop, network, last=False)
-        models: dict[str, nn.Module] = {OURS: network, "loop": loop(), "loop, channels-last": loop(channels_last=True)}
-        for name, model in models.items():
-            with lab.evaluating(network), lab.evaluating(model.to(device)):
-                check_agreement(name, lab.answers(model, batch), lab.answers(network, batch), _TOLERANCE)
+def training_steps(device: torch.device, rounds: int, compiles: bool) -> Comparisons:
+    """Time a training step of the novel-object network on a device, beside loops."""
+    for label, mechanism in MECHANISMS.items():
+        network, batch = make_workload("novel object", mechanism())
+        network.to(device)
+        batch = Batch(*(tensor.to(device) for tensor in batch))
+        make_loop = partial(baselines.FrameLoop, network, last=False)
+        models: dict[str, nn.Module] = {
+            DIVNORM: network,
+            "loop": make_loop().to(device),
+            "loop, channels-last": make_loop(channels_last=True).to(device),
+        }
+        check_same_answers(network, models, batch, _TOLERANCE)
         if compiles:
             torch.compiler.reset()
-            models["compiled"] = loop().to(device)
+            models["compiled"] = make_loop().to(device)
             models["compiled"].compile(dynamic=False)
-        # Adam does all its work at a rate of zero, and every contender keeps the same weights.
-        steps = {name: partial(training_step, model, adam(model, 0.0), batch) for name, model in models.items()}
-        yield (times := race(f"GPU step: novel object, {kind}", steps, rounds))
-        _judge(times, STEP_TARGETS)
+        steps = {name: training_contender(model, batch) for name, model in models.items()}
+        times = compare_times(f"GPU step: novel object, {label}", steps, rounds)
+        yield times
+        _print_speedups(times, _STEP_SPEEDUPS)
 
 
-def third_order(device: torch.device, rounds: int) -> Rows:
-    model, patches = load("third-order-bsds500"), random_patches(sample_photographs(), FIT_ROWS, seed=0)
-    models, k = {OURS: copy.deepcopy(model).to(device), f"{OURS} on the CPU": model}, model.filters.observe(patches)
-    responses = {name: partial(own.respond, patches[:PATCHES]) for name, own in models.items()}
-    yield race(f"GPU inference: responses to {PATCHES:,} patches", responses, rounds)
-    fits = {name: partial(ThirdOrder.fit, own, k, steps=FIT_STEPS) for name, own in models.items()}
-    yield race(f"GPU fit: {FIT_STEPS} steps of the third-order model", fits, 1)
+def third_order(device: torch.device, rounds: int) -> Comparisons:
+    """Time the third-order model's responses and its fit on a device, beside the same work on the CPU."""
+    on_cpu = load("third-order-bsds500")
+    models = {DIVNORM: copy.deepcopy(on_cpu).to(device), f"{DIVNORM} on the CPU": on_cpu}
+    patches = random_patches(sample_photographs(), _FIT_PATCHES, seed=0)
+    coefficients = on_cpu.filters.observe(patches)
+    responses = {name: partial(model.respond, patches[:_RESPONSE_PATCHES]) for name, model in models.items()}
+    yield compare_times(f"GPU inference: responses to {_RESPONSE_PATCHES:,} patches", responses, rounds)
+    fits = {name: partial(model.fit, coefficients, steps=_FIT_STEPS) for name, model in models.items()}
+    yield compare_times(f"GPU fit: {_FIT_STEPS} steps of the third-order model", fits, 1)
 
 
-def _judge(times: list[Result], targets: Mapping[str, float]) -> None:
-    for rival in (x for x in times if x.contender in targets):
-        _verdict(f"times as fast as {rival.contender}", rival.value / times[0].value, targets[rival.contender], ".3g")
+def _print_speedups(times: list[BenchmarkRow], targets: Mapping[str, float]) -> None:
+    """Print, for each baseline that has a target, whether divnorm is that many times as fast."""
+    for row in times:
+        if row.contender in targets:
+            speedup = row.value / times[0].value
+            _print_verdict(f"times as fast as {row.contender}", speedup, targets[row.contender], ".3g")
 
 
-def _verdict(quantity: str, measured: float, target: float, form: str) -> None:
-    print(f"  Target {'met' if measured >= target else 'MISSED'}: {measured:{form}} {quantity}, for {target:{form}}")
+def _print_verdict(quantity: str, measured: float, target: float, number_format: str) -> None:
+    verdict = "met" if measured >= target else "MISSED"
+    print(f"  Target {verdict}: {measured:{number_format}} {quantity}, for {target:{number_format}}")

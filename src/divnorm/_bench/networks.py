@@ -1,121 +1,256 @@
-"""Whole training steps: their time, their memory, and the making of their batches."""
+"""Compares mechanisms and networks with plain torch on the CPU: training steps, lone layers, recording and `adapt`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from divnorm import lab
-from divnorm._bench.baselines import Folded, FrameLoop, can_compile
-from divnorm._bench.timing import OURS, Result, check_agreement, peaks, race
-from divnorm.stimuli import (
-    AugmentedTask,
-    Batch,
-    LabelledImages,
-    NoiseTask,
-    NovelObjectTask,
-    ReplacementTask,
-    Task,
-    batches,
-    load_dataset,
+from divnorm import lab, stimuli
+from divnorm._bench import baselines
+from divnorm._bench.timing import (
+    DIVNORM,
+    Comparisons,
+    Contender,
+    check_agreement,
+    compare_memory,
+    compare_times,
+    forward_and_backward,
 )
-from divnorm.temporal import Additive, Divisive, Mechanism, Sequential
+from divnorm.stimuli import Batch
+from divnorm.temporal import Adapted, Additive, Divisive, Fraction, Mechanism, Sequential, adapt
 from divnorm.temporal.networks import noise_network, novel_object_network
 from divnorm.training.steps import adam, training_step
 
 BATCH = 64
 MECHANISMS = {"additive": Additive, "divisive": Divisive}
+LAYER_SHAPES = ((64, 3, 32, 28, 28), (16, 20, 32, 52, 52), (8, 500, 32, 12, 12), (4, 20, 256))
+_RESNET_FRAMES = 20
+_RESNET_IMAGE = (3, 224, 224)
 
 
-def _task(name: str) -> Task:
-    """The built-in digits. For the colour network, three of them are the channels of a 32x32 image."""
-    digits = load_dataset("digits").train
+def make_task(workload: str) -> stimuli.Task:
+    """Return a workload's task on the built-in digits. For colour, three digits are the channels of one image."""
+    digits = stimuli.load_dataset("digits").train
     images = digits[:BATCH]
-    if name == "noise, colour":
+    if workload == "noise, colour":
         pixels = np.pad(digits.pixels[: 3 * BATCH].reshape(BATCH, 3, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)])
-        images = LabelledImages(pixels, images.labels)
-    if name == "replacement":
-        return ReplacementTask(images)
-    if name.startswith("augmented"):
-        return AugmentedTask(NovelObjectTask(images))
-    return NoiseTask(images) if name.startswith("noise") else NovelObjectTask(images)
+        images = stimuli.LabelledImages(pixels, images.labels)
+    if workload.startswith("noise"):
+        return stimuli.NoiseTask(images)
+    if workload == "replacement":
+        return stimuli.ReplacementTask(images)
+    task = stimuli.NovelObjectTask(images)
+    return stimuli.AugmentedTask(task) if workload.startswith("augmented") else task
 
 
-def setting(name: str, mechanism: Mechanism) -> tuple[Sequential, Batch]:
+def make_workload(workload: str, mechanism: Mechanism) -> tuple[Sequential, Batch]:
+    """Return the network, with this mechanism, and one batch for a named workload such as "noise, grey"."""
     torch.manual_seed(0)
-    batch = next(batches(_task(name), BATCH))
-    if name.startswith("noise"):
+    batch = next(stimuli.batches(make_task(workload), BATCH))
+    if workload.startswith("noise"):
         return noise_network(mechanism, batch.frames.shape[2:]), batch
-    if name.endswith("all frames differ"):
+    if workload.endswith("all frames differ"):
         batch.frames.add_(0.05 * torch.randn_like(batch.frames))
-    return novel_object_network(mechanism, every_layer=name.endswith("every layer")), batch
+    return novel_object_network(mechanism, every_layer=workload.endswith("every layer")), batch
 
 
-def step_of(model: nn.Module, batch: Batch) -> Callable[[], object]:
-    """Adam does all its work at a rate of zero, and every contender keeps the same weights."""
+def batch_maker(workload: str) -> Callable[[], Batch]:
+    """Return a function that makes a new batch of a workload's task at each call."""
+    return partial(make_task(workload).batch, np.arange(BATCH), np.random.default_rng(0))
+
+
+def training_contender(model: nn.Module, batch: Batch) -> Contender:
+    """Return a contender that takes a training step. At a rate of zero, Adam does all its work and changes nothing."""
     return partial(training_step, model, adam(model, 0.0), batch)
 
 
-def training_steps(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    for kind, mechanism in MECHANISMS.items():
-        for name in "novel object", "novel object, all frames differ", "noise, colour", "noise, grey":
-            network, batch = setting(name, mechanism())
-            others = _rivals(network, batch, slow_rivals)
-            others["folded, channels-last"] = Folded(network, last=batch.labels.dim() == 1, channels_last=True)
-            _check(network, {"folded": others["folded, channels-last"]}, batch)
-            steps = {rival: step_of(x, batch) for rival, x in {OURS: network, **others}.items()}
-            yield race(f"Step: {name}, {kind}", steps, rounds)
+def check_same_answers(
+    network: Sequential, models: Mapping[str, nn.Module], batch: Batch, tolerance: float = 1e-3
+) -> None:
+    """Raise an error unless each baseline gives the network's answers to a batch, with dropout off."""
+    for name, model in models.items():
+        with lab.evaluating(network), lab.evaluating(model):
+            check_agreement(name, lab.answers(model, batch), lab.answers(network, batch), tolerance)
 
 
-def every_layer_steps(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    """Ours makes and augments its batch at each step. The rivals' is ready-made."""
-    name = "augmented, every layer"
-    make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
-    for kind, mechanism in MECHANISMS.items():
-        network, batch = setting(name, mechanism())
-        steps = {rival: step_of(x, batch) for rival, x in _rivals(network, batch, slow_rivals).items()}
-        ours = partial(_step_on_new_batch, network, adam(network, 0.0), make)
-        yield race(f"Step: {name}, {kind}", {OURS: ours, **steps}, rounds)
+def training_steps(rounds: int, include_slow: bool) -> Comparisons:
+    """Time a training step of each of the thesis's networks, beside loops and a network with time folded in."""
+    for label, mechanism in MECHANISMS.items():
+        for workload in "novel object", "novel object, all frames differ", "noise, colour", "noise, grey":
+            network, batch = make_workload(workload, mechanism())
+            folded = baselines.Folded(network, last=batch.labels.dim() == 1, channels_last=True)
+            check_same_answers(network, {"folded": folded}, batch)
+            models = {DIVNORM: network, **_frame_loops(network, batch, include_slow), "folded, channels-last": folded}
+            steps = {name: training_contender(model, batch) for name, model in models.items()}
+            yield compare_times(f"Step: {workload}, {label}", steps, rounds)
 
 
-def _step_on_new_batch(model: nn.Module, optimizer: torch.optim.Optimizer, make: Callable[[], Batch]) -> None:
-    training_step(model, optimizer, make())
+def every_layer_steps(rounds: int, include_slow: bool) -> Comparisons:
+    """Time a training step with adaptation in every layer. Only divnorm's time includes making its batch."""
+    workload = "augmented, every layer"
+    make_batch = batch_maker(workload)
+    for label, mechanism in MECHANISMS.items():
+        network, batch = make_workload(workload, mechanism())
+        steps: dict[str, Contender] = {DIVNORM: partial(_step_on_new_batch, network, adam(network, 0.0), make_batch)}
+        for name, model in _frame_loops(network, batch, include_slow).items():
+            steps[name] = training_contender(model, batch)
+        yield compare_times(f"Step: {workload}, {label}", steps, rounds)
 
 
-def _rivals(network: Sequential, batch: Batch, slow_rivals: bool) -> dict[str, nn.Module]:
-    loop = partial(FrameLoop, network, last=batch.labels.dim() == 1)
-    models: dict[str, nn.Module] = {"loop": loop(), "loop, channels-last": loop(channels_last=True)}
-    _check(network, models, batch)
-    if slow_rivals and can_compile():
+def _step_on_new_batch(model: nn.Module, optimizer: torch.optim.Optimizer, make_batch: Callable[[], Batch]) -> None:
+    training_step(model, optimizer, make_batch())
+
+
+def _frame_loops(network: Sequential, batch: Batch, include_slow: bool) -> dict[str, nn.Module]:
+    """Return copies of a network that run frame by frame, in both memory layouts, and compiled if there is time."""
+    make_loop = partial(baselines.FrameLoop, network, last=batch.labels.dim() == 1)
+    models: dict[str, nn.Module] = {"loop": make_loop(), "loop, channels-last": make_loop(channels_last=True)}
+    check_same_answers(network, models, batch)
+    if include_slow and baselines.can_compile():
         torch.compiler.reset()
-        for rival, model in ("compiled", loop()), ("compiled, channels-last", loop(channels_last=True)):
+        for name, model in ("compiled", make_loop()), ("compiled, channels-last", make_loop(channels_last=True)):
             model.compile(dynamic=False)
-            models[rival] = model
+            models[name] = model
     return models
 
 
-def _check(network: Sequential, rivals: dict[str, nn.Module], batch: Batch) -> None:
-    for rival, model in rivals.items():
-        with lab.evaluating(network), lab.evaluating(model):
-            check_agreement(rival, lab.answers(model, batch), lab.answers(network, batch))
+def training_memory(rounds: int, include_slow: bool) -> Comparisons:
+    """Measure the peak memory of training the novel-object network, beside that of a loop."""
+    for label in MECHANISMS:
+        jobs = {contender: partial(_take_three_steps, label, contender) for contender in (DIVNORM, "loop")}
+        yield from compare_memory(f"Memory: novel object, {label}", jobs)
 
 
-def batch_making(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    for name in "novel object", "augmented, every layer", "replacement", "noise, colour", "noise, grey":
-        make = partial(_task(name).batch, np.arange(BATCH), np.random.default_rng(0))
-        yield race(f"Batch: {name}", {OURS: make, "a training step": step_of(*setting(name, Additive()))}, rounds)
-
-
-def peak_memory(rounds: int, slow_rivals: bool) -> Iterator[list[Result]]:
-    for kind in MECHANISMS:
-        jobs = {contender: partial(_three_steps, kind, contender) for contender in (OURS, "loop")}
-        yield from peaks(f"Memory: novel object, {kind}", jobs)
-
-
-def _three_steps(kind: str, contender: str) -> None:
-    network, batch = setting("novel object", MECHANISMS[kind]())
-    step = step_of(network if contender == OURS else FrameLoop(network, last=False), batch)
+def _take_three_steps(mechanism: str, contender: str) -> None:
+    network, batch = make_workload("novel object", MECHANISMS[mechanism]())
+    step = training_contender(network if contender == DIVNORM else baselines.FrameLoop(network, last=False), batch)
     for _ in range(3):
         step()
+
+
+def layer_alone(rounds: int, include_slow: bool) -> Comparisons:
+    """Time the forward and backward pass of a lone mechanism, beside a loop and compiled loops."""
+    for label, mechanism in MECHANISMS.items():
+        for shape in LAYER_SHAPES:
+            layer = mechanism()
+            drive, gradient = _drive_and_gradient(shape)
+            cell = baselines.plain_cell(layer)
+            loops = {"loop": baselines.layer_loop(cell)}
+            if include_slow and baselines.can_compile():
+                torch.compiler.reset()
+                loops["compiled"] = baselines.compiled_loop(cell, frames=shape[1])
+                loops["loop of compiled steps"] = baselines.layer_loop(torch.compile(cell, dynamic=False))
+            contenders = layer_contenders(layer, cell, loops, drive, gradient)
+            yield compare_times(f"Layer: {list(shape)}, {label}", contenders, rounds)
+
+
+def layer_contenders(
+    layer: Mechanism,
+    cell: nn.Module,
+    loops: Mapping[str, Callable[[Tensor], Tensor]],
+    drive: Tensor,
+    gradient: Tensor,
+    tolerance: float = 1e-3,
+) -> dict[str, Contender]:
+    """Return the forward and backward pass of a layer and of each loop over its cell, after checking they agree."""
+    contenders = {DIVNORM: forward_and_backward(layer, layer, drive, gradient)}
+    for name, loop in loops.items():
+        check_agreement(name, loop(drive).float(), layer(drive).float(), tolerance)
+        contenders[name] = forward_and_backward(loop, cell, drive, gradient)
+    return contenders
+
+
+class Depression(Mechanism):
+    """A mechanism as a user would write it, with as many states, parameters and operations as `Additive`."""
+
+    class State(NamedTuple):
+        """The fraction of each unit's resources that is spent, and its last response."""
+
+        spent: Tensor
+        response: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(recovery=Fraction(0.1), use=Fraction(0.3))
+
+    def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
+        spent = (1 - p.recovery) * state.spent + p.use * state.response
+        response = drive * (1 - spent).relu()
+        return response, self.State(spent, response)
+
+
+def user_mechanism(rounds: int, include_slow: bool) -> Comparisons:
+    """Time a user's mechanism beside a built-in one of the same size."""
+    shape = LAYER_SHAPES[1]
+    drive, gradient = _drive_and_gradient(shape)
+    layers = {DIVNORM: Depression(), "built-in": Additive()}
+    contenders = {name: forward_and_backward(layer, layer, drive, gradient) for name, layer in layers.items()}
+    yield compare_times(f"User's mechanism: {list(shape)}", contenders, 3 * rounds)
+
+
+def _drive_and_gradient(shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return a random input for a layer, and a random gradient for its output."""
+    generator = torch.Generator().manual_seed(0)
+    drive = 0.1 * torch.randn(shape, generator=generator)
+    return drive.requires_grad_(), torch.randn(shape, generator=generator)
+
+
+def recording(rounds: int, include_slow: bool) -> Comparisons:
+    """Time the recording of each channel's mean, beside a forward pass that records nothing."""
+    for label, mechanism in MECHANISMS.items():
+        for workload in "novel object", "augmented, every layer":
+            network, batch = make_workload(workload, mechanism())
+            contenders: dict[str, Contender] = {
+                DIVNORM: partial(lab.record, network, batch.frames, reduce="mean"),
+                "plain forward": _forward_contender(network, batch.frames),
+            }
+            yield compare_times(f"Recording means: {workload}, {label}", contenders, rounds)
+
+
+def adapted_resnet(rounds: int, include_slow: bool) -> Comparisons:
+    """Time ResNet-50 with and without adaptation after every ReLU, and measure the memory of streaming through it."""
+    if find_spec("transformers") is None:
+        print("Leaving out ResNet-50, which needs: pip install '.[bench]'")
+        return
+    resnet = _resnet()
+    frames = torch.rand(1, _RESNET_FRAMES, *_RESNET_IMAGE)
+    with torch.no_grad():
+        switched_off = adapt(resnet, Additive(beta=0), example=frames)
+        check_agreement("ResNet-50", resnet(frames[0, :2]).logits, switched_off(frames[:, :2]).logits[0])
+    contenders = {
+        DIVNORM: _forward_contender(_adapt_every_relu(resnet), frames),
+        "plain network": _forward_contender(resnet, frames[0]),
+    }
+    yield compare_times(f"ResNet-50: {_RESNET_FRAMES} different frames", contenders, rounds)
+    streams = {f"{length} frames": partial(_stream_held_image, length) for length in (60, 500)}
+    yield from compare_memory("Memory: a held image through ResNet-50", streams)
+
+
+def _forward_contender(network: nn.Module, frames: Tensor) -> Contender:
+    """Return a contender that runs a network in evaluation mode, without gradients."""
+    return partial(torch.no_grad()(network.eval().__call__), frames)
+
+
+def _resnet() -> nn.Module:
+    """Build ResNet-50 with random weights, which take as long as trained ones and need no download."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    return ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+
+
+def _adapt_every_relu(resnet: nn.Module) -> Adapted:
+    return adapt(resnet, Additive(0.96, 0.7), after=nn.ReLU, example=torch.rand(1, 1, *_RESNET_IMAGE))
+
+
+def _stream_held_image(frames: int) -> None:
+    """Show one image to an adapting ResNet-50 for so many frames, chunk by chunk."""
+    network = _adapt_every_relu(_resnet())
+    chunk = torch.rand(1, 1, *_RESNET_IMAGE).expand(-1, _RESNET_FRAMES, *_RESNET_IMAGE)
+    state = None
+    with torch.no_grad():
+        for _ in range(frames // _RESNET_FRAMES):
+            _, state = network.stream(chunk, state)

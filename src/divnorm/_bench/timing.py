@@ -1,80 +1,117 @@
-"""Times contenders in turn, so that all of them meet the same state of the machine."""
+"""Measures time and memory, and reports them. Contenders take turns, so all meet the same state of the machine."""
 
 import multiprocessing
+import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from divnorm.errors import RunError
+from divnorm.store.writing import write_atomically
 
-OURS = "divnorm"
-_STATUS = Path("/proc/self/status")  # unlike getrusage, it does not count the parent's peak
-_SHORTEST_TURN = 0.15  # seconds
+DIVNORM = "divnorm"
+_PROCESS_STATUS = Path("/proc/self/status")  # Unlike getrusage, this does not count the parent's peak.
+_MIN_TURN_SECONDS = 0.15
 
 
-class Result(NamedTuple):
+class BenchmarkRow(NamedTuple):
+    """One contender's figure in one comparison, such as its time in milliseconds."""
+
     case: str
     contender: str
     value: float
     unit: str
 
 
-def race(case: str, contenders: Mapping[str, Callable[[], object]], rounds: int) -> list[Result]:
-    """The median time of a call. A quick contender is called several times a turn, as it would be in a loop."""
-    calls = {}
+Contender = Callable[[], object]
+"""A contender does the work that is measured, once for each call."""
+
+Comparisons = Iterator[list[BenchmarkRow]]
+"""Each comparison is a list of rows. The first row is the one with which the others are compared."""
+
+Benchmark = Callable[[int, bool], Comparisons]
+"""A benchmark takes the number of rounds to time, and whether to include the contenders that take minutes."""
+
+
+def run_and_report(benchmarks: Iterable[Benchmark], *, quick: bool, out: Path | None) -> None:
+    """Print each comparison as it finishes, and write all to `out` as CSV. A ratio is a figure over the first one."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}")
+    records = []
+    for benchmark in benchmarks:
+        for rows in benchmark(3 if quick else 7, not quick):
+            print(f"\n{rows[0].case}")
+            for row in rows:
+                ratio = row.value / rows[0].value
+                records.append((*row, ratio))
+                print(f"  {row.contender:<26}{row.value:>12,.2f} {row.unit:<4}{ratio:>10.3g}x", flush=True)
+    if out is not None:
+        table = pd.DataFrame(records, columns=[*BenchmarkRow._fields, "ratio"])
+        write_atomically(out / "bench.csv" if out.is_dir() else out, table.to_csv(index=False))
+
+
+def compare_times(case: str, contenders: Mapping[str, Contender], rounds: int) -> list[BenchmarkRow]:
+    """Return each contender's median time for a call. A quick one is called several times a turn, as in a loop."""
+    calls_per_turn = {}
     for name, contender in contenders.items():
-        contender()
-        calls[name] = max(1, round(_SHORTEST_TURN / seconds(contender, 1)))
+        contender()  # The first call may compile.
+        calls_per_turn[name] = max(1, round(_MIN_TURN_SECONDS / seconds_per_call(contender)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            times[name].append(seconds(contender, calls[name]))
-    return [Result(case, name, 1e3 * statistics.median(own), "ms") for name, own in times.items()]
+            times[name].append(seconds_per_call(contender, calls_per_turn[name]))
+    return [BenchmarkRow(case, name, 1e3 * statistics.median(seconds), "ms") for name, seconds in times.items()]
 
 
-def peaks(case: str, jobs: Mapping[str, Callable[[], object]]) -> Iterator[list[Result]]:
-    """The most memory that a new process holds for each job, Python and torch included. Linux only."""
-    if _STATUS.exists():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
-            yield [Result(case, name, processes.submit(_megabytes, job).result(), "MB") for name, job in jobs.items()]
-
-
-def _megabytes(job: Callable[[], object]) -> float:
-    job()
-    return int(re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())[0]) * 1024 / 1e6
-
-
-def check_agreement(name: str, theirs: Tensor, ours: Tensor, tolerance: float = 1e-3) -> None:
-    """A race means nothing unless all compute the same."""
-    error = float(torch.linalg.vector_norm((theirs - ours).detach()) / torch.linalg.vector_norm(ours.detach()))
-    if not (error < tolerance or torch.equal(theirs, ours)):
-        raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
-
-
-def seconds(contender: Callable[[], object], calls: int) -> float:
-    start = _now()
+def seconds_per_call(contender: Contender, calls: int = 1) -> float:
+    """Call a contender several times in a row, and return the mean time of a call in seconds."""
+    start = _synchronized_clock()
     for _ in range(calls):
         contender()
-    return (_now() - start) / calls
+    return (_synchronized_clock() - start) / calls
 
 
-def _now() -> float:
-    """The time at which all the work given to a GPU is done too."""
+def _synchronized_clock() -> float:
+    """Wait until any GPU has finished its work, and return the time in seconds."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def both_ways(
-    run: Callable[[Tensor], Tensor], owner: nn.Module, drive: Tensor, gradient: Tensor
-) -> Callable[[], object]:
-    """A contender: forward and backward, for the drive and the parameters of `owner`."""
-    inputs = [drive, *owner.parameters()]
-    return lambda: torch.autograd.grad(run(drive), inputs, gradient, allow_unused=True)
+def compare_memory(case: str, contenders: Mapping[str, Contender]) -> Comparisons:
+    """Yield the peak memory of a new process for each contender, Python and torch included. It works on Linux only."""
+    if not _PROCESS_STATUS.exists():
+        return
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        peaks = {name: processes.submit(_peak_megabytes, job).result() for name, job in contenders.items()}
+    yield [BenchmarkRow(case, name, peak, "MB") for name, peak in peaks.items()]
+
+
+def _peak_megabytes(contender: Contender) -> float:
+    """Call a contender, and return the most memory that this process has held so far, in megabytes."""
+    contender()
+    return int(re.findall(r"VmHWM:\s*(\d+)", _PROCESS_STATUS.read_text())[0]) * 1024 / 1e6
+
+
+def check_agreement(name: str, baseline: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
+    """Raise an error if a baseline's output differs from divnorm's, since their times could then not be compared."""
+    difference = torch.linalg.vector_norm((baseline - expected).detach())
+    error = float(difference / torch.linalg.vector_norm(expected.detach()))
+    if not (error < tolerance or torch.equal(baseline, expected)):
+        raise RunError(f"The benchmark is void: {name} differs from divnorm by {error:.1e} of the output.")
+
+
+def forward_and_backward(
+    forward: Callable[[Tensor], Tensor], module: nn.Module, drive: Tensor, gradient: Tensor
+) -> Contender:
+    """Return a contender that computes an output, and then its gradients for the drive and a module's parameters."""
+    inputs = [drive, *module.parameters()]
+    return lambda: torch.autograd.grad(forward(drive), inputs, gradient, allow_unused=True)

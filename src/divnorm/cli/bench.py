@@ -1,4 +1,4 @@
-"""The command that times divnorm."""
+"""The command that compares divnorm's speed with that of baselines."""
 
 from pathlib import Path
 
@@ -7,13 +7,17 @@ from divnorm.cli.app import Flag, app
 
 @app.command
 def bench(*cases: str, out: Path | None = None, quick: Flag = False) -> None:
-    """Time divnorm beside its rivals on this machine.
+    """Time divnorm beside plain torch and other baselines on this machine.
 
-    Args:
-        cases: Any of network, layer, user, depth, batches, memory, record, adapt, fit, inference, respond, images,
-            graphs, kernels, shapes, functions, commands and gpu. By default all that this machine can run.
-        out: A CSV file for the results.
-        quick: Time fewer rounds, and leave out torch.compile and NUTS, which take minutes.
+    Parameters
+    ----------
+    cases
+        Any of network, depth, memory, layer, user, record, adapt, fit, inference, graphs and gpu. By default all
+        that this machine can run.
+    out
+        A CSV file for the results.
+    quick
+        Time fewer rounds, and leave out torch.compile and divnorm's NUTS, which take minutes.
     """
     from divnorm._bench import run_benchmarks
 

@@ -23,7 +23,6 @@ STANDARD = frozenset((*DETERMINISTIC, *DROPOUTS, *BATCH_NORMS))
 
 MAX_POOL_UNITS = 16
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_FORWARD_METHODS = ("forward", "_conv_forward")  # SHIM
 
 
 def parts(layer: nn.Module) -> Iterable[nn.Module]:
@@ -61,7 +60,7 @@ def replaced_methods(module: nn.Module) -> list[str]:
 
 def runs_torch_code(layer: nn.Module) -> bool:
     """Return whether a layer is computed by torch's own methods, which nobody has replaced."""
-    return not is_replaced(layer, _FORWARD_METHODS, "torch.nn.")
+    return not is_replaced(layer, compat.FORWARD_METHODS, "torch.nn.")
 
 
 def is_plain(layer: nn.Module, cls: type[nn.Module]) -> bool:

@@ -132,10 +132,10 @@ def _copy_without_hooks(layer: nn.Module) -> nn.Module:
     """Return a deep copy of a layer, in which no module has a hook."""
     substitutes: dict[int, Any] = {}
     for part in layer.modules():
-        for name, value in vars(part).items():
-            if name.endswith("_hooks") and isinstance(value, dict):
-                substitutes[id(value)] = type(value)()
-            elif isinstance(value, Tensor) and not value.is_leaf:  # Torch refuses to copy such a tensor.
+        for table in compat.hook_tables(part):
+            substitutes[id(table)] = type(table)()
+        for value in vars(part).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # Torch refuses to copy such a tensor.
                 substitutes[id(value)] = value.detach().clone()
     return copy.deepcopy(layer, substitutes)
 
