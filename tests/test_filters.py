@@ -27,10 +27,10 @@ def gabors(orientations, places=((0, 0), (6, 0), (-6, 0))):
     return torch.cat(centre + [pair(degrees, *place) for degrees in orientations for place in places[1:]])
 
 
-def fitted(kind, orientations, **options):
+def fitted(model_class, orientations, **options):
     filters = dn.Filters(kernels=gabors(orientations))
     patches = 0.5 + torch.rand(600, 1, 1) * (torch.rand(600, 21, 21) - 0.5)
-    return kind(groups=[2 * len(orientations), *[4] * len(orientations)], filters=filters).fit(
+    return model_class(groups=[2 * len(orientations), *[4] * len(orientations)], filters=filters).fit(
         filters.observe(patches), **options
     )
 
@@ -53,21 +53,21 @@ def test_the_standard_filters_are_the_finest_band_of_plenoptics_pyramid():
 
 
 @pytest.mark.parametrize("orientations", [(0, 30, 60, 90, 120, 150), (90, 0), (22.5, 112.5, 67.5, 157.5)])
-@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM, dn.ThirdOrder])
-def test_each_of_any_orientations_has_a_column_and_its_true_label(kind, orientations, tmp_path):
-    options = {dn.ThirdOrder: {"steps": 1, "symmetric": False}}.get(kind, {"tolerance": 0.1})
+@pytest.mark.parametrize("model_class", [dn.GSM, dn.MGSM, dn.ThirdOrder])
+def test_each_of_any_orientations_has_a_column_and_its_true_label(model_class, orientations, tmp_path):
+    options = {dn.ThirdOrder: {"steps": 1, "symmetric": False}}.get(model_class, {"tolerance": 0.1})
     with dn.reference_loop():
-        dn.save(fitted(kind, orientations, **options), tmp_path / "model")
+        dn.save(fitted(model_class, orientations, **options), tmp_path / "model")
         model = dn.load(tmp_path / "model")
-        found = model.estimate([display(Grating(orientation=x)) for x in orientations], gates=True, tolerance=0.1)
+        responses = model.estimate([display(Grating(orientation=x)) for x in orientations], gates=True, tolerance=0.1)
     assert model.orientations == pytest.approx(orientations, abs=0.1)
-    assert found.value.shape == found.error.shape == (len(orientations),) * 2
-    assert found.value.argmax(1).tolist() == list(range(len(orientations)))
-    if kind is dn.GSM:
-        assert found.gates is None
+    assert responses.value.shape == responses.error.shape == (len(orientations),) * 2
+    assert responses.value.argmax(1).tolist() == list(range(len(orientations)))
+    if model_class is dn.GSM:
+        assert responses.gates is None
     else:
         assert model.gate_orientations == model.orientations
-        assert found.gates.shape == found.gate_error.shape == found.value.shape
+        assert responses.gates.shape == responses.gate_error.shape == responses.value.shape
 
 
 def test_groups_by_place_and_filters_of_noise_have_no_orientation():

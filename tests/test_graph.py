@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import divnorm as dn
 from divnorm.cli import main
-from divnorm.spatial.graph.terms import Products
+from divnorm.spatial.graph.terms import TermProducts
 
 TERMS = {"x": 0.5, ("y", "x"): -0.7, ("z", "z"): 0.4, ("x", "y", "z"): -1.5, ("y", "y", "z"): 0.6, ("x", "x", "x"): 0.3}
 BASES = [
@@ -112,15 +112,16 @@ def test_a_large_sparse_graph_is_sampled_and_fitted():
 @given(st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3), min_size=1, max_size=6))
 def test_the_derivatives_are_those_of_autograd(index):
     index, x, v = torch.tensor(index).T, torch.randn(4, 1).double(), torch.randn(4, 1).double()
-    weights, products = torch.randn(index.shape[1]).double(), Products.at(index, x)
+    weights, products = torch.randn(index.shape[1]).double(), TermProducts(index, x)
 
-    def total(point):
-        return Products.at(index, point[:, None]).total(weights)[0]
+    def energy(point):
+        return TermProducts(index, point[:, None]).energy(weights)[0]
 
-    slope, bends = torch.func.grad(total)(x[:, 0]), torch.func.jacrev(torch.func.grad(total))(x[:, 0]).diagonal()
-    torch.testing.assert_close(products.slope(weights)[:, 0], slope)
-    torch.testing.assert_close(products.along(v) @ weights, slope @ v[:, 0])
-    torch.testing.assert_close(products.bends(v) @ weights, bends @ v[:, 0])
+    gradient = torch.func.grad(energy)(x[:, 0])
+    second_derivatives = torch.func.jacrev(torch.func.grad(energy))(x[:, 0]).diagonal()
+    torch.testing.assert_close(products.gradient(weights)[:, 0], gradient)
+    torch.testing.assert_close(products.sum_derivatives(v) @ weights, gradient @ v[:, 0])
+    torch.testing.assert_close(products.sum_second_derivatives(v) @ weights, second_derivatives @ v[:, 0])
 
 
 def test_a_given_gate_sets_a_coupling_and_the_graph_saves(tmp_path):

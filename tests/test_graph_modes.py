@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import divnorm as dn
-from divnorm.errors import ConvergenceError
 from divnorm.spatial.graph import modes
 
 QUARTIC = dn.BaseMeasure(4)
@@ -53,11 +52,11 @@ def test_one_chain_finds_the_dominant_mode_too():
 
 def test_each_given_value_has_its_own_modes():
     graph = dn.Graph("xz", {("x", "x"): -20.0, ("x", "z"): 1.0}, QUARTIC)
-    given = torch.tensor([-3.0, 0.1, 300.0], dtype=torch.float64)
+    z = torch.tensor([-3.0, 0.1, 300.0], dtype=torch.float64)
     x = torch.linspace(-8, 8, 4001, dtype=torch.float64)
-    expected = (20 * x**2 - x**4 - given[:, None] * x).softmax(1) @ x
-    found = graph.sample(given={"z": given}).values[..., 0].mean((1, 2))
-    assert ((found - expected).abs() < torch.tensor([0.02, 0.5, 0.02])).all()
+    expected = (20 * x**2 - x**4 - z[:, None] * x).softmax(1) @ x
+    means = graph.sample(given={"z": z}).values[..., 0].mean((1, 2))
+    assert ((means - expected).abs() < torch.tensor([0.02, 0.5, 0.02])).all()
 
 
 def test_every_one_of_many_variables_finds_its_dominant_mode():
@@ -69,9 +68,9 @@ def test_every_one_of_many_variables_finds_its_dominant_mode():
 
 
 def test_modes_that_tempering_cannot_join_are_an_error(monkeypatch):
-    monkeypatch.setattr(modes, "_powers", lambda depth, free: torch.tensor([[1, 0.9]], dtype=torch.float64))
+    monkeypatch.setattr(modes, "_tempering_powers", lambda depth, free: torch.tensor([[1, 0.9]], dtype=torch.float64))
     graph = dn.Graph(1, {(0, 0): -20.0}, QUARTIC)
-    with pytest.raises(ConvergenceError, match="stay in different modes"):
+    with pytest.raises(dn.errors.ConvergenceError, match="stay in different modes"):
         graph.sample()
     with pytest.warns(UserWarning, match="mixed poorly"):
         assert graph.sample(50).r_hat > 2

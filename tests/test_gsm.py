@@ -9,7 +9,6 @@ from helpers import integral_over_plane
 from scipy import integrate, special, stats
 
 import divnorm as dn
-from divnorm.errors import DataError
 
 
 def covariance(size, strength=1.0):
@@ -110,7 +109,7 @@ def test_a_component_that_dies_does_not_end_the_fit(features, seed):
     torch.manual_seed(seed)
     k, held_out = features().split(1000)
     fitted = dn.MGSM([4, 4, 4]).fit(k, tolerance=0.003)
-    apart = sum(dn.GSM().fit(own).log_prob(new) for own, new in zip(k.split(4, 1), held_out.split(4, 1), strict=True))
+    apart = sum(dn.GSM().fit(seen).log_prob(new) for seen, new in zip(k.split(4, 1), held_out.split(4, 1), strict=True))
     assert fitted.log_prob(held_out).mean() > apart.mean()
     assert max(torch.linalg.cond(block) for block in (*fitted.own, *fitted.joint)) < 1e7
 
@@ -150,5 +149,5 @@ def test_rectified_features_do_not_collapse_a_fit(make):
     ],
 )
 def test_mistakes_are_named(mistake, message):
-    with pytest.raises((ValueError, DataError), match=message):
+    with pytest.raises(ValueError, match=message):
         mistake()

@@ -7,8 +7,6 @@ from references import reference
 
 import divnorm as dn
 from divnorm._bench import inference
-from divnorm.errors import ConvergenceError
-from divnorm.spatial.third_order import log_weights as weighing
 from divnorm.spatial.third_order import mixers, nuts
 from divnorm.stimuli import Grating, display
 
@@ -47,8 +45,8 @@ def test_a_response_is_the_amplitude_of_the_noise_averaged_posterior_mean():
 
 
 def test_the_stated_error_is_met_and_is_the_scatter_between_seeds(model):
-    found = [model.estimate(GRATINGS, seed=seed) for seed in range(12)]
-    values, errors = (torch.stack([x[i] for x in found]) for i in (0, 1))
+    runs = [model.estimate(GRATINGS, seed=seed) for seed in range(12)]
+    values, errors = (torch.stack([x[i] for x in runs]) for i in (0, 1))
     allowed = (0.01 * values).clamp_min(0.005 * model.response_scale)
     assert (errors <= allowed).all()
     assert (values.std(0) < 1.3 * allowed[0]).all()
@@ -82,8 +80,8 @@ def test_the_likelihood_of_an_edge_has_its_stated_error(model):
 def test_stiff_constant_gates_are_resolved_where_peaks_merge():
     model = dn.load("third-order-bsds500")
     model.gate_prior, model.coupling = torch.tensor([2.5, 0, 0, 0]), torch.tensor([3.0, 10, 3, 10])
-    found = model.estimate(torch.stack([display(Grating(diameter=d / 2)) for d in range(8, 13)]))
-    assert (found.error[:, 0] < 0.01 * found.value[:, 0]).all()
+    responses = model.estimate(torch.stack([display(Grating(diameter=d / 2)) for d in range(8, 13)]))
+    assert (responses.error[:, 0] < 0.01 * responses.value[:, 0]).all()
 
 
 def test_the_shipped_model_treats_turned_and_mirrored_patches_alike(model):
@@ -97,7 +95,7 @@ def test_the_shipped_model_treats_turned_and_mirrored_patches_alike(model):
 
 def test_past_the_limit_on_draws_the_stimuli_are_named(model):
     patches = torch.cat([torch.ones(1, 21, 21), GRATINGS[-2:]])
-    with pytest.raises(ConvergenceError, match="Stimuli 1, 2 did not") as error:
+    with pytest.raises(dn.errors.ConvergenceError, match="Stimuli 1, 2 did not") as error:
         model.respond(patches, tolerance=1e-6, absolute_tolerance=0, max_draws=100_000)
     assert error.value.stimuli == (1, 2)
 
@@ -129,7 +127,7 @@ def test_competing_patterns_of_gates_are_weighed_as_on_a_grid_over_all_of_them(m
     z = torch.cartesian_prod(*[torch.linspace(-6, 3.5, 36)] * 4).T[:, None, None]
     standard = mixers.standard_draws(5, z.shape[1:], torch.default_generator)
     for forms, gain in zip(density.forms(model.split(k)).T, model.posterior_mean(k) / k, strict=True):
-        draws = weighing.draw_mixers(density, forms.view(-1, 1, 1, 1), z, standard)
+        draws = mixers.draw_mixers(density, forms.view(-1, 1, 1, 1), z, standard)
         expected = draws.log_weight.flatten().double().softmax(0) @ (-draws.log_v[0]).exp().flatten().double()
         assert gain[0].item() == pytest.approx(expected.item(), rel=0.04)
 

@@ -1,3 +1,5 @@
+"""The lattice and the model of Reynolds and Heeger, against NUTS, closed forms and known parameters."""
+
 import numpy as np
 import pytest
 import torch
@@ -5,12 +7,10 @@ from scipy import linalg, ndimage, stats
 from torch.nn import functional
 
 import divnorm as dn
-from divnorm import lab
-from divnorm.spatial.lattice import convergence, sites, top_down
-from divnorm.spatial.lattice.density import Basis, Parameters, Prior
+from divnorm.spatial.lattice import convergence, sites
+from divnorm.spatial.lattice.density import ConditionalPrior, LatticeParameters, WhitenedBasis, attention_cost
 from divnorm.spatial.lattice.fitting import fit_parameters
-from divnorm.spatial.lattice.sampler import Chains
-from divnorm.stimuli import random_patches, read_image, sample_photographs
+from divnorm.spatial.lattice.sampler import GibbsSampler
 from divnorm.stimuli.displays import gabor
 
 
@@ -21,7 +21,7 @@ def lattice():
 
 @pytest.fixture(scope="module")
 def photograph():
-    return read_image(sample_photographs()[5])
+    return dn.stimuli.read_image(dn.stimuli.sample_photographs()[5])
 
 
 def test_a_site_holds_the_centre_filters_at_four_positions(lattice, photograph):
@@ -37,7 +37,7 @@ def test_a_site_holds_the_centre_filters_at_four_positions(lattice, photograph):
 
 
 def by_nuts(lattice, image, cue, cost):
-    """The model as documented, with every gate as a variable."""
+    """Return posterior means by NumPyro's NUTS on the model as documented, with every gate as a variable."""
     import jax
     import jax.numpy as jnp
     from numpyro.infer.hmc import hmc
@@ -52,19 +52,19 @@ def by_nuts(lattice, image, cue, cost):
     def model(free):
         """Return the potential of unbounded variables, with their Jacobians, and what they stand for."""
         u, inferred = free["u"], jax.nn.sigmoid(free["a"])
-        found = {"u": u, "attention": (a := cue + inferred)}
+        variables = {"u": u, "attention": (a := cue + inferred)}
         total = jnp.exp(2 * u)[..., None] * variances + 1
         log_density = (power * u - confinement * jnp.exp(2 * u) - cost * inferred).sum()
         log_density += (jax.nn.log_sigmoid(free["a"]) + jax.nn.log_sigmoid(-free["a"])).sum()
         log_density -= ((y**2 + 1) / total + jnp.log(total)).sum() / 2
-        for name, axis, kinds in ("gate_right", 2, [1, 2, 0, 2]), ("gate_below", 1, [0, 2, 1, 2]):
-            shape, rate, floor = lattice.gate_prior.numpy()[:, kinds, None, None]
+        for name, axis, gate_types in ("gate_right", 2, [1, 2, 0, 2]), ("gate_below", 1, [0, 2, 1, 2]):
+            shape, rate, floor = lattice.gate_prior.numpy()[:, gate_types, None, None]
             w = jnp.exp(free[name])
             log_density += (shape * free[name] - rate * w).sum()
             w = w + shape / rate * (floor + jnp.delete(a, 0, axis) - jnp.diff(a, axis=axis) / 2)
             log_density -= (w * jnp.diff(u, axis=axis) ** 2).sum() / 2
-            found[name] = w * rate / shape
-        return -log_density, found
+            variables[name] = w * rate / shape
+        return -log_density, variables
 
     @jax.jit
     def run(free):
@@ -84,7 +84,7 @@ def test_inference_agrees_with_nuts_on_a_small_lattice(lattice, photograph):
     image, rows, columns = photograph[400:412, 283:301], sites.centres(12), sites.centres(18)
     cue, relevance = dn.Cue(x=3, width=5, strength=0.3), dn.Cue(orientation=0)
     cued, relevant = (x.field((0, 45, 90, 135), rows, columns) for x in (cue, relevance))
-    cost = top_down.cost(sites.coefficients(lattice.filters, image[None]), lattice.filters.noise, relevant)[0]
+    cost = attention_cost(sites.coefficients(lattice.filters, image[None]), lattice.filters.noise, relevant)[0]
     exact = by_nuts(lattice, image, cued.numpy(), cost.numpy())
     ours = lattice.infer(image, cue=cue, relevance=relevance, sweeps=400, chains=32)
 
@@ -118,41 +118,44 @@ def test_a_faint_stimulus_on_a_blank_has_converged(lattice):
 def test_a_cued_stimulus_near_threshold_gets_what_a_long_run_of_single_moves_gets(lattice, monkeypatch):
     image, cue = 0.5 + 0.005 * gabor(78, 38.5, 38.5, 3.0), dn.Cue(38.5, 38.5, 30)
     default = lattice.respond(image, cue=cue)
-    monkeypatch.setattr(convergence, "_TRACE", float("inf"))
+    monkeypatch.setattr(convergence, "_NEGLIGIBLE_ENERGY", float("inf"))
     assert default[0].item() == pytest.approx(lattice.respond(image, cue=cue, sweeps=3000)[0].item(), rel=0.02)
 
 
-def test_only_a_window_about_a_faint_stimulus_gets_the_longer_sampling(lattice, monkeypatch):
+def test_only_a_region_about_a_faint_stimulus_gets_the_longer_sampling(lattice, monkeypatch):
     image, cue = 0.5 + 0.004 * gabor(300, 182.5, 14.5, 3.0)[:30], dn.Cue(182.5, 14.5, 30)
-    shapes, means = [], Chains.means
-    monkeypatch.setattr(Chains, "means", lambda self, sweeps: shapes.append(self.shape) or means(self, sweeps))
-    found = lattice.infer(image, cue=cue)
+    shapes = []
+    average = GibbsSampler.average
+    monkeypatch.setattr(
+        GibbsSampler, "average", lambda self, sweeps: shapes.append(self.shape) or average(self, sweeps)
+    )
+    default = lattice.infer(image, cue=cue)
     assert shapes[0] == (5, 50)
     assert 21 <= shapes[1][1] < 30
     whole = lattice.infer(image, cue=cue, sweeps=800, seed=1)
-    assert (abs(found.response - whole.response) < 0.02 + 3 * (found.error + whole.error)).all()
-    assert found.response.max() == pytest.approx(whole.response.max().item(), rel=0.02)
-    assert found.gate_right.isnull().equals(whole.gate_right.isnull())
-    np.testing.assert_allclose(found.attention, whole.attention, atol=1e-4)
+    assert (abs(default.response - whole.response) < 0.02 + 3 * (default.error + whole.error)).all()
+    assert default.response.max() == pytest.approx(whole.response.max().item(), rel=0.02)
+    assert default.gate_right.isnull().equals(whole.gate_right.isnull())
+    np.testing.assert_allclose(default.attention, whole.attention, atol=1e-4)
 
 
 def test_shifts_of_blocks_leave_the_posterior_as_it_is(lattice):
-    """With so few sites, single moves reach it too."""
-    parameters = Parameters(lattice.covariance, lattice.gate_prior, lattice.mixer_prior)
-    basis = Basis.of(lattice.covariance, sites.noise_covariance(lattice.filters))
+    """With so few sites, single moves reach the posterior too."""
+    parameters = LatticeParameters(lattice.covariance, lattice.gate_prior, lattice.mixer_prior)
+    basis = WhitenedBasis.from_covariances(lattice.covariance, sites.noise_covariance(lattice.filters))
     squares, start = 1 + 3 * torch.rand(1, 8, 4, 3, 3), torch.full((1, 200, 4, 3, 3), -6.7)
     moments = []
-    for in_blocks in False, True:
-        chains = Chains(parameters, basis, squares, start, torch.default_generator, in_blocks=in_blocks)
-        chains.means(150)
-        u = torch.stack([chains.means(1).u for _ in range(150)])
+    for shift_blocks in False, True:
+        chains = GibbsSampler(parameters, basis, squares, start, torch.default_generator, shift_blocks=shift_blocks)
+        chains.average(150)
+        u = torch.stack([chains.average(1).u for _ in range(150)])
         moments.append(torch.stack([u.mean(), u.mean((-1, -2)).std(), u.diff().std()]))
     torch.testing.assert_close(*moments, atol=0.01, rtol=0)
 
 
 def test_an_image_that_does_not_settle_is_named(lattice, photograph, monkeypatch):
-    monkeypatch.setattr(convergence, "_ROUNDS", 2)
-    monkeypatch.setattr(convergence, "_NEAR_THRESHOLD", 1e-4)
+    monkeypatch.setattr(convergence, "_LEVELS", 2)
+    monkeypatch.setattr(convergence, "_TOLERANCE_NEAR_THRESHOLD", 1e-4)
     images = torch.stack([photograph[200:230, 200:230], 0.5 + 0.001 * gabor(30, 14.5, 14.5, 3.0)])
     with pytest.raises(dn.errors.ConvergenceError, match=r"images \[1\] did not settle"):
         lattice.infer(images)
@@ -180,7 +183,7 @@ def test_the_kernel_is_the_plain_code_and_images_do_not_affect_each_other(lattic
 
 def test_a_blank_gives_zero_and_a_surround_suppresses(lattice):
     assert (lattice.infer(torch.full((12, 12), 0.3), sweeps=4).response == 0).all()
-    sizes = lab.size_tuning(lattice, diameters=(6, 21), contrasts=(1.0,))
+    sizes = dn.lab.size_tuning(lattice, diameters=(6, 21), contrasts=(1.0,))
     assert sizes[0, 1] < 0.9 * sizes[0, 0]
 
 
@@ -201,10 +204,12 @@ def test_a_cue_acts_only_at_its_place_and_orientation(lattice):
 
 
 def test_inferred_attention_is_a_truncated_exponential():
-    prior = Prior.of(torch.ones(4, 1), torch.zeros(()), torch.tensor([1.0] * 4 + [2.0] * 4 + [0.0] * 6)[:, None])
+    prior = ConditionalPrior(
+        torch.ones(4, 1), torch.zeros(()), torch.tensor([1.0] * 4 + [2.0] * 4 + [0.0] * 6)[:, None]
+    )
     uniform = torch.linspace(0.01, 0.99, 9)
     for cost, rate in (3.0, 5), (-9.0, -7):
-        drawn = top_down.draw(torch.tensor(cost), prior, torch.zeros(1, 1), uniform)
+        drawn = prior.draw_attention(torch.tensor(cost), torch.zeros(1, 1), uniform)
         expected = stats.truncexpon.ppf(uniform, abs(rate), scale=1 / abs(rate))
         np.testing.assert_allclose(drawn, expected if rate > 0 else 1 - expected, atol=1e-5)
 
@@ -212,32 +217,32 @@ def test_inferred_attention_is_a_truncated_exponential():
 def test_fitting_recovers_known_parameters(lattice):
     generator, noise = torch.Generator().manual_seed(0), sites.noise_covariance(lattice.filters)
     gates = torch.tensor([[1.5, 0.6, 1.0], [0.2, 0.2, 0.2], [1e-3] * 3], dtype=torch.float64)
-    true = Parameters(lattice.covariance, gates, torch.tensor([[1.0, 1.0], [40.0, 40.0]], dtype=torch.float64))
+    true = LatticeParameters(lattice.covariance, gates, torch.tensor([[1.0, 1.0], [40.0, 40.0]], dtype=torch.float64))
     # With no variance in the likelihood, the chains sample the prior.
-    silent = Basis(torch.eye(8).expand(4, 8, 8), torch.zeros(4, 8))
-    chains = Chains(true, silent, torch.zeros(1, 8, 4, 10, 10), torch.full((1, 200, 4, 10, 10), -2.5), generator)
+    silent = WhitenedBasis(torch.eye(8).expand(4, 8, 8), torch.zeros(4, 8))
+    chains = GibbsSampler(true, silent, torch.zeros(1, 8, 4, 10, 10), torch.full((1, 200, 4, 10, 10), -2.5), generator)
     for _ in range(300):
         chains.sweep()
-    v = sites.joined(chains.u, 10, 10)[0].exp()
-    g, hiss = (
+    v = sites.merge_halves(chains.u, 10, 10)[0].exp()
+    g, observation_noise = (
         torch.einsum("oij,njorc->niorc", torch.linalg.cholesky(x).float(), torch.randn(200, 8, 4, 10, 10))
         for x in (true.covariance, noise)
     )
-    start = Parameters(torch.eye(8).double().repeat(4, 1, 1), torch.full_like(gates, 0.3), true.mixers / 3)
-    found = fit_parameters(v[:, None] * g + hiss, noise, start, 600, generator, None)
+    start = LatticeParameters(torch.eye(8).double().repeat(4, 1, 1), torch.full_like(gates, 0.3), true.mixers / 3)
+    fitted = fit_parameters(v[:, None] * g + observation_noise, noise, start, 600, generator, None)
 
-    torch.testing.assert_close(found.covariance, true.covariance, atol=0.08, rtol=0)
+    torch.testing.assert_close(fitted.covariance, true.covariance, atol=0.08, rtol=0)
     steps = torch.tensor([0.3, 0.6, 1.0])[:, None]
     ties = [
         shape * ((steps**2 / 2 / rate).log1p() + floor * steps**2 / 2 / rate)
-        for shape, rate, floor in (found.gates, gates)
+        for shape, rate, floor in (fitted.gates, gates)
     ]
     torch.testing.assert_close(*ties, rtol=0.2, atol=0)
-    torch.testing.assert_close(found.mixers, true.mixers, rtol=0.3, atol=0)
+    torch.testing.assert_close(fitted.mixers, true.mixers, rtol=0.3, atol=0)
 
 
 def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
-    fitted = dn.Lattice().fit(random_patches(sample_photographs(), 16, 30), steps=5)
+    fitted = dn.Lattice().fit(dn.stimuli.random_patches(dn.stimuli.sample_photographs(), 16, 30), steps=5)
     dn.save(fitted, tmp_path / "lattice.safetensors")
     loaded, image = dn.load(tmp_path / "lattice.safetensors"), photograph[200:218, 200:218]
     assert loaded.notes == fitted.notes
@@ -282,7 +287,7 @@ def test_reynolds_and_heegers_model_is_its_equation():
 
 
 def test_the_documented_factor_gives_the_scale_of_the_authors_kernels():
-    """Theirs are normal densities on a circle of 360 steps, with widths of 60 and 360, and are not normalized."""
+    """Their kernels are normal densities on a circle of 360 steps, of widths 60 and 360, and are not normalized."""
     stimulus, steps = 1e-5 * np.random.default_rng(0).random(360) ** 9, np.arange(-180, 180)
     drive = ndimage.convolve1d(stimulus, stats.norm.pdf(steps, 0, 60), mode="wrap")
     theirs = drive / (ndimage.convolve1d(drive, stats.norm.pdf(steps, 0, 360), mode="wrap") + 1e-6)

@@ -9,12 +9,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import divnorm as dn
-from divnorm.errors import ConvergenceError
-from divnorm.spatial import em, filters
+from divnorm.spatial import filters, gsm
 
-KINDS = {
+UNFITTED = {
     "gsm": lambda: dn.GSM(filters=dn.Filters()),
     "mgsm": dn.MGSM,
     "third-order": dn.ThirdOrder,
@@ -26,49 +26,56 @@ def graph():
     return dn.Graph(2, {(0, 1): 0.5}, dn.BaseMeasure(4))
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", UNFITTED)
 def test_a_state_dict_carries_whether_it_is_a_fit(name):
-    shipped, model = dn.load(f"{name}-bsds500"), KINDS[name]()
+    shipped, model = dn.load(f"{name}-bsds500"), UNFITTED[name]()
     model.load_state_dict({"filters.noise": shipped.filters.noise}, strict=False)
     assert not model.is_fitted
     model.load_state_dict(shipped.state_dict())
     assert model.is_fitted
-    torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(KINDS[name]()).state_dict())
+    torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(UNFITTED[name]()).state_dict())
     with pytest.raises(ValueError, match="not fitted"):
         model.respond(torch.rand(1, 21, 21))
 
 
-@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM])
-def test_a_fit_that_fails_leaves_the_model_as_it_was(kind, monkeypatch):
+@pytest.mark.parametrize("model_class", [dn.GSM, dn.MGSM])
+def test_a_fit_that_fails_leaves_the_model_as_it_was(model_class, monkeypatch):
     k = torch.randn(300, 4) * torch.rand(300, 1)
-    fresh, fitted = kind(groups=[2, 2]), kind(groups=[2, 2]).fit(k, tolerance=0.01)
+    fresh, fitted = model_class(groups=[2, 2]), model_class(groups=[2, 2]).fit(k, tolerance=0.01)
     before = copy.deepcopy(fitted.state_dict())
-    monkeypatch.setattr(em, "_MOST_STEPS", 3)
+    monkeypatch.setattr(gsm, "_MAX_EM_STEPS", 3)
     for model in fresh, fitted:
-        with pytest.raises(ConvergenceError):
+        with pytest.raises(dn.errors.ConvergenceError):
             model.fit(3 * k, tolerance=0)
     assert not fresh.is_fitted
     torch.testing.assert_close(fitted.state_dict(), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"), [(torch.float32,) * 2, (torch.float64,) * 2, (torch.float16, torch.float32)]
+    ("dtype", "expected"), [(torch.float32,) * 2, (torch.float64,) * 2, (torch.float16, torch.float32)]
 )
-def test_results_have_the_precision_of_the_input(given, expected):
-    patches, model = torch.rand(2, 21, 21).to(given), dn.load("mgsm-bsds500")
-    k, found = model.filters(patches).to(given), model.estimate(patches, gates=True)
+def test_results_have_the_precision_of_the_input(dtype, expected):
+    patches, model = torch.rand(2, 21, 21).to(dtype), dn.load("mgsm-bsds500")
+    k, responses = model.filters(patches).to(dtype), model.estimate(patches, gates=True)
     results = [model.filters(patches), model.filters.observe(patches), model.log_prob(k), model.posterior_mean(k)]
-    results += [found.value, found.error, found.gates, dn.load("lattice-bsds500").respond(patches, sweeps=2)]
+    results += [
+        responses.value,
+        responses.error,
+        responses.gates,
+        dn.load("lattice-bsds500").respond(patches, sweeps=2),
+    ]
     results += [graph().energy(k[:, :2]), graph().log_density(k[:, :2])]
     assert [x.dtype for x in results] == [expected] * len(results)
 
 
 def test_gates_are_kept_apart_from_the_responses():
     model, patches = dn.load("mgsm-bsds500"), torch.rand(3, 21, 21)
-    found = pickle.loads(pickle.dumps(model.estimate(patches, gates=True)))
-    value, error, draws = found
+    responses = pickle.loads(pickle.dumps(model.estimate(patches, gates=True)))
+    value, error, draws = responses
     assert (value.shape, error.shape, draws.shape) == ((3, 4), (3, 4), (3,))
-    torch.testing.assert_close(found.gates, model.responsibilities(model.filters(patches))[:, 1:], atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        responses.gates, model.responsibilities(model.filters(patches))[:, 1:], atol=0.02, rtol=0
+    )
     assert model.estimate(patches).gates is None
     with pytest.raises(TypeError, match=r"estimate\(patches, gates=True\)"):
         model.respond(patches, gates=True)
@@ -98,7 +105,7 @@ def test_nothing_needs_other_libraries_reads_the_default_dtype_or_moves_a_global
         monkeypatch.delitem(sys.modules, name)
     for name in "pyro", "plenoptic", "arviz":
         monkeypatch.setitem(sys.modules, name, None)
-    filters._centre_surround.cache_clear()
+    filters._standard_kernels.cache_clear()
 
     def generators():
         return pickle.dumps([torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()])
@@ -124,6 +131,7 @@ def test_arrays_may_run_backwards():
     [
         (dn.MGSM, "groups", [[0], [1]], "Make a new MGSM"),
         (dn.ThirdOrder, "gates", "learned", "Make a new ThirdOrder"),
+        (dn.ThirdOrder, "preserve_variance", "False", "True or False"),
         (dn.ThirdOrder, "preserve_varience", True, "Did you mean preserve_variance"),
         (dn.Filters, "nosie", 0.1, "Did you mean noise"),
         (dn.Filters, "noise", torch.zeros(()), "must be positive"),
@@ -148,9 +156,9 @@ def test_other_assignments_take_effect():
 
 
 def test_an_assignment_takes_what_the_constructor_does():
-    front_end, model = dn.Filters(), graph()
-    front_end.noise, model.base = 0.01, {"power": 6}
-    assert torch.equal(front_end.noise, dn.Filters(0.01).noise)
+    bank, model = dn.Filters(), graph()
+    bank.noise, model.base = 0.01, {"power": 6}
+    assert torch.equal(bank.noise, dn.Filters(0.01).noise)
     assert model.base == dn.BaseMeasure(6)
 
 
@@ -204,3 +212,48 @@ def test_reynolds_and_heegers_model_in_half_precision():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("name", UNFITTED)
+def test_a_repr_says_what_the_model_is(name):
+    fitted = dn.load(f"{name}-bsds500")
+    assert repr(fitted).startswith(f"{type(fitted).__name__}(\n  fitted")
+    assert "Filters(72 kernels of 21x21 px, noise=0.00113)" in repr(fitted)
+    assert "not fitted" in repr(UNFITTED[name]())
+    assert "not fitted" in repr(fitted.to("meta"))
+
+
+def test_a_repr_gives_the_settings():
+    assert repr(dn.GSM(torch.eye(3))) == "GSM(fitted, no filters, groups=[3])"
+    assert "groups=[2, 3], gates='learned'" in repr(dn.ThirdOrder([2, 3], gates="learned"))
+    assert repr(dn.ReynoldsHeeger(3)).startswith("ReynoldsHeeger(excitatory=3, suppressive=20,")
+
+
+def test_responses_plot_into_new_or_given_axes():
+    responses = dn.load("gsm-bsds500").estimate(torch.rand(3, 21, 21))
+    assert responses.plot()._repr_png_().startswith(b"\x89PNG")
+    axes = Figure().subplots()
+    assert responses.plot(axes) is axes.figure
+    np.testing.assert_array_equal([bars.lines[0].get_ydata() for bars in axes.containers], responses.value.T)
+
+
+def test_a_graphs_samples_plot_each_free_variable_in_each_case():
+    axes = Figure().subplots()
+    assert graph().sample(given={0: [-1.0, 1.0]}).plot(axes) is axes.figure
+    assert axes.get_legend_handles_labels()[1] == ["Variable 1, case 0", "Variable 1, case 1"]
+
+
+def test_a_density_is_reused_until_a_parameter_changes():
+    model = dn.load("third-order-bsds500")
+    changes = [
+        lambda: model.coupling.mul_(0.5),
+        lambda: model.gate_prior.data.add_(0.1),
+        lambda: model.own[1].mul_(2),
+        lambda: model.joint[3].mul_(2),
+        lambda: setattr(model, "preserve_variance", True),
+    ]
+    for change in changes:
+        density = model.density()
+        assert model.density() is density
+        change()
+        assert model.density() is not density

@@ -76,9 +76,9 @@ def test_the_density_integrates_to_one(options):
 
     def log_prob(k):
         """Only the cells that hold most of the mass need precision."""
-        found = model.log_prob(k, tolerance=1.0)
-        heavy = (found + k.abs().log().sum(1)).softmax(0) > 1e-3
-        return found.masked_scatter(heavy, model.log_prob(k[heavy], tolerance=0.02, seed=1))
+        rough = model.log_prob(k, tolerance=1.0)
+        heavy = (rough + k.abs().log().sum(1)).softmax(0) > 1e-3
+        return rough.masked_scatter(heavy, model.log_prob(k[heavy], tolerance=0.02, seed=1))
 
     assert integral_over_plane(log_prob, 36) == pytest.approx(1, abs=0.01)
 
@@ -105,8 +105,8 @@ def test_both_peaks_of_the_mixers_are_found():
     k = torch.randn(24).double() * torch.tensor(scales).repeat_interleave(torch.tensor([8, 16]), 1) / 3
     with dn.reference_loop():  # so few stimuli do not repay compiling for these sizes
         log_probs, gains = model.log_prob(k, tolerance=0.01), model.posterior_mean(k) / k
-    for own, log_prob, gain in zip(k, log_probs, gains, strict=True):
-        joint = density.log_joint(density.forms(model.split(own[None])), log_v, log_v.new_zeros(1, 1))
+    for row, log_prob, gain in zip(k, log_probs, gains, strict=True):
+        joint = density.log_joint(density.forms(model.split(row[None])), log_v, log_v.new_zeros(1, 1))
         exact = joint.logsumexp(0) + 2 * (grid[1] - grid[0]).log() + 0.5 * math.log(2 * math.pi)
         assert log_prob.item() == pytest.approx(exact.item(), abs=0.04)
         torch.testing.assert_close(gain[[0, 8]], (-log_v).exp() @ joint.softmax(0), rtol=0.03, atol=0)
@@ -114,7 +114,7 @@ def test_both_peaks_of_the_mixers_are_found():
 
 @pytest.mark.parametrize("sizes", [[1, 3], [2, 3], [3, 1], [4, 4]])
 def test_a_small_group_of_faint_coefficients_gets_the_mean_of_quadrature(sizes):
-    """Its mixer's posterior has a long tail down to the coefficients' own size."""
+    """Such a group's mixer has a posterior with a long tail down to the coefficients' own size."""
     model = third_order(sizes, coupling=5, gates="constant")
     density, grid = model.density(), torch.linspace(-12, 2.5, 200, dtype=torch.float64)
     log_v = torch.cartesian_prod(grid, grid).T
@@ -157,9 +157,15 @@ def test_the_papers_objective_learns(truth):
     assert 0 < end < start / 2
 
 
-def test_on_off_gates_never_grow_too_stiff_to_let_go():
-    k = dn.GSM(torch.eye(7)).sample(2000)  # one mixer for all, so the fit wants a stiffer tie
-    assert dn.ThirdOrder(GROUPS).fit(k, steps=300).coupling.max().item() == pytest.approx(150)
+def test_on_off_gates_never_grow_too_stiff_to_let_go(monkeypatch):
+    """These data have one mixer for all groups, so a stiff tie fits them best.
+
+    Near the usual starting coupling their likelihood is almost flat, and falls before it rises. So the fit starts where
+    it climbs steadily, which takes every gate to the ceiling for any seed.
+    """
+    monkeypatch.setattr("divnorm.spatial.third_order.model._INITIAL_COUPLING", 120.0)
+    k = dn.GSM(torch.eye(7)).sample(2000)
+    assert dn.ThirdOrder(GROUPS).fit(k, steps=100).coupling.tolist() == pytest.approx([150, 150])
 
 
 def test_a_fit_is_seeded(truth):
@@ -168,12 +174,12 @@ def test_a_fit_is_seeded(truth):
     assert not torch.equal(fits[0], fits[2])
 
 
-@pytest.mark.parametrize("kind", [dn.GSM, dn.MGSM, dn.ThirdOrder])
-def test_models_of_other_features_are_saved_whole(kind, truth, tmp_path):
-    model, k = kind(groups=GROUPS), truth[1][:300]
+@pytest.mark.parametrize("model_class", [dn.GSM, dn.MGSM, dn.ThirdOrder])
+def test_models_of_other_features_are_saved_whole(model_class, truth, tmp_path):
+    model, k = model_class(groups=GROUPS), truth[1][:300]
     with pytest.raises(ValueError, match="not fitted"):
         dn.save(model, tmp_path / "model")
-    dn.save(model.fit(k, **({"steps": 2} if kind is dn.ThirdOrder else {})), tmp_path / "model")
-    for loaded in dn.load(tmp_path / "model"), dn.load(tmp_path / "model", into=kind(groups=GROUPS)):
+    dn.save(model.fit(k, **({"steps": 2} if model_class is dn.ThirdOrder else {})), tmp_path / "model")
+    for loaded in dn.load(tmp_path / "model"), dn.load(tmp_path / "model", into=model_class(groups=GROUPS)):
         assert torch.equal(loaded.log_prob(k[:5]), model.log_prob(k[:5]))
     assert dn.load(tmp_path / "model").notes == model.notes

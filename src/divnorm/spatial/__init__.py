@@ -3,12 +3,11 @@
 from divnorm.spatial.attention import Cue, ReynoldsHeeger
 from divnorm.spatial.estimation import Responses
 from divnorm.spatial.filters import Filters
-from divnorm.spatial.fitted import ImageModel
 from divnorm.spatial.graph import BaseMeasure, Graph, GraphSamples
 from divnorm.spatial.gsm import GSM
 from divnorm.spatial.lattice import Lattice
 from divnorm.spatial.mgsm import MGSM
-from divnorm.spatial.model import SpatialModel
+from divnorm.spatial.model import ImageModel, SpatialModel
 from divnorm.spatial.normalization import Normalization
 from divnorm.spatial.third_order import ThirdOrder
 

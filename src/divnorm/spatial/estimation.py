@@ -2,124 +2,175 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from divnorm.errors import ConvergenceError
 
-MOST_DRAWS = 1 << 23
-"""The default limit for one stimulus."""
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-_STEADY_EFFORT = 2  # from here on, blocks are added up rather than replaced by larger ones
-_MOST_EFFORT = 5
-_CHUNK = 1 << 16  # draws at a time
-_GPU_CHUNK = 1 << 19  # with fewer, it would wait for the host
+MAX_DRAWS = 1 << 23
+"""By default, inference gives up on a stimulus after this many draws."""
 
-
-class Block(NamedTuple):
-    """One round of work on some stimuli."""
-
-    replicates: Tensor
-    """[stimuli, replicates, outputs, components]: independent estimates of vector outputs."""
-    trusted: Tensor
-    """[stimuli]: whether each replicate had enough effective draws to be free of bias."""
+_STEADY_EFFORT = 2  # From this effort on, a stimulus's rounds are added up, and not replaced by larger ones.
+_MAX_EFFORT = 5
+_CPU_CHUNK = 1 << 16  # This many draws are in memory at a time.
+_GPU_CHUNK = 1 << 19  # With fewer draws at a time, a GPU would wait for the host.
 
 
 class Estimate(NamedTuple):
+    """Monte Carlo averages for some stimuli, with their standard errors and the number of draws for each stimulus."""
+
     value: Tensor
     error: Tensor
-    """The Monte Carlo standard error of each value."""
     draws: Tensor
-    """How many were spent on each stimulus."""
 
 
 class Responses(Estimate):
-    """An estimate of responses [stimuli, orientations], and of the gates if they were asked for."""
+    """A spatial model's responses with their Monte Carlo errors, as its `estimate` method returns them.
+
+    It unpacks as `value, error, draws`.
+
+    Attributes
+    ----------
+    value : Tensor
+        The responses `[n, orientations]`. The model's `orientations` label the columns.
+    error : Tensor
+        The standard error of each response.
+    draws : Tensor
+        The number of draws that each stimulus took, `[n]`.
+    gates : Tensor or None
+        How far the gate of each surround group is open, from 0 to 1, as `[n, surround groups]`. It is None if the
+        gates were not requested, or if the model has none.
+    gate_error : Tensor or None
+        The standard error of each gate.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> patches = [dn.stimuli.display(dn.stimuli.Grating(diameter=size)) for size in (5, 9, 21)]
+    >>> responses = dn.load("mgsm-bsds500").estimate(patches, gates=True)
+    >>> responses.value.shape, responses.gates.shape
+    (torch.Size([3, 4]), torch.Size([3, 4]))
+    >>> bool((responses.error[:, 0] < 0.01 * responses.value[:, 0]).all())
+    True
+    """
 
     gates: Tensor | None = None
-    """[stimuli, surround groups]: how far each is open, from 0 to 1."""
     gate_error: Tensor | None = None
 
-    @staticmethod
-    def of(value: Tensor, error: Tensor, draws: Tensor, orientations: int) -> "Responses":
-        """Split columns that hold the responses and then any gates."""
-        found = Responses(value[:, :orientations].contiguous(), error[:, :orientations].contiguous(), draws)
-        if value.shape[1] > orientations:
-            found.gates, found.gate_error = value[:, orientations:], error[:, orientations:]
-        return found
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw each cell's response against the number of the stimulus, with bars of one standard error.
+
+        Parameters
+        ----------
+        ax : Axes, optional
+            The axes to draw into. By default, a new figure is made.
+
+        Returns
+        -------
+        Figure
+            The figure that holds the plot.
+        """
+        from divnorm.report import plots
+
+        values, errors = (x.detach().cpu().T.numpy() for x in (self.value, self.error))
+        with plots.style():
+            figure, (axes,) = plots.panels(1, 1, height=3.5, ax=ax)
+            for column, (value, error) in enumerate(zip(values, errors, strict=True)):
+                axes.errorbar(range(len(value)), value, error, marker="o", label=f"Cell {column}")
+            axes.set(xlabel="Stimulus", ylabel="Response")
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+            plots.legend(figure, axes)
+        return figure
 
 
-class Precision(NamedTuple):
-    """An output is done when its error is under `relative` times its length, or under `absolute`."""
-
-    relative: float
-    absolute: float | Tensor
-    max_draws: int
+def split_responses(value: Tensor, error: Tensor, draws: Tensor, cells: int) -> Responses:
+    """Return `Responses` from columns that hold the responses of so many `cells`, followed by any gates."""
+    responses = Responses(value[:, :cells].contiguous(), error[:, :cells].contiguous(), draws)
+    if value.shape[1] > cells:
+        responses.gates = value[:, cells:]
+        responses.gate_error = error[:, cells:]
+    return responses
 
 
 @contextmanager
 def no_grad_full_precision(*, gradients: bool = False) -> Iterator[None]:
-    """Full precision and ordinary tensors, whatever autocast or inference mode the caller is in."""
+    """Turn off the caller's autocast and inference mode within a block, and record gradients only if `gradients`."""
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), ExitStack() as stack:
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
 
 
-def until_precise(
-    block: Callable[[Tensor, int, int], Block],
+def average_until_precise(
+    run_round: Callable[[Tensor, int, int], tuple[Tensor, Tensor]],
     cost: Callable[[int], int],
     shape: tuple[int, int, int],
-    precision: Precision,
     device: torch.device,
+    *,
+    relative: float,
+    absolute: float | Tensor,
+    max_draws: int,
 ) -> Estimate:
-    """Average `block(stimuli, effort, round)`, which takes `cost(effort)` draws for each of those stimuli.
+    """Average rounds of sampling for each stimulus, until all of its outputs are precise enough.
 
-    The value has the `shape` [stimuli, outputs, components]. Its error is that of the whole vector.
+    An output is a vector. It is precise enough when its standard error is under `relative` times its length, or under
+    `absolute`. The returned value has the `shape` `[stimuli, outputs, components]`.
+
+    `run_round(stimuli, effort, round_number)` samples the stimuli with those indices, and spends `cost(effort)` draws
+    on each. It returns independent estimates `[stimuli, replicates, outputs, components]`, and for each stimulus
+    whether those had enough effective draws to be trusted as free of bias. The effort starts at 0 and rises as needed.
     """
-    if not (precision.relative >= 0 and torch.as_tensor(precision.absolute).min() >= 0):
+    if not (relative >= 0 and torch.as_tensor(absolute).min() >= 0):
         raise ValueError("A tolerance cannot be negative.")
-    sums, squares = (torch.zeros(shape, dtype=torch.float64, device=device) for _ in range(2))
+    sums, squares, values = (torch.zeros(shape, dtype=torch.float64, device=device) for _ in range(3))
     counts, efforts, draws = (torch.zeros(shape[0], dtype=torch.int64, device=device) for _ in range(3))
-    values, errors = torch.zeros_like(sums), sums.new_zeros(shape[:2])
-    pending, round_number = torch.arange(shape[0], device=device), 0
-    chunk = _CHUNK if device.type == "cpu" else _GPU_CHUNK
+    errors = sums.new_zeros(shape[:2])
+    chunk_draws = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+    pending = torch.arange(shape[0], device=device)
+    round_number = 0
 
     while len(pending):
         unfinished = []
-        for effort, stimuli in [(e, pending[efforts[pending] == e]) for e in efforts[pending].unique().tolist()]:
-            for which in stimuli.split(max(1, chunk // cost(effort))):
-                replicates, trusted = block(which, effort, round_number)
-                sums[which] += replicates.sum(1)
-                squares[which] += replicates.square().sum(1)
-                counts[which] += replicates.shape[1]
-                draws[which] += cost(effort)
+        by_effort = {effort: pending[efforts[pending] == effort] for effort in efforts[pending].unique().tolist()}
+        for effort, stimuli in by_effort.items():
+            for chunk in stimuli.split(max(1, chunk_draws // cost(effort))):
+                replicates, trusted = run_round(chunk, effort, round_number)
+                sums[chunk] += replicates.sum(1)
+                squares[chunk] += replicates.square().sum(1)
+                counts[chunk] += replicates.shape[1]
+                draws[chunk] += cost(effort)
 
-                n = counts[which, None].double()
-                values[which] = mean = sums[which] / n[..., None]
-                errors[which] = error = (
-                    ((squares[which].sum(2) / n - mean.square().sum(2)) / (n - 1)).clamp_min(0).sqrt()
-                )
+                n = counts[chunk, None].double()
+                values[chunk] = mean = sums[chunk] / n[..., None]
+                variance = (squares[chunk].sum(2) / n - mean.square().sum(2)) / (n - 1)
+                errors[chunk] = error = variance.clamp_min(0).sqrt()
                 # An error from few replicates is itself uncertain, so its 95% upper bound must pass.
                 bound = error * (1 + 1.8 / (n - 1).sqrt())
-                allowed = (precision.relative * mean.norm(dim=2)).clamp_min(precision.absolute)
+                allowed = (relative * mean.norm(dim=2)).clamp_min(absolute)
                 done = trusted & (bound <= allowed).all(1)
-                unfinished.append(which[~done])
+                unfinished.append(chunk[~done])
 
-                afresh = which[~done & (~trusted | (effort < _STEADY_EFFORT))]
-                sums[afresh], squares[afresh], counts[afresh] = 0, 0, 0
-                efforts[afresh] = min(effort + 1, _MOST_EFFORT)
-        pending, round_number = torch.cat(unfinished).sort().values, round_number + 1
-        if len(spent := pending[draws[pending] >= precision.max_draws]):
-            raise out_of_draws(spent.tolist(), precision.max_draws)
+                restarted = chunk[~done & (~trusted | (effort < _STEADY_EFFORT))]
+                sums[restarted] = squares[restarted] = counts[restarted] = 0
+                efforts[restarted] = min(effort + 1, _MAX_EFFORT)
+        pending = torch.cat(unfinished).sort().values
+        round_number += 1
+        exhausted = pending[draws[pending] >= max_draws]
+        if len(exhausted):
+            raise out_of_draws(exhausted.tolist(), max_draws)
     return Estimate(values, errors, draws)
 
 
 def out_of_draws(stimuli: list[int], max_draws: int) -> ConvergenceError:
-    named = ", ".join(map(str, stimuli[:20])) + (f" and {len(stimuli) - 20} more" if len(stimuli) > 20 else "")
+    """Return the error that names the stimuli which used up their draws before they reached the tolerance."""
+    names = ", ".join(map(str, stimuli[:20])) + (f" and {len(stimuli) - 20} more" if len(stimuli) > 20 else "")
     return ConvergenceError(
-        f"Stimuli {named} did not reach the tolerance in {max_draws:,} draws each. Raise max_draws or the tolerance.",
+        f"Stimuli {names} did not reach the tolerance in {max_draws:,} draws each. Raise `max_draws` or `tolerance`.",
         tuple(stimuli),
     )

@@ -1,87 +1,149 @@
-"""The front end: steerable-pyramid filters at a centre and around it."""
+"""The filters that turn pixels into coefficients: steerable-pyramid pairs at a centre and around it."""
 
 import math
 from functools import cache
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
 from divnorm.devices import as_tensor
-from divnorm.spatial import geometry
-from divnorm.spatial.settings import CheckedSettings, positive_number
+from divnorm.parameters import CheckedSettings, checked_positive
 
 ORIENTATIONS = (0, 45, 90, 135)
-"""Of the preferred stripes, in degrees anticlockwise from vertical."""
+"""The standard filters prefer stripes at these angles, in degrees anticlockwise from vertical."""
 QUANTIZATION_NOISE = 1 / 255 / math.sqrt(12)
-"""The standard deviation of rounding to eight bits."""
+"""The standard deviation of the error from rounding a luminance to eight bits."""
 
-_WIDTH, _DISTANCE, _POSITIONS = 9, 6, 8  # Coen-Cagli, Dayan & Schwartz 2012
-PATCH_SIZE = _WIDTH + 2 * _DISTANCE
-GROUPS = (8, 16, 16, 16, 16)
+# The layout of the standard filters is that of Coen-Cagli, Dayan & Schwartz (2012).
+_FILTER_WIDTH = 9
+_SURROUND_RADIUS = 6
+_SURROUND_POSITIONS = 8
+PATCH_SIZE = _FILTER_WIDTH + 2 * _SURROUND_RADIUS
+"""The standard filters cover a square of this many pixels on a side."""
+STANDARD_GROUPS = (8, 16, 16, 16, 16)
+"""The standard filters give this many coefficients for the centre and for each orientation of the surround."""
+
+_SAME_PLACE = 0.25  # Two pairs lie at one place if they are within this fraction of the first pair's RMS radius.
+_LEAST_SELECTIVITY = 0.3  # Selectivity is 1 for a grating, 0.8 for the standard filters, and 0 with no orientation.
+_CROPPING_ERROR = 2.0  # A square window can turn a filter's spectrum by this many degrees.
 
 
 class Filters(CheckedSettings):
-    """Turns 21x21 patches into 72 coefficients.
+    """A bank of oriented filters that turns image patches into the coefficients which spatial models describe.
 
-    The first 8 are the centre's: an even and an odd filter for each of `ORIENTATIONS`. Then come 16 for each
-    orientation in turn: that pair at 8 positions 6 pixels away, anticlockwise from the right.
+    The standard filters are the finest band of a complex steerable pyramid, 9 pixels wide and of zero mean. They turn
+    a patch of 21x21 pixels into 72 coefficients. The first 8 belong to the centre: an even and an odd filter at each
+    of 0°, 45°, 90° and 135° anticlockwise from vertical. Then come 16 for each orientation in turn, from the same
+    pair at 8 positions 6 pixels away, anticlockwise from the right.
 
-    Args:
-        noise: The standard deviation of the observation noise on each pixel. Without noise, a blank patch
-            would have infinite density, and responses would not fall to zero with contrast.
-        kernels: Other filters, as [size, height, width]. The centre's come first, as an even and an odd filter
-            for each of any number of orientations.
+    Parameters
+    ----------
+    noise : float
+        The standard deviation of the observation noise on each pixel, where white is 1. The default is that of
+        rounding to eight bits. Without noise, a blank patch would have infinite density, and responses would not fall
+        to zero with contrast.
+    kernels : array_like, optional
+        Your own filters, as `[size, height, width]`. Those of the centre come first, as an even and an odd filter for
+        each of any number of orientations. By default, the standard filters are used.
+
+    Attributes
+    ----------
+    kernels : Tensor
+        The filters, as `[size, height, width]`.
+    noise : Tensor
+        The standard deviation of the observation noise.
+
+    References
+    ----------
+    Portilla & Simoncelli (2000) describe the pyramid, and Coen-Cagli, Dayan & Schwartz (2012) the layout.
+
+    Examples
+    --------
+    A vertical grating drives the first pair of the centre most.
+
+    >>> import divnorm as dn
+    >>> patch = dn.stimuli.display(dn.stimuli.Grating(orientation=0))
+    >>> coefficients = dn.Filters()(patch[None])
+    >>> coefficients.shape
+    torch.Size([1, 72])
+    >>> coefficients[0, :8].view(4, 2).norm(dim=1).argmax().item()
+    0
     """
 
-    _ASSIGNABLE = ("kernels", "noise")
+    _assignable_settings = ("kernels", "noise")
 
     kernels: Tensor
-    """[72, 21, 21]"""
     noise: Tensor
 
-    def __init__(self, noise: float = QUANTIZATION_NOISE, *, kernels: Any = None) -> None:
+    def __init__(self, noise: float = QUANTIZATION_NOISE, *, kernels: ArrayLike | None = None) -> None:
         super().__init__()
-        self.register_buffer("kernels", _centre_surround().clone() if kernels is None else _checked(kernels))
-        self.register_buffer("noise", torch.tensor(positive_number("noise", noise), dtype=torch.float64))
+        self.register_buffer("kernels", _standard_kernels().clone() if kernels is None else _checked_kernels(kernels))
+        self.register_buffer("noise", torch.tensor(checked_positive("noise", noise), dtype=torch.float64))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _checked_setting(self, name: str, value: Any) -> Any:
         if name == "noise":
-            value = (value if isinstance(value, Tensor) else self.noise).new_tensor(positive_number(name, value))
-        elif name == "kernels":
-            value = _checked(value)
-        super().__setattr__(name, value)
+            return (value if isinstance(value, Tensor) else self.noise).new_tensor(checked_positive(name, value))
+        return _checked_kernels(value) if name == "kernels" else value
 
-    def forward(self, patches: Any) -> Tensor:
-        """The coefficients of [n, 21, 21] patches, given as floats from 0 to 1 or as uint8.
+    def extra_repr(self) -> str:
+        size, height, width = self.kernels.shape
+        return f"{size} kernels of {width}x{height} px" + ("" if self.noise.is_meta else f", noise={self.noise:.3g}")
 
-        They are float64 for float64 patches, and otherwise float32.
+    def forward(self, patches: ArrayLike) -> Tensor:
+        """Filter some patches, without adding noise.
+
+        Parameters
+        ----------
+        patches : array_like
+            Luminance `[n, height, width]` in the size of the kernels, as floats from 0 to 1 or as `uint8`.
+
+        Returns
+        -------
+        Tensor
+            The coefficients `[n, size]`. They are float64 for float64 patches, and otherwise float32.
         """
         pixels = as_tensor(patches)
         return in_precision_of(pixels, self.coefficients(pixels))
 
-    def coefficients(self, patches: Any) -> Tensor:
-        """The coefficients in float64, whatever the type of the patches."""
-        pixels, (_, height, width) = as_tensor(patches), self.kernels.shape
+    def coefficients(self, patches: ArrayLike) -> Tensor:
+        """Return the noiseless coefficients `[n, size]` of some patches in float64, whatever the patches' dtype."""
+        pixels = as_tensor(patches)
+        _, height, width = self.kernels.shape
         if pixels.shape[1:] != (height, width):
             raise ValueError(f"Patches must have shape [n, {height}, {width}], not {list(pixels.shape)}.")
-        _check_range(pixels, "Patches")
-        top = 255 if pixels.dtype == torch.uint8 else 1
-        flat, gain = self.kernels.flatten(1).double(), self.constant_gain
-        parts = (part.flatten(1).to(flat) / top for part in pixels.split(4096))
-        # A constant is handled apart, so that filters of zero mean give exactly zero for a blank.
-        return torch.cat([torch.addmm(part[:, :1] * gain, part - part[:, :1], flat.T) for part in parts])
+        _check_luminance(pixels, "Patches")
+        white = 255 if pixels.dtype == torch.uint8 else 1
+        flat = self.kernels.flatten(1).double()
+        gain = self.constant_gain
+        chunks = (chunk.flatten(1).to(flat) / white for chunk in pixels.split(4096))
+        # The first pixel's value is filtered separately, so that filters of zero mean give exactly zero for a blank.
+        return torch.cat([torch.addmm(chunk[:, :1] * gain, chunk - chunk[:, :1], flat.T) for chunk in chunks])
 
-    def observe(self, patches: Any, seed: int = 0) -> Tensor:
-        """Coefficients with the observation noise added: what models are fitted to and compared on."""
+    def observe(self, patches: ArrayLike, seed: int = 0) -> Tensor:
+        """Filter some patches and add the observation noise. Models are fitted to and compared on such coefficients.
+
+        Parameters
+        ----------
+        patches : array_like
+            Luminance `[n, height, width]` in the size of the kernels, as floats from 0 to 1 or as `uint8`.
+        seed : int
+            The seed of the noise.
+
+        Returns
+        -------
+        Tensor
+            The noisy coefficients `[n, size]`. They are float64 for float64 patches, and otherwise float32.
+        """
         pixels = as_tensor(patches)
         coefficients = self.coefficients(pixels)
         noise = self.draw_noise(len(coefficients), torch.Generator().manual_seed(int(seed)))
         return in_precision_of(pixels, coefficients + noise)
 
     def draw_noise(self, count: int, generator: torch.Generator) -> Tensor:
-        """The coefficients of `count` patches of pure observation noise, in float64."""
+        """Draw the coefficients `[count, size]` of patches that hold only observation noise, in float64."""
         flat = self.kernels.flatten(1).double()
         root, is_singular = torch.linalg.cholesky_ex(flat @ flat.T)
         if is_singular:
@@ -90,7 +152,7 @@ class Filters(CheckedSettings):
         return self.noise * white @ root.T
 
     def centre(self) -> Tensor:
-        """The centre's kernels, without the frame of zeros around them."""
+        """Return the kernels that lie at the centre, cropped to leave out the frame of zeros around them."""
         kernels = self.kernels[: 2 * self.centre_pairs]
         while min(kernels.shape[1:]) > 2 and not (kernels[:, [0, -1]].any() or kernels[..., [0, -1]].any()):
             kernels = kernels[:, 1:-1, 1:-1]
@@ -98,52 +160,100 @@ class Filters(CheckedSettings):
 
     @property
     def centre_pairs(self) -> int:
-        """How many of the leading pairs of kernels lie at the centre."""
-        return geometry.pairs_at_first_place(self.kernels)
+        """The number of pairs of kernels at the centre, which are the leading pairs that lie where the first does."""
+        energy = self.kernels[: len(self.kernels) // 2 * 2].square().unflatten(0, (-1, 2)).sum(1)
+        energy = energy / energy.sum((1, 2), keepdim=True)
+        squared_distances = energy.new_zeros(len(energy))
+        squared_radius = energy.new_zeros(())
+        for profile in energy.sum(1), energy.sum(2):
+            pixels = torch.arange(profile.shape[1]).to(profile)
+            centroids = profile @ pixels
+            squared_distances += (centroids - centroids[0]).square()
+            squared_radius += profile[0] @ (pixels - centroids[0]).square()
+        return int((squared_distances <= _SAME_PLACE**2 * squared_radius).cumprod(0).sum())
 
     @property
     def orientations(self) -> tuple[float, ...]:
-        """The orientation of each centre pair, in degrees anticlockwise from vertical, or NaN if it has none."""
+        """The orientation that each centre pair prefers, in degrees anticlockwise from vertical, or NaN if none."""
         pairs = self.kernels[: 2 * self.centre_pairs].split(2)
-        return tuple(geometry.orientation(pair, len(pairs)) for pair in pairs)
+        return tuple(preferred_orientation(pair, len(pairs)) for pair in pairs)
 
     @property
     def constant_gain(self) -> Tensor:
-        """Each kernel's sum, in float64. It is exactly zero where that is no more than the kernel's rounding."""
+        """Each kernel's response to a white patch, in float64. A sum within rounding error of zero is exactly zero."""
         flat = self.kernels.flatten(1).double()
         sums = flat.sum(1)
         return sums.where(sums.abs() > 1e-6 * flat.abs().sum(1), 0)
 
     @property
     def peak_frequency(self) -> float:
-        """That of the grating which drives the first centre pair most, in cycles per pixel."""
+        """The spatial frequency of the grating that drives the first centre pair most, in cycles per pixel."""
         pair = self.kernels[:2].double()
-        angle = math.radians(geometry.orientation(pair, self.centre_pairs))
+        angle = math.radians(preferred_orientation(pair, self.centre_pairs))
         if math.isnan(angle):
             raise ValueError("The first pair of kernels has no orientation, so no grating drives it most.")
         y, x = (torch.arange(side).to(pair) for side in pair.shape[1:])
-        across = x * math.cos(angle) - y[:, None] * math.sin(angle)
-        phases = 2 * math.pi / 4096 * across.reshape(-1, 1) * torch.arange(2049).to(pair)
-        spectrum = (torch.cat([pair.flatten(1) @ phases.cos(), pair.flatten(1) @ phases.sin()])).square().sum(0)
+        across_stripes = x * math.cos(angle) - y[:, None] * math.sin(angle)
+        phases = 2 * math.pi / 4096 * across_stripes.reshape(-1, 1) * torch.arange(2049).to(pair)
+        spectrum = torch.cat([pair.flatten(1) @ phases.cos(), pair.flatten(1) @ phases.sin()]).square().sum(0)
         return int(spectrum.argmax()) / 4096
 
 
-def in_precision_of(given: Tensor, result: Tensor) -> Tensor:
-    """Return the result as float64 if the input is, and otherwise as float32."""
-    return result.double() if given.dtype == torch.float64 else result.float()
+def preferred_orientation(kernels: Tensor, steps: int) -> float:
+    """Return the orientation of the stripes that some kernels prefer, in degrees anticlockwise from vertical.
+
+    It is the circular mean over their power spectrum, or NaN if they have no clear preference. A result that is close
+    to one of `steps` evenly spaced orientations is rounded to that one.
+    """
+    side = 4 * max(kernels.shape[1:])
+    waves = _wave_vectors(side)
+    power = torch.fft.fft2(kernels.detach().cpu().double(), (side, side)).abs().square().sum(0)
+    power = power * (waves.abs() < 0.5)
+    mean = (power * waves.sgn().square()).sum() / power.sum()
+    if not mean.abs() >= _LEAST_SELECTIVITY:
+        return math.nan
+    degrees = math.degrees(float(mean.angle())) / 2
+    nearest = round(degrees * steps / 180) * 180 / steps
+    degrees = (nearest if abs(degrees - nearest) < _CROPPING_ERROR else round(degrees, 1)) % 180
+    return int(degrees) if degrees.is_integer() else round(degrees, 6)
 
 
-def as_luminance(images: Any) -> Tensor:
-    """Floats from 0 to 1 or uint8, checked, as float32."""
-    _check_range(pixels := as_tensor(images).detach(), "Images")
+def in_precision_of(argument: Tensor, result: Tensor) -> Tensor:
+    """Return a result as float64 if the caller's argument is float64, and otherwise as float32."""
+    return result.double() if argument.dtype == torch.float64 else result.float()
+
+
+def as_luminance(images: ArrayLike) -> Tensor:
+    """Check that images are `uint8` or floats from 0 to 1, and return them as float32 from 0 to 1."""
+    pixels = as_tensor(images).detach()
+    _check_luminance(pixels, "Images")
     return pixels.float() / 255 if pixels.dtype == torch.uint8 else pixels.float()
 
 
-def _checked(kernels: Any) -> Tensor:
+def _check_luminance(pixels: Tensor, noun: str) -> None:
+    """Refuse pixels that are neither `uint8` nor floats from 0 to 1. The message calls them `noun`."""
+    if pixels.dtype == torch.uint8:
+        if pixels.numel() and pixels.max() == 1:
+            raise ValueError(f"{noun} of uint8 hold only 0 and 1, and 255 is white. Pass floats from 0 to 1.")
+    elif not pixels.is_floating_point():
+        raise ValueError(f"{noun} must be floats from 0 to 1, or uint8, not {pixels.dtype}. Scale them first.")
+    elif pixels.numel():
+        low, high = map(float, pixels.detach().aminmax())
+        if math.isnan(low):
+            raise ValueError(f"{noun} must not hold NaN. Fill those pixels first, as with 0.5.")
+        if low < -1e-4 or high > 1 + 1e-4:
+            raise ValueError(
+                f"{noun} must be luminance from 0 to 1, but these run from {low:g} to {high:g}. "
+                "Divide 0-255 values by 255, and undo any normalization."
+            )
+
+
+def _checked_kernels(kernels: ArrayLike) -> Tensor:
+    """Return a float64 copy of a user's kernels, after checking their shape and values."""
     values = as_tensor(kernels).detach()
     if values.dim() != 3 or len(values) < 2 or values.is_complex():
         raise ValueError(
-            f"kernels must be real numbers of shape [size, height, width], not {values.dtype} of shape "
+            f"`kernels` must be real numbers of shape [size, height, width], not {values.dtype} of shape "
             f"{list(values.shape)}. Give a complex filter as two kernels, its even part and then its odd part."
         )
     if not (values.is_meta or values.isfinite().all()):
@@ -151,53 +261,43 @@ def _checked(kernels: Any) -> Tensor:
     return values.to(torch.float64, copy=True)
 
 
-def _check_range(pixels: Tensor, what: str) -> None:
-    if pixels.dtype == torch.uint8:
-        if pixels.numel() and pixels.max() == 1:
-            raise ValueError(f"{what} of uint8 hold only 0 and 1, and 255 is white. Pass floats from 0 to 1.")
-    elif not pixels.is_floating_point():
-        raise ValueError(f"{what} must be floats from 0 to 1, or uint8, not {pixels.dtype}. Scale them first.")
-    elif pixels.numel():
-        low, high = (float(extreme) for extreme in pixels.detach().aminmax())
-        if math.isnan(low):
-            raise ValueError(f"{what} must not hold NaN. Fill those pixels first, as with 0.5.")
-        if not (low >= -1e-4 and high <= 1 + 1e-4):
-            raise ValueError(
-                f"{what} must be luminance from 0 to 1, but these run from {low:g} to {high:g}. "
-                "Divide 0-255 values by 255, and undo any normalization."
-            )
+def _wave_vectors(side: int) -> Tensor:
+    """Return the frequency of each entry in the Fourier transform of a square, as complex cycles per pixel."""
+    frequencies = torch.fft.fftfreq(side, dtype=torch.float64, device="cpu")
+    return frequencies - 1j * frequencies[:, None]  # The sign is negative because rows run downwards.
 
 
-def _pyramid_bands(side: int = 64) -> Tensor:
-    """Return the finest complex band of a steerable pyramid at each orientation, as [orientations, side, side].
+def _pyramid_bands(side: int) -> Tensor:
+    """Return the finest complex band of a steerable pyramid at each orientation, as `[orientations, side, side]`.
 
     In frequency, each is a cosine of the log radius, an octave either side of half the Nyquist frequency, times
     a power of the cosine of the angle over one half-plane (Portilla & Simoncelli 2000).
     """
-    frequencies = torch.fft.fftfreq(side, dtype=torch.float64, device="cpu")
-    waves = frequencies - 1j * frequencies[:, None]  # rows run downwards
+    waves = _wave_vectors(side)
     radial = (math.pi / 2 * (4 * waves.abs()).log2().clamp(-1, 1)).cos()
-    angles = frequencies.new_tensor(ORIENTATIONS).deg2rad()[:, None, None]
+    angles = radial.new_tensor(ORIENTATIONS).deg2rad()[:, None, None]
     angular = (waves.angle() - angles).cos().clamp_min(0) ** (len(ORIENTATIONS) - 1)
     return torch.fft.fftshift(torch.fft.ifft2(radial * angular), (1, 2))
 
 
 @cache
-def _centre_surround() -> Tensor:
-    bands = _pyramid_bands()
-    around = slice(bands.shape[1] // 2 - _WIDTH // 2, bands.shape[1] // 2 + _WIDTH // 2 + 1)
+def _standard_kernels() -> Tensor:
+    """Return the 72 standard kernels: the pyramid's pairs, cropped and placed at the centre and around it."""
+    bands = _pyramid_bands(64)
+    middle = slice(32 - _FILTER_WIDTH // 2, 32 + _FILTER_WIDTH // 2 + 1)
     # Stored models expect these signs for the odd filters.
     signs = bands.real.new_tensor([-1, 1, 1, 1])[:, None, None]
-    pairs = torch.stack([bands.real, signs * bands.imag], 1)[..., around, around]
+    pairs = torch.stack([bands.real, signs * bands.imag], 1)[..., middle, middle]
     pairs = pairs - pairs.mean((2, 3), keepdim=True)
     pairs = pairs / pairs.square().sum((2, 3)).mean().sqrt()
 
-    def placed(radius: int, angle: float) -> Tensor:
+    def place(radius: int, angle: float) -> Tensor:
         x, y = round(radius * math.cos(angle)), round(radius * math.sin(angle))
-        return functional.pad(pairs, (_DISTANCE + x, _DISTANCE - x, _DISTANCE - y, _DISTANCE + y))
+        return functional.pad(pairs, [_SURROUND_RADIUS + shift for shift in (x, -x, -y, y)])
 
-    surround = torch.stack([placed(_DISTANCE, 2 * math.pi * i / _POSITIONS) for i in range(_POSITIONS)], 1)
-    return torch.cat([placed(0, 0).flatten(0, 1), surround.flatten(0, 2)])
+    angles = (2 * math.pi * i / _SURROUND_POSITIONS for i in range(_SURROUND_POSITIONS))
+    surround = torch.stack([place(_SURROUND_RADIUS, angle) for angle in angles], 1)
+    return torch.cat([place(0, 0).flatten(0, 1), surround.flatten(0, 2)])
 
 
 SIZE = PATCH_SIZE  # SHIM

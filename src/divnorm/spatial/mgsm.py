@@ -1,33 +1,71 @@
-"""The mixture of Gaussian scale mixtures (Coen-Cagli, Dayan & Schwartz 2012)."""
+"""The mixture of Gaussian scale mixtures, `dn.MGSM`."""
 
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from divnorm.spatial import rayleigh
-from divnorm.spatial.blocks import Blocks
-from divnorm.spatial.em import converge
 from divnorm.spatial.filters import Filters
-from divnorm.spatial.groups import Groups
-from divnorm.spatial.model import Inferred, SpatialModel
-from divnorm.spatial.rayleigh import Evidence
+from divnorm.spatial.gsm import MixerPosterior, run_em, sample_gsm
+from divnorm.spatial.model import Blocks, Groups, SpatialModel
 from divnorm.spatial.sampling import choose, generator_for
 
 
-class MGSM(SpatialModel):
-    """In component 0 every group is a GSM of its own. In component i, the centre and group i form one GSM.
+class _MixturePosterior(NamedTuple):
+    """The posterior of every mixer that an MGSM could use for some coefficients, and of its components."""
 
-    Attributes:
-        own: Each group's covariance when it is alone.
-        joint: The covariance of the centre and each surround group when they share a mixer.
-        weights: The components' prior probabilities. If you change them, they are taken relative to their sum.
+    alone: list[MixerPosterior]
+    """The posterior of each group's mixer, if that group has one to itself."""
+    shared: list[MixerPosterior]
+    """The posterior of the mixer that the centre would share with each surround group."""
+    log_joint: Tensor
+    """log p(k, component), with the components on the last axis."""
+
+
+class MGSM(SpatialModel):
+    """The mixture of Gaussian scale mixtures, in which the centre shares its mixer with at most one surround group.
+
+    In component 0, every group is a `GSM` of its own. In component i, the centre and surround group i form one GSM
+    together, so that this group normalizes the centre. `SpatialModel` describes the methods that all models share.
+
+    Parameters
+    ----------
+    groups : sequence of int, or of sequences of int, optional
+        The centre and then each surround group, as sizes or as lists of columns. The default suits the standard
+        filters.
+    filters : Filters, optional
+        The filters that turn pixels into coefficients, which `respond` needs. With neither argument, the model gets
+        the standard `Filters`.
+
+    Attributes
+    ----------
+    own : sequence of Tensor
+        The covariance of each group when it has a mixer to itself.
+    joint : sequence of Tensor
+        The covariance of the centre and each surround group together, when they share a mixer.
+    weights : Tensor
+        The prior probability of each component. If you change them, they count relative to their sum.
+
+    References
+    ----------
+    Coen-Cagli, Dayan & Schwartz (2012) introduced this model.
+
+    Examples
+    --------
+    For a large vertical grating, the centre shares its mixer with the vertical surround, which is component 1.
+
+    >>> import divnorm as dn
+    >>> model = dn.load("mgsm-bsds500")
+    >>> patch = dn.stimuli.display(dn.stimuli.Grating(diameter=21))
+    >>> model.responsibilities(model.filters.observe(patch[None])).argmax().item()
+    1
     """
 
-    _ASSIGNABLE = (*SpatialModel._ASSIGNABLE, "weights")
+    _assignable_settings = (*SpatialModel._assignable_settings, "weights")
 
     weights: Tensor
 
@@ -36,65 +74,94 @@ class MGSM(SpatialModel):
         centre, *surround = map(len, self.groups)
         if not surround:
             raise ValueError("An MGSM needs a centre and at least one surround group. For one group, use GSM.")
-        self.own, self.joint = Blocks([centre, *surround]), Blocks(centre + size for size in surround)
+        self.own = Blocks([centre, *surround])
+        self.joint = Blocks(centre + size for size in surround)
         self.register_buffer("weights", torch.full((len(self.groups),), math.nan, dtype=torch.float64))
 
-    def fit(self, coefficients: Any, *, tolerance: float = 1e-4) -> Self:
-        """Maximize the likelihood by EM, to within `tolerance` nats a row."""
-        own, joint = self._parts(self._training_rows(coefficients))
-        moments = [k.T @ k / (2 * len(k)) for k in (*own, *joint)]
-        covariances = moments[: len(own)], moments[len(own) :]
-        weights = moments[0].new_full((len(own),), 1 / len(own))
+    def fit(self, coefficients: ArrayLike, *, tolerance: float = 1e-4) -> Self:
+        """Fit the covariances and the weights in place, by expectation-maximization (EM) of the likelihood.
+
+        Parameters
+        ----------
+        coefficients : array_like
+            The data `[n, size]`, with at least twice as many rows as columns.
+        tolerance : float
+            The fit ends when less than this many nats per row are left to gain.
+
+        Returns
+        -------
+        MGSM
+            The model itself.
+        """
+        k = self._training_rows(coefficients)
+        parts = self._split_for_mixers(k)
+        covariances = [part.T @ part / (2 * len(k)) for part in parts]
+        weights = k.new_full((len(self.groups),), 1 / len(self.groups))
 
         def step() -> float:
             nonlocal covariances, weights
-            alone, together, log_joint = _evidence(own, joint, *covariances, weights)
-            shares = log_joint.softmax(-1).T
-            covariances = (
-                [*map(_updated, alone, [shares[0], *(1 - shares[1:])])],
-                [*map(_updated, together, shares[1:])],
-            )
-            weights = shares.mean(1)
+            alone, shared, log_joint = _mixture_posterior(parts, covariances, weights)
+            responsibilities = log_joint.softmax(-1).T
+            # The centre is alone only in component 0, and a surround group is alone in every component but its own.
+            row_weights = [responsibilities[0], *(1 - responsibilities[1:]), *responsibilities[1:]]
+            covariances = list(map(_updated_covariance, alone + shared, row_weights))
+            weights = responsibilities.mean(1)
             return float(log_joint.logsumexp(-1).mean())
 
-        self.notes = {"rows": len(own[0]), "EM steps": len(converge(step, tolerance))}
-        self.own.assign(covariances[0])
-        self.joint.assign(covariances[1])
+        self.notes = {"rows": len(k), "EM steps": run_em(step, tolerance)}
+        self.own.assign(covariances[: len(self.groups)])
+        self.joint.assign(covariances[len(self.groups) :])
         self.weights = weights
         return self
 
-    def log_prob(self, coefficients: Any) -> Tensor:
-        return self._like(coefficients, self._evidence(*self._parts(self._rows(coefficients)))[2].logsumexp(-1))
+    def log_prob(self, coefficients: ArrayLike) -> Tensor:
+        """Return the exact log density `[...]` of coefficients `[..., size]`, in nats. It is differentiable."""
+        return self._shaped_like(coefficients, self._infer(self._as_rows(coefficients)).log_joint.logsumexp(-1))
 
-    def responsibilities(self, coefficients: Any) -> Tensor:
-        """The posterior probability of each component."""
-        return self._like(coefficients, self._evidence(*self._parts(self._rows(coefficients)))[2].softmax(-1))
+    def responsibilities(self, coefficients: ArrayLike) -> Tensor:
+        """Return the posterior probability of each component.
 
-    def posterior(self, coefficients: Any, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
-        k, generator = self._rows(coefficients), generator_for(seed)
-        alone, together, log_joint = self._evidence(*self._parts(k))
+        Parameters
+        ----------
+        coefficients : array_like
+            The coefficients `[..., size]`.
+
+        Returns
+        -------
+        Tensor
+            The probabilities `[..., groups]`. Column 0 is for a centre that shares its mixer with no surround group,
+            and column i for one that shares it with group i.
+        """
+        return self._shaped_like(coefficients, self._infer(self._as_rows(coefficients)).log_joint.softmax(-1))
+
+    def posterior(self, coefficients: ArrayLike, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
+        """Return independent draws of `g`, `v` and the `component` for each row, as `SpatialModel.posterior` says."""
+        k = self._as_rows(coefficients)
+        generator = generator_for(seed)
+        alone, shared, log_joint = self._infer(k)
         component = choose(log_joint.softmax(-1), draws, generator)
-        v = torch.stack([evidence.draw_mixers(draws, generator) for evidence in alone], -1)
-        for i, evidence in enumerate(together, start=1):
-            shared = evidence.draw_mixers(draws, generator)[..., None]
-            v[..., [0, i]] = shared.where(component[..., None] == i, v[..., [0, i]])
-        return self._dataset(k, v.transpose(0, 1)[None], component=((), component.T[None]))
+        v = torch.stack([mixer.draw(draws, generator) for mixer in alone], -1)
+        for i, mixer in enumerate(shared, start=1):
+            v[..., [0, i]] = mixer.draw(draws, generator)[..., None].where(component[..., None] == i, v[..., [0, i]])
+        return self._posterior_dataset(k, v.transpose(0, 1)[None], component=((), component.T[None]))
 
-    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
-        alone, together, log_joint = self._evidence(*self._parts(k))
-        shares = log_joint.softmax(-1)
-        own, shared = (torch.stack([evidence.gain() for evidence in kind], -1) for kind in (alone, together))
-        centre = shares[..., :1] * own[..., :1] + (shares[..., 1:] * shared).sum(-1, keepdim=True)
-        gains = torch.cat([centre, torch.lerp(own[..., 1:], shared, shares[..., 1:])], -1)
-        return Inferred(gains, shares[..., 1:], k.new_ones(len(k), dtype=torch.bool))
+    def _exact_means(self, k: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = self._infer(k)
+        responsibilities = posterior.log_joint.softmax(-1)
+        gates = responsibilities[..., 1:]
+        alone = torch.stack([mixer.gain() for mixer in posterior.alone], -1)
+        shared = torch.stack([mixer.gain() for mixer in posterior.shared], -1)
+        centre = responsibilities[..., :1] * alone[..., :1] + (gates * shared).sum(-1, keepdim=True)
+        return torch.cat([centre, torch.lerp(alone[..., 1:], shared, gates)], -1), gates
 
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
-        k, component = self.own[0].new_empty(count, self.size), choose(self.weights, count, generator)
+        k = self.own[0].new_empty(count, self.size)
+        component = choose(self.weights, count, generator)
         for group, covariance in zip(self.groups, self.own, strict=True):
-            k[:, group] = rayleigh.sample(covariance, count, generator)
+            k[:, group] = sample_gsm(covariance, count, generator)
         for i, covariance in enumerate(self.joint, start=1):
             rows = (component == i).nonzero()
-            k[rows, self.groups[0] + self.groups[i]] = rayleigh.sample(covariance, len(rows), generator)
+            k[rows, self.groups[0] + self.groups[i]] = sample_gsm(covariance, len(rows), generator)
         return k
 
     def _centre_covariance(self) -> Tensor:
@@ -102,34 +169,31 @@ class MGSM(SpatialModel):
         blocks = torch.stack([block[:size, :size] for block in (self.own[0], *self.joint)])
         return (self.weights[:, None, None] * blocks).sum(0) / self.weights.sum()
 
-    def _parts(self, k: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The coefficients of each group, and of each surround group with the centre."""
-        return self.split(k), [k[..., self.groups[0] + group] for group in self.groups[1:]]
+    def _split_for_mixers(self, k: Tensor) -> list[Tensor]:
+        """Return the coefficients of each group, followed by those of the centre joined to each surround group."""
+        return [*self.split(k), *(k[..., self.groups[0] + group] for group in self.groups[1:])]
 
-    def _evidence(self, own: list[Tensor], joint: list[Tensor]) -> tuple[list[Evidence], list[Evidence], Tensor]:
-        return _evidence(own, joint, self.own, self.joint, self.weights)
-
-
-def _evidence(
-    own: list[Tensor],
-    joint: list[Tensor],
-    own_covariances: Iterable[Tensor],
-    joint_covariances: Iterable[Tensor],
-    weights: Tensor,
-) -> tuple[list[Evidence], list[Evidence], Tensor]:
-    """Return the evidence of each part, and log p(k, component)."""
-    alone, together = list(map(Evidence, own, own_covariances)), list(map(Evidence, joint, joint_covariances))
-    apart = torch.stack([evidence.log_prob() for evidence in alone], -1)
-    shared = torch.stack([evidence.log_prob() for evidence in together], -1)
-    gain = torch.cat([torch.zeros_like(apart[..., :1]), shared - apart[..., :1] - apart[..., 1:]], -1)
-    return alone, together, apart.sum(-1, keepdim=True) + gain + (weights / weights.sum()).log()
+    def _infer(self, k: Tensor) -> _MixturePosterior:
+        """Return the posterior for coefficients `[..., size]`, under the model's current parameters."""
+        return _mixture_posterior(self._split_for_mixers(k), [*self.own, *self.joint], self.weights)
 
 
-def _updated(evidence: Evidence, shares: Tensor) -> Tensor:
-    """Return a part's next covariance, given the share of each row that is its own.
+def _mixture_posterior(parts: list[Tensor], covariances: Iterable[Tensor], weights: Tensor) -> _MixturePosterior:
+    """Return an MGSM's posterior, given the coefficients and the covariance for each possible mixer."""
+    mixers = list(map(MixerPosterior, parts, covariances))
+    alone, shared = mixers[: len(weights)], mixers[len(weights) :]
+    log_alone = torch.stack([mixer.log_prob() for mixer in alone], -1)
+    log_shared = torch.stack([mixer.log_prob() for mixer in shared], -1)
+    log_ratio = log_shared - log_alone[..., :1] - log_alone[..., 1:]
+    log_likelihood = log_alone.sum(-1, keepdim=True) + torch.cat([torch.zeros_like(log_alone[..., :1]), log_ratio], -1)
+    return _MixturePosterior(alone, shared, log_likelihood + (weights / weights.sum()).log())
+
+
+def _updated_covariance(mixer: MixerPosterior, row_weights: Tensor) -> Tensor:
+    """Return the covariance for one mixer after a step of EM, given the probability that each row uses that mixer.
 
     A component that is left with a few rows would shrink onto them, for an unbounded likelihood. So it borrows
     evenly from all the rows until it has twice as many as it has dimensions.
     """
-    missing = (2 * evidence.size - shares.sum()).clamp_min(1e-3)
-    return evidence.updated_covariance(shares + missing / len(shares))
+    missing = (2 * mixer.size - row_weights.sum()).clamp_min(1e-3)
+    return mixer.updated_covariance(row_weights + missing / len(row_weights))

@@ -1,207 +1,435 @@
-"""The interface that every model of coefficients shares."""
+"""The base classes of the spatial models: `ImageModel` for all of them, and `SpatialModel` for those of one patch.
+
+Throughout this package, k is a vector of filter coefficients, g its Gaussian variables, and v a positive mixer that
+scales a group of them, so that k = v g. A gain is the posterior mean of 1/v.
+"""
 
 import math
+import operator
 import warnings
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from numbers import Integral
+from typing import Any, NamedTuple, Self
 
 import torch
 import xarray as xr
-from torch import Tensor
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
 from torch.nn import functional
 
 from divnorm.devices import as_tensor
-from divnorm.errors import DataError
-from divnorm.spatial import filters as front_end
-from divnorm.spatial import geometry
-from divnorm.spatial.estimation import MOST_DRAWS, Block, Precision, Responses, no_grad_full_precision, until_precise
-from divnorm.spatial.filters import Filters, in_precision_of
-from divnorm.spatial.fitted import ImageModel
-from divnorm.spatial.groups import Groups, columns
+from divnorm.errors import ArgumentError
+from divnorm.notes import HasNotes
+from divnorm.parameters import CheckedSettings
+from divnorm.spatial.estimation import (
+    MAX_DRAWS,
+    Responses,
+    average_until_precise,
+    no_grad_full_precision,
+    split_responses,
+)
+from divnorm.spatial.filters import STANDARD_GROUPS, Filters, in_precision_of, preferred_orientation
 from divnorm.spatial.sampling import generator_for
 
-_PAIRS = 16  # of opposite noise patterns, at the least effort
-_DITHER = 0.1
-_MOST_REPEATED = 0.005  # of the rows
-_FAINT = 5  # a centre within this many standard deviations of the noise
-_GATE_ERROR = 0.02
+Groups = Sequence[int] | Sequence[Sequence[int]]
+"""The groups of coefficients, with the centre first, as the sizes of consecutive groups or as each one's columns."""
+
+_MAX_COEFFICIENTS = 4096
+_NOISE_PAIRS = 16  # At the least effort, a response is averaged over this many pairs of opposite noise patterns.
+_FAINT = 5  # A centre is faint if it is within this many standard deviations of the noise.
+_GATE_TOLERANCE = 0.02
+_DITHER = 0.1  # Features that need noise for a fit get this fraction of their column's median size.
+_MAX_REPEATED = 0.005  # A row that makes up a greater fraction of the data needs that noise.
 
 
-class Inferred(NamedTuple):
+class ImageModel(CheckedSettings, HasNotes):
+    """A generative model that is fitted to images, and is saved together with its filters and its notes.
+
+    Until it is fitted, its covariances hold NaN, so a state dict carries whether it is that of a fitted model.
+    """
+
+    _assignable_settings: tuple[str, ...] = ("filters", "notes")
+
+    def __init__(self, filters: Filters | None) -> None:
+        super().__init__()
+        if not isinstance(filters, Filters | None):
+            raise TypeError(
+                f"`filters` must be a dn.Filters, not a {type(filters).__name__}. Use dn.Filters(kernels=)."
+            )
+        self.filters = filters
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether all of the model's parameters have been fitted, given or loaded."""
+        first_values = torch.cat([x.flatten()[:1] for x in self.buffers()])
+        return not (first_values.is_meta or first_values.isnan().any())
+
+    def settings(self) -> dict[str, Any]:
+        """Return the constructor's arguments, apart from the filters, as `dn.save` stores them."""
+        return {}
+
+    def extra_repr(self) -> str:
+        return ("fitted" if self.is_fitted else "not fitted") + (", no filters" if self.filters is None else "")
+
+    def checked_filters(self) -> Filters:
+        """Return the filters, or raise a `ValueError` if the model has none or is not fitted."""
+        self._check_fitted()
+        return self._require_filters()
+
+    def _require_filters(self) -> Filters:
+        """Return the filters of a model that need not be fitted yet, or raise a `ValueError` if it has none."""
+        if self.filters is None:
+            raise ValueError("This model has no filters, so it cannot take pixels. Make it with filters=dn.Filters().")
+        return self.filters
+
+    def _check_fitted(self) -> None:
+        """Refuse to work with parameters that are missing, or that were rounded to half precision."""
+        if not self.is_fitted:
+            raise ValueError(f"This {type(self).__name__} is not fitted. Call its fit, or use dn.load.")
+        if any(x.is_floating_point() and x.itemsize < 4 for x in self.buffers()):
+            raise ValueError("A spatial model cannot work in half precision. Load it again, and leave it uncast.")
+
+    _front_end = checked_filters  # SHIM
+
+
+class Blocks(nn.Module):
+    """A list of square matrices, held as buffers so that they are saved and moved with their model.
+
+    They hold NaN until they are assigned. They are read in float64, whatever dtype the model was cast to.
+    """
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        super().__init__()
+        for number, size in enumerate(sizes):
+            self.register_buffer(str(number), torch.full((size, size), math.nan, dtype=torch.float64))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (matrix.double() for matrix in self.buffers(recurse=False))
+
+    def __getitem__(self, number: int) -> Tensor:
+        return list(self)[number]
+
+    def assign(self, matrices: Iterable[Tensor]) -> None:
+        """Replace all the matrices with copies of new ones."""
+        for (name, old), new in zip(list(self.named_buffers()), list(matrices), strict=True):
+            setattr(self, name, new.detach().to(old.device, torch.float64, copy=True).contiguous())
+
+    def extra_repr(self) -> str:
+        return f"sizes={[len(matrix) for matrix in self]}"
+
+
+class PosteriorMeans(NamedTuple):
+    """What a model infers from several copies of each stimulus, which may differ in their observation noise."""
+
     gains: Tensor
-    """[stimuli, copies, groups]: E[1/v | k]"""
+    """E[1/v | k] for each group, as `[stimuli, copies, groups]`."""
     gates: Tensor
-    """[stimuli, copies, surround groups]: how far each is open, from 0 to 1."""
+    """How far each gate is open, from 0 to 1, as `[stimuli, copies, surround groups]`."""
     trusted: Tensor
-    """[stimuli]"""
+    """Whether each stimulus had enough effective draws for its means to be free of bias."""
+
+
+Inference = Callable[[Tensor, int, torch.Generator, Tensor], PosteriorMeans]
+"""A function of coefficients `[stimuli, copies, size]`, a level of effort, a generator, and a mask of the stimuli
+whose two halves of copies must get the same random draws."""
 
 
 class SpatialModel(ImageModel):
-    """A density of coefficients k = v g, where each group of Gaussian variables g is scaled by a mixer v.
+    """The interface that `GSM`, `MGSM` and `ThirdOrder` share: a density of one patch's filter coefficients.
 
-    Args:
-        groups: The centre and then each surround group, as sizes or as lists of columns.
-        filters: Turn pixels into coefficients, for `respond`. With neither argument, the standard `Filters`.
+    The coefficients are k = v g, where each group of Gaussian variables g is scaled by a positive mixer v. Inferring
+    g divides the coefficients by an estimate of their local contrast, which is divisive normalization.
+
+    Parameters
+    ----------
+    groups : sequence of int, or of sequences of int, optional
+        The centre and then each surround group, as sizes or as lists of columns. The default suits the standard
+        filters: 8 coefficients for the centre, and 16 for each of four orientations in the surround.
+    filters : Filters, optional
+        The filters that turn pixels into coefficients, which `respond` needs. With neither argument, the model gets
+        the standard `Filters`.
+
+    Examples
+    --------
+    A grating that extends into the surround suppresses the response of the vertical cell.
+
+    >>> import divnorm as dn
+    >>> model = dn.load("mgsm-bsds500")
+    >>> small, large = model.respond([dn.stimuli.display(dn.stimuli.Grating(diameter=size)) for size in (6, 21)])
+    >>> model.orientations
+    (0, 45, 90, 135)
+    >>> bool(large[0] < small[0])
+    True
     """
 
-    _FIXED: ClassVar[tuple[str, ...]] = ("groups",)
+    _fixed_settings: tuple[str, ...] = ("groups",)
 
     def __init__(self, groups: Groups | None = None, *, filters: Filters | None = None) -> None:
         super().__init__(Filters() if groups is None and filters is None else filters)
-        self.groups = columns(front_end.GROUPS if groups is None else groups)
+        self.groups = group_columns(groups)
         if self.filters is not None and not self.filters.kernels.is_meta:
-            self._centre_pairs()
+            self._count_cells()
 
     @property
     def size(self) -> int:
-        """The number of coefficients."""
+        """The number of coefficients that the model describes."""
         return sum(map(len, self.groups))
 
     @property
     def orientations(self) -> tuple[float, ...]:
         """The orientation of each column of `respond`, in degrees anticlockwise from vertical, or NaN if none."""
-        count = self._centre_pairs()
-        return tuple(geometry.orientation(pair, count) for pair in self._filters().kernels[: 2 * count].split(2))
+        cells = self._count_cells()
+        pairs = self._require_filters().kernels[: 2 * cells].split(2)
+        return tuple(preferred_orientation(pair, cells) for pair in pairs)
 
     @property
     def gate_orientations(self) -> tuple[float, ...]:
-        """The orientation of each surround group's filters, or NaN for a group that has no one orientation."""
-        count, kernels = self._centre_pairs(), self._filters().kernels
-        return tuple(geometry.orientation(kernels[group], count) for group in self.groups[1:])
+        """The orientation of each surround group's filters, or NaN for a group that has no single orientation."""
+        cells = self._count_cells()
+        return tuple(preferred_orientation(self._require_filters().kernels[group], cells) for group in self.groups[1:])
+
+    @property
+    def response_scale(self) -> float:
+        """The size of a typical response: the root mean square amplitude of a centre pair of g under the prior."""
+        self._check_fitted()
+        cells = self._count_cells()
+        return math.sqrt(float(self._centre_covariance().diagonal()[: 2 * cells].sum()) / cells)
 
     def settings(self) -> dict[str, Any]:
         return {"groups": self.groups}
 
-    def fit(self, coefficients: Any) -> Self:
-        """Fit the model, in place, to [n, size] coefficients."""
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, groups={[len(group) for group in self.groups]}"
+
+    def fit(self, coefficients: ArrayLike) -> Self:
+        """Fit the model in place to coefficients `[n, size]`, and return it."""
         raise NotImplementedError
 
-    def log_prob(self, coefficients: Any) -> Tensor:
-        """The log density in nats of each row of [..., size]."""
+    def log_prob(self, coefficients: ArrayLike) -> Tensor:
+        """Return the log density of some coefficients.
+
+        Parameters
+        ----------
+        coefficients : array_like
+            The coefficients `[..., size]`, as from `Filters.observe`.
+
+        Returns
+        -------
+        Tensor
+            The log density `[...]` of each row, in nats.
+        """
         raise NotImplementedError
 
     def sample(self, count: int, seed: int | None = None) -> Tensor:
-        """[count, size] coefficients. Without a seed, it follows torch's generator."""
+        """Draw coefficients from the model.
+
+        Parameters
+        ----------
+        count : int
+            The number of rows to draw.
+        seed : int, optional
+            The seed of the draws. By default, they come from torch's global generator.
+
+        Returns
+        -------
+        Tensor
+            The coefficients `[count, size]`, in float64.
+        """
         self._check_fitted()
         return self._sample(count, torch.default_generator if seed is None else generator_for(seed))
 
-    def posterior_mean(self, coefficients: Any) -> Tensor:
-        """E[g | k], in the shape of the coefficients."""
-        k = self._rows(coefficients)
-        gains = self._infer(k[:, None], 0, generator_for(0)).gains[:, 0]
-        return self._like(coefficients, k * self._spread(gains))
+    def posterior_mean(self, coefficients: ArrayLike) -> Tensor:
+        """Normalize coefficients, by inferring their Gaussian variables.
 
-    def posterior(self, coefficients: Any, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
-        """Draws of the latent variables for each row of coefficients, as ArviZ reads them."""
+        Parameters
+        ----------
+        coefficients : array_like
+            The coefficients `[..., size]`.
+
+        Returns
+        -------
+        Tensor
+            E[g | k], in the shape of the coefficients.
+        """
+        k = self._as_rows(coefficients)
+        gains, _ = self._exact_means(k[:, None])
+        return self._shaped_like(coefficients, k * self._per_coefficient(gains[:, 0]))
+
+    def posterior(self, coefficients: ArrayLike, *, draws: int = 1000, seed: int = 0) -> xr.Dataset:
+        """Draw the latent variables from their posterior, for each row of coefficients.
+
+        Parameters
+        ----------
+        coefficients : array_like
+            The coefficients `[..., size]`.
+        draws : int
+            The number of draws for each row.
+        seed : int
+            The seed of the draws.
+
+        Returns
+        -------
+        xarray.Dataset
+            The Gaussian variables `g` and the mixers `v`, by `chain`, `draw` and `stimulus`, as ArviZ reads them. An
+            MGSM adds the `component` of each draw.
+        """
         raise NotImplementedError
 
-    def respond(self, patches: Any, **options: Any) -> Tensor:
-        """The complex cells' responses [n, 4] to [n, 21, 21] patches, one for each of `orientations`.
+    def respond(self, patches: ArrayLike, **options: Any) -> Tensor:
+        """Return the responses of the model's complex cells to some patches. Calling the model does the same.
 
-        It takes the options of `estimate`.
+        Parameters
+        ----------
+        patches : array_like
+            Luminance `[n, height, width]`, as floats from 0 to 1 or as `uint8`. The standard filters take 21x21 pixels.
+        **options
+            The options of `estimate`, apart from `gates`.
+
+        Returns
+        -------
+        Tensor
+            The responses `[n, orientations]`, with one column for each of `orientations`.
         """
         if options.get("gates"):
-            raise TypeError(
-                "respond gives the responses alone. For the gates, use estimate(patches, gates=True).gates."
-            )
+            raise TypeError("respond gives only the responses. For the gates, use estimate(patches, gates=True).gates.")
         return self.estimate(patches, **options).value
 
-    def forward(self, patches: Any) -> Tensor:
+    def forward(self, patches: ArrayLike) -> Tensor:
+        """Return the responses `[n, orientations]` to some patches, as `respond` does with its default options."""
         return self.respond(patches)
 
     @no_grad_full_precision()
     def estimate(
         self,
-        patches: Any,
+        patches: ArrayLike,
         *,
         tolerance: float = 0.01,
         absolute_tolerance: float | None = None,
-        max_draws: int = MOST_DRAWS,
+        max_draws: int = MAX_DRAWS,
         seed: int = 0,
         gates: bool = False,
     ) -> Responses:
-        """The responses with their Monte Carlo errors.
+        """Return the responses to some patches, together with their Monte Carlo errors.
 
-        A response is the amplitude of E[g | k] over an even and odd centre pair (eq. 2 of Fei & Pitkow), after
-        averaging over the observation noise. Work on a stimulus goes on until each error is under `tolerance`
-        times the response, or under `absolute_tolerance`: by default 0.5% of `response_scale`.
+        A response is the amplitude of E[g | k] over an even and an odd filter of the centre (eq. 2 of Fei & Pitkow),
+        after averaging over the observation noise. Sampling goes on for each stimulus until every one of its errors
+        is within one of the two tolerances.
 
-        With `gates`, the result's `gates` say how far each surround group's gate is open, from 0 to 1, with a
-        `gate_error` under 0.02. That is E[w / (1 + w)], or for the MGSM the probability that the group is the
-        shared one. A GSM has no such group, and its `gates` are None.
+        Parameters
+        ----------
+        patches : array_like
+            Luminance `[n, height, width]`, as floats from 0 to 1 or as `uint8`. The standard filters take 21x21 pixels.
+        tolerance : float
+            The allowed standard error, as a fraction of the response.
+        absolute_tolerance : float, optional
+            The standard error that is allowed however small the response is. The default is 0.5% of `response_scale`.
+        max_draws : int
+            The number of draws after which a stimulus is given up.
+        seed : int
+            The seed of the draws. All stimuli share their random numbers, so a response does not depend on its batch.
+        gates : bool
+            Whether to estimate how far the gate of each surround group is open, to within 0.02. For `ThirdOrder`
+            that is E[w / (1 + w)], and for `MGSM` it is the probability that the group shares the centre's mixer.
+            A `GSM` has no gates.
+
+        Returns
+        -------
+        Responses
+            The responses, their errors, the number of draws for each stimulus, and any gates.
+
+        Raises
+        ------
+        ConvergenceError
+            If a stimulus does not reach the tolerance within `max_draws`.
         """
-        filters, pixels, cells = self.checked_filters(), as_tensor(patches), self._centre_pairs()
-        k, extra = filters.coefficients(pixels), len(self.groups) - 1 if gates else 0
-        noise_length = filters.noise * filters.kernels[: 2 * cells].norm()
+        filters = self.checked_filters()
+        pixels = as_tensor(patches)
+        k = filters.coefficients(pixels)
+        cells = self._count_cells()
+        gate_count = len(self.groups) - 1 if gates else 0
+        infer = self._prepare_inference()
+        # Opposite noise cancels only if both signs get the same draws, which would be a waste for a strong stimulus.
+        is_faint = k[:, : 2 * cells].norm(dim=1) < _FAINT * (filters.noise * filters.kernels[: 2 * cells].norm())
 
-        def block(which: Tensor, effort: int, round_number: int) -> Block:
+        def run_round(stimuli: Tensor, effort: int, round_number: int) -> tuple[Tensor, Tensor]:
             generator = generator_for(seed, round_number)
-            noise = filters.draw_noise(self._pairs(effort), generator)
-            noisy = k[which, None] + torch.cat([noise, -noise])
-            # Opposite noise cancels only if both halves get the same draws, which for a strong stimulus is waste.
-            faint = k[which, : 2 * cells].norm(dim=1) < _FAINT * noise_length
-            found = self._infer(noisy, effort, generator, mirrored=faint)
-            openness = functional.pad(over_pairs(found.gates[..., :extra])[..., None], (0, 1))
-            return Block(torch.cat([centre_pairs(noisy, found.gains[..., 0], cells), openness], 2), found.trusted)
+            noise = filters.draw_noise(self._noise_pairs(effort), generator)
+            noisy = k[stimuli, None] + torch.cat([noise, -noise])
+            means = infer(noisy, effort, generator, is_faint[stimuli])
+            return average_noise_pairs(noisy, means.gains[..., 0], means.gates[..., :gate_count], cells), means.trusted
 
-        floor = 0.005 * self.response_scale if absolute_tolerance is None else absolute_tolerance
-        precision = Precision(tolerance, k.new_tensor([floor] * cells + [_GATE_ERROR] * extra), max_draws)
-        means, errors, draws = until_precise(block, self._cost, (len(k), cells + extra, 2), precision, k.device)
-        return Responses.of(in_precision_of(pixels, means.norm(dim=2)), in_precision_of(pixels, errors), draws, cells)
+        if absolute_tolerance is None:
+            absolute_tolerance = 0.005 * self.response_scale
+        means, errors, draws = average_until_precise(
+            run_round,
+            self._draws_per_round,
+            (len(k), cells + gate_count, 2),
+            k.device,
+            relative=tolerance,
+            absolute=k.new_tensor([absolute_tolerance] * cells + [_GATE_TOLERANCE] * gate_count),
+            max_draws=max_draws,
+        )
+        return split_responses(
+            in_precision_of(pixels, means.norm(dim=2)), in_precision_of(pixels, errors), draws, cells
+        )
 
-    @property
-    def response_scale(self) -> float:
-        """The root mean square amplitude of a centre pair of g under the prior: a typical response."""
-        self.checked_filters()
-        cells = self._centre_pairs()
-        return math.sqrt(float(self._centre_covariance().diagonal()[: 2 * cells].sum()) / cells)
+    def split(self, k: Tensor) -> list[Tensor]:
+        """Split coefficients `[..., size]` into one tensor for each group, with the centre first."""
+        return [k[..., group] for group in self.groups]
 
-    def _centre_pairs(self) -> int:
-        """Return the number of complex cells, after checking that the groups suit the filters."""
-        filters, centre = self._filters(), self.groups[0]
-        count = filters.centre_pairs
-        if count == len(filters.kernels) // 2:  # all lie at one place, so only the groups say which are the centre
-            count = min(count, len(centre) // 2)
-        if len(filters.kernels) != self.size or not count or centre[: 2 * count] != [*range(2 * count)]:
-            raise ValueError(
-                f"These filters give {len(filters.kernels)} coefficients, of which the first {2 * max(count, 1)} are "
-                "the centre's. Give groups that hold them all, and whose first group begins with the centre's."
-            )
-        return count
-
-    def _infer(self, k: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None) -> Inferred:
-        """For coefficients [stimuli, copies, size]."""
+    def _exact_means(self, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gains `[..., groups]` and the gates `[..., surround groups]`, if they have a closed form."""
         raise NotImplementedError
 
+    def _prepare_inference(self) -> Inference:
+        """Return the function that infers gains and gates in each round. A model that must sample overrides this."""
+        return lambda k, *_: PosteriorMeans(*self._exact_means(k), k.new_ones(len(k), dtype=torch.bool))
+
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draw `count` rows of coefficients from a fitted model."""
         raise NotImplementedError
 
     def _centre_covariance(self) -> Tensor:
+        """Return a prior covariance of g whose leading rows and columns are those of the centre."""
         raise NotImplementedError
 
-    def _pairs(self, effort: int) -> int:
-        return _PAIRS << 2 * effort
+    def _noise_pairs(self, effort: int) -> int:
+        """Return how many pairs of opposite noise patterns one round uses at this level of effort."""
+        return _NOISE_PAIRS * 4**effort
 
-    def _cost(self, effort: int) -> int:
-        return 2 * self._pairs(effort)
+    def _draws_per_round(self, effort: int) -> int:
+        """Return how many draws one round spends on each stimulus at this level of effort."""
+        return 2 * self._noise_pairs(effort)
 
-    def split(self, k: Tensor) -> list[Tensor]:
-        """The coefficients of each group."""
-        return [k[..., group] for group in self.groups]
+    def _count_cells(self) -> int:
+        """Return the number of complex cells, after checking that the groups suit the filters."""
+        filters = self._require_filters()
+        centre = self.groups[0]
+        cells = filters.centre_pairs
+        if cells == len(filters.kernels) // 2:  # All lie at one place, so only the groups say which are the centre.
+            cells = min(cells, len(centre) // 2)
+        if len(filters.kernels) != self.size or not cells or centre[: 2 * cells] != list(range(2 * cells)):
+            raise ValueError(
+                f"These filters give {len(filters.kernels)} coefficients, of which the first {2 * max(cells, 1)} are "
+                "the centre's. Give `groups` that hold them all, and whose first group begins with the centre's."
+            )
+        return cells
 
-    def _spread(self, by_group: Tensor) -> Tensor:
-        """[..., groups] as [..., size]."""
-        owners = sorted((column, j) for j, group in enumerate(self.groups) for column in group)
-        return by_group[..., [j for _, j in owners]]
+    def _per_coefficient(self, per_group: Tensor) -> Tensor:
+        """Repeat each group's value for all its columns, which turns `[..., groups]` into `[..., size]`."""
+        owners = sorted((column, number) for number, group in enumerate(self.groups) for column in group)
+        return per_group[..., [number for _, number in owners]]
 
-    def _rows(self, coefficients: Any, *, fitted: bool = True) -> Tensor:
-        """Coefficients as checked rows of float64."""
-        if fitted:
+    def _as_rows(self, coefficients: ArrayLike, *, needs_fit: bool = True) -> Tensor:
+        """Check a user's coefficients, and return them as `[n, size]` in float64 on the model's device."""
+        if needs_fit:
             self._check_fitted()
         k = as_tensor(coefficients)
         if k.shape[-1:] != (self.size,):
             raise ValueError(
                 f"This model takes [..., {self.size}] coefficients, not {list(k.shape)}. "
-                "For pixels, use respond(patches) or filters.observe(patches). For other features, give groups."
+                "For pixels, use respond(patches) or filters.observe(patches). For other features, give `groups`."
             )
         if k.is_complex():
             raise ValueError("The coefficients must be real. Give a complex one as its real and imaginary parts.")
@@ -209,40 +437,46 @@ class SpatialModel(ImageModel):
             raise ValueError("The coefficients hold NaN or infinity. Remove those rows.")
         return k.reshape(-1, self.size).to(next(self.buffers()).device, torch.float64)
 
-    def _training_rows(self, coefficients: Any) -> Tensor:
-        """Rows to fit. Blanks, exact zeros and repeats allow an infinite density, so they are given a little noise."""
-        k = self._rows(coefficients, fitted=False).detach()
+    def _training_rows(self, coefficients: ArrayLike) -> Tensor:
+        """Check coefficients for a fit, and return them as rows.
+
+        Blanks, exact zeros and repeated rows would allow an infinite density, so they are given a little noise.
+        """
+        k = self._as_rows(coefficients, needs_fit=False).detach()
         if len(k) < 2 * self.size:
-            raise DataError(f"Fitting {self.size} coefficients takes at least {2 * self.size} rows, not {len(k)}.")
+            raise ArgumentError(f"Fitting {self.size} coefficients takes at least {2 * self.size} rows, not {len(k)}.")
         if self.filters is None:
-            silent = (k == 0) | _is_often_repeated(k)[:, None]
+            needs_noise = (k == 0) | _is_often_repeated(k)[:, None]
             typical = k.abs().where(k != 0, math.nan).nanmedian(0).values.nan_to_num()
             noise = _DITHER * typical * torch.randn(k.shape, generator=generator_for(0), dtype=k.dtype).to(k)
-            what = (
+            change = (
                 "exact zeros, as after a ReLU, or values in rows that repeat, as from a blank, "
                 f"were given noise of {_DITHER:.0%} of their column's median size"
             )
         else:
-            silent = torch.stack([group.abs().amax(1) <= 0.01 * self.filters.noise for group in self.split(k)]).any(0)
-            silent = (silent | _is_often_repeated(k))[:, None]
+            peaks = torch.stack([group.abs().amax(1) for group in self.split(k)])
+            needs_noise = ((peaks <= 0.01 * self.filters.noise).any(0) | _is_often_repeated(k))[:, None]
             noise = self.filters.draw_noise(len(k), generator_for(0))
-            what = "repeated or blank patches were given observation noise, as filters.observe gives to all"
-        if silent.any():
-            warnings.warn(f"For the fit, {int(silent.sum()):,} {what}.", stacklevel=3)
-            k = k + noise * silent
-        unit = functional.normalize(functional.normalize(k, dim=1, eps=1e-300), dim=0, eps=1e-300)
-        if torch.linalg.eigvalsh(unit.T @ unit)[0] < 1e-10:
-            raise DataError("Some coefficients are always zero, or are sums of others. Remove them, or add noise.")
+            change = "repeated or blank patches were given observation noise, as filters.observe gives to all"
+        if needs_noise.any():
+            warnings.warn(f"For the fit, {int(needs_noise.sum()):,} {change}.", stacklevel=3)
+            k = k + noise * needs_noise
+        directions = functional.normalize(functional.normalize(k, dim=1, eps=1e-300), dim=0, eps=1e-300)
+        if torch.linalg.eigvalsh(directions.T @ directions)[0] < 1e-10:
+            raise ArgumentError("Some coefficients are always zero, or are sums of others. Remove them, or add noise.")
         return k
 
-    def _like(self, given: Any, result: Tensor) -> Tensor:
-        """A result for each row, in the precision of the input and with its leading axes."""
-        given = as_tensor(given)
-        return in_precision_of(given, result.reshape(given.shape[:-1] + result.shape[1:]))
+    def _shaped_like(self, coefficients: ArrayLike, per_row: Tensor) -> Tensor:
+        """Give a result for each row the leading axes and the precision of the user's coefficients."""
+        k = as_tensor(coefficients)
+        return in_precision_of(k, per_row.reshape(k.shape[:-1] + per_row.shape[1:]))
 
-    def _dataset(self, k: Tensor, v: Tensor, **others: tuple[tuple[str, ...], Tensor]) -> xr.Dataset:
-        """Mixers [chains, draws, stimuli, groups], their g, and other draws with the names of their last axes."""
-        variables = {"g": (("coefficient",), k / self._spread(v)), "v": (("group",), v), **others}
+    def _posterior_dataset(self, k: Tensor, v: Tensor, **others: tuple[tuple[str, ...], Tensor]) -> xr.Dataset:
+        """Label draws of the mixers `[chains, draws, stimuli, groups]` for ArviZ, and add their Gaussian variables.
+
+        Each of the `others` is the names of the axes that follow the stimulus, and the draws of another variable.
+        """
+        variables = {"g": (("coefficient",), k / self._per_coefficient(v)), "v": (("group",), v), **others}
         arrays = {
             name: (("chain", "draw", "stimulus", *axes), values.detach().cpu().numpy())
             for name, (axes, values) in variables.items()
@@ -251,18 +485,37 @@ class SpatialModel(ImageModel):
         return dataset.assign_coords({axis: range(length) for axis, length in dataset.sizes.items()})
 
 
+def group_columns(groups: Groups | None) -> list[list[int]]:
+    """Check a user's groups, and return the columns of each. None stands for the groups of the standard filters."""
+    items: list[Any] = list(STANDARD_GROUPS if groups is None else groups)
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    are_sizes = all(isinstance(item, Integral) for item in items)
+    if sum(items if are_sizes else map(len, items)) > _MAX_COEFFICIENTS:
+        raise ValueError(f"A model takes at most {_MAX_COEFFICIENTS:,} coefficients. Reduce them first, as by PCA.")
+    if are_sizes:
+        items = [range(end - size, end) for size, end in zip(items, accumulate(items), strict=True)]
+    columns = [[operator.index(column) for column in item] for item in items]
+    all_columns = sorted(column for group in columns for column in group)
+    if not (columns and all(columns)) or all_columns != list(range(len(all_columns))):
+        raise ValueError("`groups` must be positive sizes, or lists that name each column from 0 up exactly once.")
+    return columns
+
+
+def average_noise_pairs(noisy: Tensor, centre_gains: Tensor, gates: Tensor, cells: int) -> Tensor:
+    """Return one estimate of the outputs for each pair of opposite noise patterns, as `[stimuli, pairs, outputs, 2]`.
+
+    The arguments are `[stimuli, copies, ...]`, where the second half of the copies has the opposite noise to the first.
+    The outputs are each cell's even and odd E[g], and then each gate beside a zero. So an output's length is always
+    the number that is reported.
+    """
+    centre, openness = (
+        x.unflatten(1, (2, -1)).mean(1) for x in (noisy[..., : 2 * cells] * centre_gains[..., None], gates)
+    )
+    return torch.cat([centre.unflatten(2, (cells, 2)), functional.pad(openness[..., None], (0, 1))], 2)
+
+
 def _is_often_repeated(k: Tensor) -> Tensor:
-    """Mark each row that so many others equal that a fit could shrink a covariance onto it."""
+    """Mark each row that equals so many others that a fit could shrink a covariance onto it."""
     projection = torch.randn(k.shape[1], generator=generator_for(0), dtype=k.dtype).to(k)
-    _, kinds, counts = (k * projection).sum(1).unique(return_inverse=True, return_counts=True)
-    return counts[kinds] > max(_MOST_REPEATED * len(k), 10)
-
-
-def centre_pairs(noisy: Tensor, gains: Tensor, cells: int) -> Tensor:
-    """E[g] of the centre as [stimuli, noise pairs, orientation, even and odd]."""
-    return over_pairs(noisy[..., : 2 * cells] * gains[..., None]).unflatten(2, (cells, 2))
-
-
-def over_pairs(copies: Tensor) -> Tensor:
-    """The two halves of the copies have opposite noise."""
-    return copies.unflatten(1, (2, -1)).mean(1)
+    _, unique_index, counts = (k * projection).sum(1).unique(return_inverse=True, return_counts=True)
+    return counts[unique_index] > max(_MAX_REPEATED * len(k), 10)

@@ -1,5 +1,6 @@
-"""The lattice's density. For each site and orientation i, and each gate e between i and its neighbour j of the same
-orientation:
+"""The lattice's density, and the layer of attention above it.
+
+For each site and orientation i, and each gate e between i and its neighbour j of the same orientation:
 
     k_i = v_i g_i + noise        g_i ~ N(0, C)        u_i = log v_i
     p(u, w | a) ∝ Π_i exp(p u_i - c v_i²)  Π_e Gamma(w_e; shape, rate) exp(-(w_e + shift_e) (u_i - u_j)² / 2)
@@ -7,94 +8,125 @@ orientation:
 
 The products w u u and a u u are the third-order terms. Given the mixers, a gate is Gamma distributed again, and g
 is Gaussian, so both are integrated out exactly. Tensors have their features on the first axis.
+
+Attention a is set by a cue, or is inferred. An inferred a lies from 0 to 1, and has the further energy β a (θ - r m).
+The relevance r is observed, and so is the match m between the site's contrast energy and the relevant orientations.
+The third-order term r a m rewards attention to what is both relevant and there.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from divnorm.spatial.lattice.sites import Half
 
+_ATTENTION_BETA = 200.0  # This β is enough to outweigh the gates, which resist being held open across an edge.
+_MATCH_THRESHOLD = 0.4  # This θ lies between the match of noise, about 0.3, and that of a relevant grating, about 0.8.
+_VISIBLE = 5.0  # Below this many standard deviations of the noise, a site has no orientation to speak of.
 
-class Parameters(NamedTuple):
+
+class LatticeParameters(NamedTuple):
+    """The numbers that a fit of the lattice learns."""
+
     covariance: Tensor
-    """[orientations, 8, 8]"""
+    """The covariance C of a site's Gaussian variables, as `[orientations, 8, 8]`."""
     gates: Tensor
-    """[shape, rate and floor, kinds]"""
+    """The shape, rate and floor of each type of gate, as `[3, gate types]`."""
     mixers: Tensor
-    """[p and c, cardinal and oblique]"""
+    """The prior's p and c, for cardinal and for oblique filters, as `[2, 2]`."""
 
-    def prior(self, half: Half) -> Tensor:
-        """The tables of a `Prior`, [14, mixers]. A gate that does not exist has a shape of zero."""
-        shape, rate, floor = self.gates[:, half.kinds]
-        return torch.cat([shape * half.present, 1 / rate, floor, self.mixers[:, half.orientation % 2]]).float()
+    def prior_table(self, half: Half) -> Tensor:
+        """Return the parameters of each mixer's `ConditionalPrior`, as `[14, 1, 1, mixers]`.
+
+        A gate that would lead out of the image has a shape of zero, which removes it.
+        """
+        shape, rate, floor = self.gates[:, half.gate_types]
+        rows = [shape.where(half.has_neighbour, 0), 1 / rate, floor, self.mixers[:, half.orientation % 2]]
+        return torch.cat(rows).float()[:, None, None]
 
 
-class Prior(NamedTuple):
-    """Of some mixers, given their four neighbours."""
+class ConditionalPrior:
+    """The prior of some mixers' u, given the u of their four neighbours, with the gates between them integrated out.
 
-    neighbours: Tensor
-    shift: Tensor
-    """In units of shape / rate."""
-    shape: Tensor
-    scale: Tensor
-    """1 / rate"""
-    power: Tensor
-    confinement: Tensor
+    `attention` is (a_i + a_j) / 2 for each of the four gates, and `table` is from `LatticeParameters.prior_table`.
+    """
 
-    @staticmethod
-    def of(neighbours: Tensor, attention: Tensor, tables: Tensor) -> "Prior":
-        """`attention` is (a_i + a_j) / 2."""
-        shape, scale, floor, power, confinement = tables.split([4, 4, 4, 1, 1])
-        return Prior(neighbours, floor + attention, shape, scale, power, confinement)
+    def __init__(self, neighbours: Tensor, attention: Tensor, table: Tensor) -> None:
+        self.neighbours = neighbours
+        self.shape, self.inverse_rate, floor, self.power, self.confinement = table.split([4, 4, 4, 1, 1])
+        self.shift = floor + attention  # This is in units of shape / rate.
 
     def strain(self, u: Tensor) -> Tensor:
-        return 0.5 * self.scale * (u - self.neighbours).square()
+        """Return (u_i - u_j)² / (2 rate) for each gate, which measures how hard its two mixers pull on it."""
+        return 0.5 * self.inverse_rate * (u - self.neighbours).square()
 
     def log_density(self, u: Tensor) -> Tensor:
+        """Return the log prior density of each mixer's u given its neighbours, up to a constant."""
         strain = self.strain(u)
         ties = (self.shape * ((1 + strain).log() + self.shift * strain)).sum(0, keepdim=True)
         return self.power * u - self.confinement * (2 * u).exp() - ties
 
     def openness(self, u: Tensor) -> Tensor:
-        """E[w + shift | u], over the E[w] between equal mixers."""
+        """Return how far each gate is open: E[w + shift | u], divided by the E[w] between two equal mixers."""
         return 1 / (1 + self.strain(u)) + self.shift
 
+    def draw_attention(self, cost: Tensor, u: Tensor, uniform: Tensor) -> Tensor:
+        """Turn uniform random numbers into draws of the inferred attention a, given the mixers and the cost of a = 1.
 
-class Basis(NamedTuple):
-    """For each orientation, coordinates in which the noise is white and C is diagonal."""
+        All the energy is linear in a, so its conditional distribution is an exponential, truncated to lie from 0 to 1.
+        """
+        rate = cost + 0.5 * (self.shape * self.strain(u)).sum(0)
+        steepness = rate.abs().clamp_min(1e-4)
+        distance = -(uniform * (-steepness).expm1()).log1p() / steepness
+        return torch.where(rate > 0, distance, 1 - distance)
+
+
+class WhitenedBasis(NamedTuple):
+    """For each orientation, the coordinates y in which a site's noise is white and its covariance C is diagonal."""
 
     whitening: Tensor
     variances: Tensor
-    """[orientations, 8]"""
+    """The diagonal of C in these coordinates, as `[orientations, 8]`."""
 
     @staticmethod
-    def of(covariance: Tensor, noise: Tensor) -> "Basis":
+    def from_covariances(covariance: Tensor, noise: Tensor) -> "WhitenedBasis":
+        """Return the basis that diagonalizes the covariance of g and whitens that of the noise."""
         root = torch.linalg.inv(torch.linalg.cholesky(noise))
         variances, vectors = torch.linalg.eigh(root @ covariance @ root.mT)
-        return Basis(vectors.mT @ root, variances)
+        return WhitenedBasis(vectors.mT @ root, variances)
 
-    def inward(self, k: Tensor) -> Tensor:
-        """[..., 8, orientations, rows, columns]"""
+    def whiten(self, k: Tensor) -> Tensor:
+        """Transform coefficients `[..., 8, orientations, rows, columns]` into this basis."""
         return torch.einsum("oij,...jorc->...iorc", self.whitening.float(), k)
 
-    def outward(self, y: Tensor) -> Tensor:
+    def unwhiten(self, y: Tensor) -> Tensor:
+        """Transform `[..., 8, orientations, rows, columns]` from this basis back into that of the filters."""
         return torch.einsum("oij,...jorc->...iorc", torch.linalg.inv(self.whitening).float(), y)
 
 
-class Evidence(NamedTuple):
-    """A site's coefficients y in the `Basis`."""
+class SiteLikelihood(NamedTuple):
+    """The likelihood of each site's u, given the squares of its whitened coefficients y and the variances of its g."""
 
     squares: Tensor
     variances: Tensor
 
     def log_likelihood(self, u: Tensor) -> Tensor:
+        """Return log p(y | u) for each mixer, up to a constant."""
         total = 1 + self.variances * (2 * u).exp()
-        first, second = total.chunk(2)  # logarithms are slow
+        first, second = total.chunk(2)  # Logarithms are slow, so each is taken of a product of two.
         return -0.5 * ((self.squares / total).sum(0, keepdim=True) + (first * second).log().sum(0, keepdim=True))
 
     def gains(self, u: Tensor) -> Tensor:
-        """E[g | y, u] / y"""
+        """Return the factor by which inference scales each whitened coefficient, E[g | y, u] / y."""
         v = u.exp()
         return self.variances * v / (1 + self.variances * v.square())
+
+
+def attention_cost(k: Tensor, noise: float, relevance: Tensor) -> Tensor:
+    """Return the energy β (θ - r m) of full attention, for coefficients `[images, 8, orientations, rows, columns]`."""
+    energy = k.square().mean(1)
+    fractions = energy / (energy.sum(1, keepdim=True) + (_VISIBLE * noise) ** 2)
+    match = (functional.normalize(relevance, dim=0) * fractions).sum(1, keepdim=True)
+    return _ATTENTION_BETA * (_MATCH_THRESHOLD - relevance * match)

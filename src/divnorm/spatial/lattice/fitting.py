@@ -1,7 +1,7 @@
-"""Stochastic EM, with no need of the normalizer.
+"""The fit of the lattice by stochastic EM, which has no need of the density's normalizer.
 
-Each image keeps a chain over its mixers. Given a draw, C has a closed-form update. The prior learns to tell each
-drawn mixer from a jittered copy, given its neighbours, which is conditional noise-contrastive estimation.
+Each image keeps a Markov chain over its mixers. Given a draw of them, C has an update in closed form. The prior learns
+to tell each drawn mixer from a jittered copy, given its neighbours, which is conditional noise-contrastive estimation.
 """
 
 import math
@@ -11,69 +11,78 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm.spatial.lattice.density import Basis, Parameters, Prior
-from divnorm.spatial.lattice.sampler import Chains, starting_points
-from divnorm.spatial.lattice.sites import joined
+from divnorm.spatial.lattice.density import ConditionalPrior, LatticeParameters, WhitenedBasis
+from divnorm.spatial.lattice.sampler import GibbsSampler, starting_points
+from divnorm.spatial.lattice.sites import merge_halves
+from divnorm.spatial.sampling import shuffled_batches
 
-_SITES_AT_A_TIME = 10_000
-_SWEEPS = 4  # on each visit to an image
-_JITTER = 0.5  # of u
+_SITES_PER_BATCH = 10_000
+_SWEEPS_PER_VISIT = 4
+_JITTER = 0.5  # This is the standard deviation of the noise that is added to u for the contrast.
 _LEARNING_RATE = 0.05
-# Eight coefficients tell u only to within 0.25. Stiffer gates make finer distinctions, and slow the sampler.
-_LEAST_RATE = 0.02
+# Eight coefficients tell u only to within 0.25. Stiffer gates would make finer distinctions, and slow the sampler.
+_LEAST_GATE_RATE = 0.02
 
 
 def fit_parameters(
     k: Tensor,
     noise: Tensor,
-    start: Parameters,
+    start: LatticeParameters,
     steps: int,
     generator: torch.Generator,
     progress: Callable[[float], None] | None,
-) -> Parameters:
-    """For coefficients [images, 8, orientations, rows, columns]. Only sites with all their neighbours count."""
-    covariance, logs = start.covariance, [x.log().requires_grad_() for x in start[1:]]
-    optimizer = torch.optim.Adam(logs, _LEARNING_RATE, maximize=True)
+) -> LatticeParameters:
+    """Fit the lattice to coefficients `[images, 8, orientations, rows, columns]`, given the covariance of their noise.
+
+    Only the sites that have all four of their neighbours count.
+    """
+    covariance = start.covariance
+    log_gates = start.gates.log().requires_grad_()
+    log_mixers = start.mixers.log().requires_grad_()
+    optimizer = torch.optim.Adam([log_gates, log_mixers], _LEARNING_RATE, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    basis = Basis.of(covariance, noise)
-    u, batches = starting_points(basis, basis.inward(k), 1, generator), list[Tensor]()
+    basis = WhitenedBasis.from_covariances(covariance, noise)
+    u = starting_points(basis, basis.whiten(k), 1, generator)
+    batches = shuffled_batches(len(k), min(math.ceil(u[:, 0, 0].numel() / _SITES_PER_BATCH), len(k)), generator)
     for step in range(steps):
-        parts = min(math.ceil(u[:, 0, 0].numel() / _SITES_AT_A_TIME), len(k))
-        batches = batches or [*torch.randperm(len(k), generator=generator).tensor_split(parts)]
-        batch, parameters = batches.pop(), Parameters(covariance, logs[0].exp(), logs[1].exp())
+        batch = next(batches)
+        parameters = LatticeParameters(covariance, log_gates.exp(), log_mixers.exp())
         with torch.no_grad():
-            basis = Basis.of(covariance, noise)
-            y = basis.inward(k[batch])
-            chains = Chains(parameters, basis, y.square(), u[batch], generator)
-            for _ in range(_SWEEPS):
-                chains.sweep()
-            u[batch] = joined(chains.u, *chains.shape)
-            share = 4 * schedule.get_last_lr()[0]
-            covariance = covariance.lerp(_covariance(basis, y[..., 1:-1, 1:-1], u[batch][..., 1:-1, 1:-1]), share)
+            basis = WhitenedBasis.from_covariances(covariance, noise)
+            y = basis.whiten(k[batch])
+            sampler = GibbsSampler(parameters, basis, y.square(), u[batch], generator)
+            for _ in range(_SWEEPS_PER_VISIT):
+                sampler.sweep()
+            u[batch] = merge_halves(sampler.u, *sampler.shape)
+            estimate = _expected_covariance(basis, y[..., 1:-1, 1:-1], u[batch][..., 1:-1, 1:-1])
+            covariance = covariance.lerp(estimate, 4 * schedule.get_last_lr()[0])
         optimizer.zero_grad()
-        _contrast(parameters, chains, step % 2).backward()
+        _contrastive_objective(parameters, sampler, colour=step % 2).backward()
         optimizer.step()
         schedule.step()
         with torch.no_grad():
-            logs[0][1].clamp_(min=math.log(_LEAST_RATE))
+            log_gates[1].clamp_(min=math.log(_LEAST_GATE_RATE))
         if progress is not None:
             progress((step + 1) / steps)
-    return Parameters(covariance, *(x.detach().exp() for x in logs))
+    return LatticeParameters(covariance, log_gates.detach().exp(), log_mixers.detach().exp())
 
 
-def _covariance(basis: Basis, y: Tensor, u: Tensor) -> Tensor:
-    """E[g g'], scaled to a mean variance of 1, since the mixers could take any other scale."""
+def _expected_covariance(basis: WhitenedBasis, y: Tensor, u: Tensor) -> Tensor:
+    """Return E[g g'] given the mixers, scaled to a mean variance of 1, since the mixers could take any other scale."""
     variances = basis.variances.T[..., None, None].float()
-    left = variances / (1 + variances * (2 * u).exp())
-    g = (left * u.exp() * y).transpose(0, 2).flatten(2).double()
-    moments = g @ g.mT / g.shape[2] + torch.diag_embed(left.mean((0, 3, 4)).T)
+    posterior_variances = variances / (1 + variances * (2 * u).exp())
+    g = (posterior_variances * u.exp() * y).transpose(0, 2).flatten(2).double()
+    moments = g @ g.mT / g.shape[2] + torch.diag_embed(posterior_variances.mean((0, 3, 4)).T)
     colouring = torch.linalg.inv(basis.whitening)
     covariance = colouring @ moments @ colouring.mT
     return covariance / covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
 
 
-def _contrast(parameters: Parameters, chains: Chains, colour: int) -> Tensor:
-    half, u = chains.halves[colour], chains.u[colour][None]
-    prior = Prior.of(chains.neighbours(colour), u.new_zeros(()), parameters.prior(half)[:, None, None])
-    jitter = _JITTER * torch.randn(u.shape, generator=chains.generator, dtype=u.dtype).to(u.device)
-    return functional.logsigmoid(prior.log_density(u) - prior.log_density(u + jitter))[..., half.present.all(0)].mean()
+def _contrastive_objective(parameters: LatticeParameters, sampler: GibbsSampler, colour: int) -> Tensor:
+    """Return the mean log probability with which the prior tells one half's drawn mixers from jittered copies."""
+    half = sampler.halves[colour]
+    u = sampler.u[colour][None]
+    prior = ConditionalPrior(sampler.neighbours(colour), u.new_zeros(()), parameters.prior_table(half))
+    jitter = _JITTER * torch.randn(u.shape, generator=sampler.generator, dtype=u.dtype).to(u.device)
+    log_odds = prior.log_density(u) - prior.log_density(u + jitter)
+    return functional.logsigmoid(log_odds)[..., half.has_neighbour.all(0)].mean()

@@ -1,5 +1,6 @@
-"""The continuous mixture of Gaussian scale mixtures, with third-order gates (Fei & Pitkow)."""
+"""The third-order model of Fei & Pitkow, in which continuous gates tie the mixers of a centre and its surround."""
 
+from divnorm.spatial import sampling as log_weights  # noqa: F401  # SHIM
 from divnorm.spatial.third_order.model import ThirdOrder
 
 __all__ = ["ThirdOrder"]

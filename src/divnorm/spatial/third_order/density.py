@@ -3,9 +3,11 @@
     p(v, w) = exp(-Σ_j v_j² - Σ_i α_i w_i (v_c - v_i)²) Π_i p0(w_i) / Z
     π_i = w_i / (1 + Σ w)      g | w ~ N(0, P(w)⁻¹)      P(w) = (1 - Σ π) P_0 + Σ_i π_i P_i      k_j = v_j g_j
 
-P_0 is block diagonal. P_i is P_0 with one dense block for the centre and surround group i. The latent variables
-are log v, the centre's first, and for each gate a z that is standard normal under p0.
-Tensors have the groups on their first axis, so that every operation runs along contiguous samples.
+Each group j has a mixer v_j, and v_c is the centre's. Each surround group i has a gate w_i and a coupling α_i, whose
+product is called its stiffness. P_0 is block diagonal. P_i is P_0 with one dense block for the centre and group i.
+
+The latent variables are log v, with the centre's first, and for each gate a z that is standard normal under p0.
+Tensors have the groups on their first axis, so that every operation runs along contiguous draws.
 """
 
 import math
@@ -17,91 +19,197 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from divnorm.spatial.rayleigh import SMALLEST_ENERGY
-from divnorm.spatial.third_order.prior import Prior
+from divnorm.spatial.gsm import SMALLEST_ENERGY
+from divnorm.spatial.sampling import draw_from_grid
+
+_MAX_LOG_GATE = 25.0  # This is far past any gate with prior mass, and keeps w α v² finite in float32.
+_SWITCH_STEEPNESS = 4.0  # This sets how sharply a gate turns from off to on as z rises.
 
 
-class GivenGates(NamedTuple):
-    """log p(k, log v, z) as a function of the mixers alone."""
+class Prior(NamedTuple):
+    """The prior p(v, w) of the mixers and the gates, with its exact normalizer.
+
+    Under p0, log w = location + spread z - gap sigmoid(4 (threshold - z)), for a standard normal z. A gap gives
+    it two humps, off and on. With no gap it is log-normal, and with no spread either, the gates are constant.
+    """
+
+    coupling: Tensor
+    """The coupling α of each surround group."""
+    gate: Tensor
+    """The location, spread, gap and threshold of p0."""
+    preserve_variance: bool
+
+    def gates(self, z: Tensor) -> Tensor:
+        """Return the gates w that correspond to standard normal variables z."""
+        location, spread, gap, threshold = self.gate
+        log_w = location + spread * z - gap * torch.sigmoid(_SWITCH_STEEPNESS * (threshold - z))
+        return log_w.clamp(-_MAX_LOG_GATE, _MAX_LOG_GATE).exp()
+
+    def mixer_terms(self, w: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the coefficient of each (v_c - v_i)² and of each v_j² in the prior's energy, given the gates."""
+        stiffness = self.coupling.to(w.dtype).view(-1, *[1] * (w.dim() - 1)) * w
+        if not self.preserve_variance:
+            return stiffness, w.new_ones(())
+        correction = self._variance_correction(stiffness)
+        return stiffness, 1 - torch.cat([correction.sum(0, keepdim=True), correction])
+
+    def log_normalizer(self) -> Tensor:
+        """Return log Z, by the trapezoid rule over z and log v_c, which converges geometrically for such integrands."""
+        log_centre = self._grid(-22, 2.2, 122)
+        log_density = self._log_centre_density(log_centre, self._grid(-9, 9, 289))
+        return log_density.logsumexp(0) + (log_centre[1] - log_centre[0]).log()
+
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Draw mixers `[groups, count]` and gates `[gates, count]` from the prior.
+
+        The centre's mixer is drawn first, then the gates given it, and then the other mixers from truncated normals.
+        """
+        log_centre = self._grid(-22, 2.2, 1024)
+        z = self._grid(-7, 7, 561)
+        centre = draw_from_grid(log_centre, self._log_centre_density(log_centre, z[::2]), count, generator).exp()
+        w = self.gates(draw_from_grid(z, self._log_gate_density(centre, z), 1, generator)[..., 0])
+        stiffness, _ = self.mixer_terms(w)
+        total = 1 - self._variance_correction(stiffness) + stiffness
+        mean = stiffness / total * centre
+        deviation = (2 * total).rsqrt()
+        uniform = 1 - torch.rand(w.shape, generator=generator, dtype=w.dtype).to(w.device)
+        surround = mean - deviation * torch.special.ndtri(uniform * torch.special.ndtr(mean / deviation))
+        return torch.cat([centre[None], surround]), w
+
+    def _variance_correction(self, stiffness: Tensor) -> Tensor:
+        """Return the amount that the variance-preserving terms take off the coefficients of v_c² and v_i².
+
+        Coupling narrows both mixers. If they were not confined to positive values, this would exactly undo that.
+        """
+        if not self.preserve_variance:
+            return torch.zeros_like(stiffness)
+        return 0.5 - 0.5 / (2 * stiffness + (1 + 4 * stiffness.square()).sqrt())
+
+    def _log_gate_density(self, centre: Tensor, z: Tensor) -> Tensor:
+        """Return the unnormalized log density of each gate's z given the centre's mixer, as `[gates, centre, z]`.
+
+        The gate's surround mixer is integrated out, which gives an error function.
+        """
+        stiffness = self.coupling[:, None, None] * self.gates(z)
+        correction = self._variance_correction(stiffness)
+        centre = centre[:, None]
+        total = 1 - correction + stiffness
+        exponent = (correction - (1 - correction) * stiffness / total) * centre.square() - z.square() / 2
+        return exponent - 0.5 * (2 * total).log() + torch.special.ndtr(stiffness * centre * (2 / total).sqrt()).log()
+
+    def _log_centre_density(self, log_centre: Tensor, z: Tensor) -> Tensor:
+        """Return the unnormalized log density of log v_c, with the gates integrated out over the grid `z`."""
+        per_gate = self._log_gate_density(log_centre.exp(), z).logsumexp(-1) + (z[1] - z[0]).log()
+        return log_centre - (2 * log_centre).exp() + per_gate.sum(0)
+
+    def _grid(self, start: float, end: float, points: int) -> Tensor:
+        return torch.linspace(start, end, points, dtype=torch.float64, device=self.coupling.device)
+
+
+class MixerDensity(NamedTuple):
+    """The joint density p(k, log v, z) as a function of the mixers alone, for fixed coefficients and gates."""
 
     constant: Tensor
     energy: Tensor
-    """For each group, k' P(w) k over its own block."""
+    """The part of k' P(w) k that lies within each group."""
     cross: Tensor
-    """For each surround group, the same between it and the centre."""
+    """The part of k' P(w) k that lies between the centre and each surround group, counted once."""
     stiffness: Tensor
-    """α w"""
+    """The coefficient α w of each (v_c - v_i)²."""
     confinement: Tensor
     """The coefficient of each v²."""
     power: Tensor
-    """Each group's size, less one for the change from v to log v."""
+    """The power of each 1/v, which is the group's size, less one for the change from v to log v."""
 
     def log_joint(self, log_v: Tensor) -> Tensor:
+        """Return log p(k, log v, z) at these mixers."""
         v = log_v.exp()
         squared = v.square()
-        own = 0.5 * self.energy / squared + self.power * log_v + self.confinement * squared
-        shared = self.cross / (v[0] * v[1:]) + self.stiffness * (v[0] - v[1:]).square()
-        return self.constant - own.sum(0) - shared.sum(0)
+        within = 0.5 * self.energy / squared + self.power * log_v + self.confinement * squared
+        between = self.cross / (v[0] * v[1:]) + self.stiffness * (v[0] - v[1:]).square()
+        return self.constant - within.sum(0) - between.sum(0)
 
 
-class Terms(NamedTuple):
-    """All that the density needs of the parameters, once the quadratic forms are known.
+class DensityTerms(NamedTuple):
+    """The model's parameters, reduced to what the density needs once the coefficients' quadratic forms are known.
 
-    The tables hold each P_i - P_0, in a basis where P_0 is the identity and the surround block of P_i is diagonal.
+    The three tables hold each P_i - P_0, in a basis where P_0 is the identity and P_i's surround block is diagonal.
     """
 
     sizes: tuple[int, ...]
     prior: Prior
     centres: Tensor
-    """[centre², gates]"""
+    """The flattened centre blocks, as `[centre², gates]`."""
     diagonals: Tensor
-    """[gates, widest group, 1]"""
+    """The diagonals of the surround blocks, as `[gates, widest group, 1]`."""
     outer_products: Tensor
-    """[centre², gates × widest group]: of each column between the centre and a surround group."""
+    """The outer product of each column that joins the centre to a surround group, `[centre², gates × widest group]`."""
     log_scale: Tensor
-    """What depends on neither coefficients nor latent variables."""
+    """The part of the log density that depends on neither the coefficients nor the latent variables."""
 
-    def given_gates(self, forms: Tensor, z: Tensor) -> GivenGates:
-        """`forms` and `z` broadcast after their first axes. The work is done in the precision of `z`."""
+    def given_gates(self, forms: Tensor, z: Tensor) -> MixerDensity:
+        """Return the density of the mixers for these quadratic forms and gates, in the precision of `z`.
+
+        The two arguments broadcast after their first axes.
+        """
         centre, surround, centre_joint, surround_joint, cross = forms.to(z.dtype).split([1, *[len(z)] * 4])
         w = self.prior.gates(z)
-        rest = 1 / (1 + w.sum(0, keepdim=True))
-        shares = w * rest
+        pi_0 = 1 / (1 + w.sum(0, keepdim=True))
+        pi = w * pi_0
         stiffness, confinement = self.prior.mixer_terms(w)
-        energy = [rest * centre + (shares * centre_joint).sum(0), torch.lerp(surround, surround_joint, shares)]
-        constant = 0.5 * (self._log_determinant(shares) - z.square().sum(0)) + self.log_scale.to(z.dtype)
+        energy = [pi_0 * centre + (pi * centre_joint).sum(0), torch.lerp(surround, surround_joint, pi)]
+        constant = 0.5 * (self._log_determinant(pi) - z.square().sum(0)) + self.log_scale.to(z.dtype)
         power = z.new_tensor(self.sizes).view(-1, *[1] * (z.dim() - 1)) - 1
-        return GivenGates(constant, torch.cat(energy), shares * cross, stiffness, confinement, power)
+        return MixerDensity(constant, torch.cat(energy), pi * cross, stiffness, confinement, power)
 
-    def _log_determinant(self, shares: Tensor) -> Tensor:
-        """log |P(w)| / |P_0|: that of the diagonal surround blocks, and of their Schur complement."""
-        centres, diagonals, outer_products = (table.to(shares.dtype) for table in self[2:5])
-        flat, size = shares.reshape(len(shares), 1, -1), self.sizes[0]
+    def _log_determinant(self, pi: Tensor) -> Tensor:
+        """Return log(|P(w)| / |P_0|), from the diagonal surround blocks and their Schur complement."""
+        centres, diagonals, products = (x.to(pi.dtype) for x in (self.centres, self.diagonals, self.outer_products))
+        size = self.sizes[0]
+        flat = pi.reshape(len(pi), 1, -1)
         surround = torch.addcmul(flat.new_ones(()), flat, diagonals)
         complement = torch.addmm(torch.eye(size).to(flat).view(-1, 1), centres, flat[:, 0])
-        complement = complement.addmm(outer_products, (-flat.square() / surround).flatten(0, 1))
-        # Gaussian elimination of all samples at once. A batched LAPACK call is far slower at this size.
-        matrix, pivots = complement.view(size, size, -1), []
+        complement = complement.addmm(products, (-flat.square() / surround).flatten(0, 1))
+        # This is Gaussian elimination for all draws at once. A batched LAPACK call is far slower at this size.
+        matrix = complement.view(size, size, -1)
+        pivots = []
         for _ in range(size):
             pivots.append(matrix[0, 0])
             matrix = torch.addcmul(matrix[1:, 1:], matrix[0, 1:, None], matrix[:1, 1:] / pivots[-1], value=-1)
-        # Logarithms are slow, and a product of four cannot overflow.
+        # Logarithms are slow, and a product of four diagonal entries cannot overflow.
         first, second, third, fourth = surround.chunk(4, 1)
-        return ((first * second * third * fourth).log().sum((0, 1)) + torch.stack(pivots).log().sum(0)).view(
-            shares.shape[1:]
-        )
+        log_determinant = (first * second * third * fourth).log().sum((0, 1)) + torch.stack(pivots).log().sum(0)
+        return log_determinant.view(pi.shape[1:])
 
 
 class Density:
-    """Built from the blocks of P_0, the dense blocks of each P_i, and the prior, all in float64."""
+    """The third-order model's joint density of coefficients, mixers and gates.
+
+    It is built from the blocks of P_0 (`own`), the dense block of each P_i (`joint`), and the prior, all in float64.
+    """
 
     def __init__(self, own: Sequence[Tensor], joint: Sequence[Tensor], prior: Prior) -> None:
-        self.own, self.joint, self.prior = own, joint, prior
-        self.sizes, self.gates = [len(block) for block in own], len(joint)
+        self.own = own
+        self.joint = joint
+        self.prior = prior
+        self.sizes = [len(block) for block in own]
+        self.gates = len(joint)
+
+    def has_parameters_of(self, other: "Density") -> bool:
+        """Return whether another density for the same groups has exactly the same parameters, on the same device."""
+        if self.prior.preserve_variance != other.prior.preserve_variance or self.own[0].device != other.own[0].device:
+            return False
+        first, second = ([*x.own, *x.joint, x.prior.coupling, x.prior.gate] for x in (self, other))
+        return all(map(torch.equal, first, second))
 
     def forms(self, groups: Sequence[Tensor]) -> Tensor:
-        """All that the density needs of the coefficients: 1 + 4 quadratic forms for each gate, as [forms, ...]."""
-        centre, size = groups[0], self.sizes[0]
+        """Reduce each group's coefficients `[..., size]` to the quadratic forms `[forms, ...]` that the density needs.
+
+        There is one form for each group under P_0. Then come three sets with one form for each gate, under its dense
+        block: within the centre, within the surround group, and between the two.
+        """
+        centre = groups[0]
+        size = self.sizes[0]
         pairs = list(zip(self.joint, groups[1:], strict=True))
 
         def form(left: Tensor, matrix: Tensor, right: Tensor) -> Tensor:
@@ -115,22 +223,35 @@ class Density:
         products = [form(centre, block[:size, size:], k) for block, k in pairs]
         return torch.cat([torch.stack(squares).clamp_min(SMALLEST_ENERGY), torch.stack(products)])
 
+    def features(self, forms: Tensor) -> Tensor:
+        """Rescale quadratic forms `[forms, n]` into inputs that suit a neural network.
+
+        The first rows are half of the log v that each group would estimate for its own mixer.
+        """
+        alone, centre, surround, cross = forms.split([self.gates + 1, *[self.gates] * 3])
+        log_v = 0.5 * (alone / alone.new_tensor(self.sizes)[:, None]).log()
+        correlation = cross / (centre * surround).sqrt()
+        return torch.cat([log_v / 2, (centre / alone[0]).log(), (surround / alone[1:]).log(), correlation])
+
     def log_joint(self, forms: Tensor, log_v: Tensor, z: Tensor) -> Tensor:
+        """Return log p(k, log v, z), for the coefficients k that have these quadratic forms."""
         return self.terms.given_gates(forms, z).log_joint(log_v)
 
     def precision(self, w: Tensor) -> Tensor:
-        """P(w) in full, as [n, size, size], for gates [gates, n]."""
-        base, centre = torch.block_diag(*self.own), torch.arange(self.sizes[0])
+        """Return the full precision matrix P(w) of g, as `[n, size, size]`, for gates `[gates, n]`."""
+        base = torch.block_diag(*self.own)
         changes = base.new_zeros(self.gates, *base.shape)
-        groups = torch.arange(len(base)).split(self.sizes)[1:]
-        for change, block, group in zip(changes, self.joint, groups, strict=True):
+        centre, *surround = torch.arange(len(base)).split(self.sizes)
+        for change, block, group in zip(changes, self.joint, surround, strict=True):
             both = torch.cat([centre, group])
             change[both[:, None], both] = block - base[both[:, None], both]
         return base + torch.einsum("in,ijk->njk", w / (1 + w.sum(0)), changes)
 
     @cached_property
-    def terms(self) -> Terms:
-        size, widest = self.sizes[0], 4 * math.ceil(max(self.sizes[1:]) / 4)
+    def terms(self) -> DensityTerms:
+        """The tables and the normalizer with which the density is evaluated, which are computed on first use."""
+        size = self.sizes[0]
+        widest = 4 * math.ceil(max(self.sizes[1:]) / 4)  # The log determinant takes the diagonals four at a time.
         whitening = [torch.linalg.inv(torch.linalg.cholesky(block)) for block in self.own]
         centres, diagonals, columns = [], [], []
         for block, surround in zip(self.joint, whitening[1:], strict=True):
@@ -145,14 +266,4 @@ class Density:
         gaussians = (sum(self.sizes) + self.gates) / 2 * math.log(2 * math.pi)
         log_scale = sum(torch.logdet(block) / 2 for block in self.own) - gaussians - self.prior.log_normalizer()
         tables = torch.stack(centres, 1), torch.stack(diagonals)[..., None], (between[:, None] * between).flatten(0, 1)
-        return Terms(tuple(self.sizes), self.prior, *tables, log_scale)
-
-
-def features(forms: Tensor, sizes: list[int]) -> Tensor:
-    """The quadratic forms on scales that suit a network. The first are half of each mixer's estimate of log v."""
-    gates = len(sizes) - 1
-    own, centre, surround, cross = forms.split([gates + 1, gates, gates, gates])
-    alone = 0.5 * (own / own.new_tensor(sizes)[:, None]).log()
-    return torch.cat(
-        [alone / 2, (centre / own[0]).log(), (surround / own[1:]).log(), cross / (centre * surround).sqrt()]
-    )
+        return DensityTerms(tuple(self.sizes), self.prior, *tables, log_scale)

@@ -1,8 +1,8 @@
-"""Adaptive importance sampling of many posteriors at once.
+"""The third-order model's default inference: adaptive importance sampling of many posteriors at once.
 
-Each stimulus has a mixture of Gaussians for its gates, fitted to its own weighted draws. The mixers follow from
-the gates. Tensors are [..., stimuli, copies, draws]: the copies of a stimulus are its noisy versions, or plain
-repeats, and share its proposal.
+Each stimulus has a mixture of Gaussians as the proposal for its gates, which is fitted to its own weighted draws. The
+mixers are then drawn given the gates. Tensors are `[..., stimuli, copies, draws]`. The copies of a stimulus are its
+noisy versions, or plain repeats, and they share its proposal.
 """
 
 import math
@@ -11,118 +11,224 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from divnorm.spatial.sampling import choose
-from divnorm.spatial.third_order import mixers
+from divnorm.spatial.model import PosteriorMeans
+from divnorm.spatial.sampling import choose, map_draws
 from divnorm.spatial.third_order.density import Density
-from divnorm.spatial.third_order.gates import GateProposal
-from divnorm.spatial.third_order.log_weights import Draws, draw_mixers
+from divnorm.spatial.third_order.mixers import WeightedDraws, draw_mixers, standard_draws
 
-_PILOTS = (512, 384)  # draws in each round of adaptation
-_THOROUGH_EFFORT = 3
-_POOL_BLOCK = 8192
-_FEWEST_EFFECTIVE = 12  # draws in a copy, for its estimates to be trusted
+_FIRST_PILOT_DRAWS = 512  # The first round of adaptation takes this many draws, at the least effort.
+_LATER_PILOT_DRAWS = 384
+_THOROUGH_EFFORT = 3  # From this effort on, the mixers get their thorough proposal.
+_POOL_BLOCK = 8192  # The pool for resampling grows by this many draws at a time.
+_FEWEST_EFFECTIVE = 12  # A copy needs this many effective draws for its estimates to be trusted.
+
+_COMPONENTS = 8
+_WIDE_MEAN = -1.3  # The wide component leans towards gates that are off, so that every pattern of them is tried.
+_WIDE_DEVIATION = 1.6
+_CLIPPED_WEIGHTS = 8  # This many of the largest weights are made equal, so that no few draws decide a fit.
+_SHRINKAGE = 2.0  # Each component leans on the fit to all the draws as if that were this many effective draws.
+_VARIANCE_INFLATION = 1.15
 
 
-class Randomness(NamedTuple):
-    """Standard draws for the gates and the mixers. An axis of length 1 shares them between stimuli."""
+def posterior_means(
+    density: Density, forms: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
+) -> PosteriorMeans:
+    """Estimate E[1/v | k] and E[w / (1 + w) | k] from each copy, given quadratic forms `[forms, stimuli, copies]`.
 
-    gates: Tensor
-    mixers: Tensor
+    For the stimuli that are marked as `mirrored`, both halves of the copies get the same random numbers.
+    """
+    draws = _sample_copies(density, forms, effort, generator, mirrored)
+    weights, concentration, trusted = _normalize_weights(draws)
+    # A ratio of means has a bias of order 1/draws, and this removes that term.
+    weights = weights * (1 - concentration[..., None]) + weights.square()
+    w = density.prior.gates(draws.z)
+    gains, gates = ((weights * x).sum(-1).movedim(0, -1).double() for x in ((-draws.log_v).exp(), w / (1 + w)))
+    return PosteriorMeans(gains, gates, trusted)
+
+
+def log_likelihoods(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Estimate log p(k) from each copy of some stimuli, and return whether each stimulus's estimates can be trusted.
+
+    The quadratic forms are `[forms, stimuli, copies]`, and the copies must be plain repeats.
+    """
+    draws = _sample_copies(density, forms, effort, generator)
+    _, _, trusted = _normalize_weights(draws)
+    # The logarithm of each copy's mean weight would be biased. These scatter as much, about that of the pooled mean.
+    log_mean = draws.log_weight.double().logsumexp(-1) - math.log(draws_per_copy(effort))
+    pooled = log_mean.logsumexp(1, keepdim=True) - math.log(forms.shape[2])
+    return pooled + (log_mean - pooled).expm1(), trusted
+
+
+def draws_per_copy(effort: int) -> int:
+    """Return how many weighted draws each copy of a stimulus gets at this level of effort."""
+    return 64 * 2**effort
+
+
+def resample(
+    density: Density, forms: Tensor, draws: int, max_draws: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor, float] | None:
+    """Draw from one stimulus's posterior, by resampling a pool of weighted draws.
+
+    Return log v `[groups, draws]`, z `[gates, draws]`, and the pool's effective size. The pool grows until it is worth
+    twice the draws, so that few of them repeat. If that would take more than `max_draws`, return None.
+    """
+    copies = forms.view(-1, 1, 1).expand(-1, 1, 16)
+    pool: list[WeightedDraws] = []
+    pool_effort = 1
+    for spent in range(0, max_draws, _POOL_BLOCK):
+        effort = min(1 + spent // (4 * max(_POOL_BLOCK, draws)), _THOROUGH_EFFORT)
+        if effort > pool_effort:
+            pool.clear()  # The blocks so far were too poor to suffice, and their outlying weights would linger.
+            pool_effort = effort
+        proposal = _adapt_proposal(density, copies, effort, generator)
+        randomness = _draw_randomness(density, 1, _POOL_BLOCK, generator)
+        pool.append(_weighted_draws(density, copies[..., :1], proposal, effort, *randomness))
+        weights = torch.cat([block.log_weight.flatten() for block in pool]).double().softmax(0)
+        effective_size = 1 / float(weights.square().sum())
+        if effective_size >= 2 * draws:
+            chosen = choose(weights, draws, generator)
+            z, log_v, _ = (
+                torch.cat(blocks, -1).flatten(-3)[..., chosen].double() for blocks in zip(*pool, strict=True)
+            )
+            return log_v, z, effective_size
+    return None
+
+
+class _GateProposal(NamedTuple):
+    """For each stimulus, a mixture of equally weighted Gaussians from which its gates' variables z are proposed.
+
+    The first component stays wider than the prior, which bounds the importance weights. The others adapt.
+    """
+
+    means: Tensor
+    """The components' means, as `[stimuli, components, gates]`."""
+    roots: Tensor
+    """The Cholesky factors of their covariances, as `[stimuli, components, gates, gates]`."""
 
     @staticmethod
-    def draw(density: Density, shape: tuple[int, int, int], generator: torch.Generator) -> "Randomness":
-        parts = (
-            torch.randn(density.gates, *shape, generator=generator, dtype=torch.float32),
-            mixers.standard_draws(density.gates + 1, shape, generator),
-        )
-        return Randomness(*(part.to(density.own[0].device) for part in parts))
+    def wide(stimuli: int, gates: int, device: torch.device) -> "_GateProposal":
+        """Return the proposal from which adaptation starts, in which every component is the wide one."""
+        identity = torch.eye(gates, dtype=torch.float32, device=device).expand(stimuli, _COMPONENTS, -1, -1)
+        return _GateProposal(identity.new_full((stimuli, _COMPONENTS, gates), _WIDE_MEAN), _WIDE_DEVIATION * identity)
+
+    def transform(self, standard: Tensor) -> tuple[Tensor, Tensor]:
+        """Map standard normal draws `[gates, stimuli, copies, draws]` to z, and return it with its log density.
+
+        The components take turns along the draws.
+        """
+        turns = torch.eye(_COMPONENTS).to(standard).repeat(1, standard.shape[3] // _COMPONENTS)[:, None, None]
+        result = map_draws(_transform_gates, *self._kernel_inputs(), standard, turns)
+        return result[1:], result[0]
+
+    def refit(self, draws: WeightedDraws, is_first_round: bool) -> "_GateProposal":
+        """Return the proposal after one step of EM on its draws. It favours a small v_c, which dominates a response."""
+        log_weights = draws.log_weight.log_softmax(-1)
+        weights = log_weights.flatten(1).softmax(1) + (log_weights - draws.log_v[0]).flatten(1).softmax(1)
+        largest, best = weights.topk(_CLIPPED_WEIGHTS)
+        weights = weights.minimum(largest[:, -1:]) + 1e-12 * largest[:, -1:] + 1e-30
+        weights = (weights / weights.sum(1, keepdim=True))[:, None]
+        z = draws.z.flatten(2).transpose(0, 1)
+        gates = z.shape[1]
+        statistics = torch.cat([z, (z[:, None] * z[:, :, None]).flatten(1, 2)], 1).mT
+        pooled_mean, pooled_covariance = _mean_and_covariance(weights @ statistics, gates)
+        proposal = self
+        if is_first_round:  # The components are all alike, so the best draws set them apart.
+            best_z = z.gather(2, best[:, None, :_COMPONENTS].expand(-1, gates, -1))
+            proposal = _GateProposal(best_z.mT, torch.linalg.cholesky(pooled_covariance).expand_as(self.roots))
+
+        responsibilities = map_draws(_responsibilities, *proposal._kernel_inputs(), draws.z)
+        component_weights = weights * responsibilities.flatten(2).transpose(0, 1)
+        mass = component_weights.sum(2, keepdim=True)
+        mean, covariance = _mean_and_covariance(component_weights @ statistics / mass, gates)
+        trust = mass / (mass + _SHRINKAGE * weights.square().sum(2, keepdim=True))
+        means = torch.lerp(pooled_mean, mean, trust.sqrt())
+        roots = torch.linalg.cholesky(_VARIANCE_INFLATION * torch.lerp(pooled_covariance, covariance, trust[..., None]))
+        return _GateProposal(torch.cat([self.means[:, :1], means], 1), torch.cat([self.roots[:, :1], roots], 1))
+
+    def _kernel_inputs(self) -> list[Tensor]:
+        """Return the means, roots, inverse roots and log normalizers, each flattened to `[features, stimuli, 1, 1]`."""
+        gates = self.means.shape[2]
+        inverses = torch.linalg.solve_triangular(self.roots, torch.eye(gates).to(self.roots), upper=False)
+        scales = inverses.diagonal(0, 2, 3).log().sum(2) - gates / 2 * math.log(2 * math.pi) - math.log(_COMPONENTS)
+        return [x.flatten(1).T[..., None, None] for x in (self.means, self.roots, inverses, scales)]
 
 
-def weighted_draws(
-    density: Density, forms: Tensor, proposal: GateProposal, randomness: Randomness, effort: int
-) -> Draws:
-    """`forms` is [forms, stimuli, copies]. The mean weight of a copy estimates its p(k)."""
-    z, log_proposal = proposal.place(randomness.gates)
-    draws = draw_mixers(density, forms[..., None], z, randomness.mixers, effort >= _THOROUGH_EFFORT, all_tails=True)
+def _sample_copies(
+    density: Density, forms: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
+) -> WeightedDraws:
+    """Adapt a proposal to each stimulus, and return fresh weighted draws from it for every copy."""
+    proposal = _adapt_proposal(density, forms, effort, generator)
+    copies = forms.shape[2]
+    randomness = _draw_randomness(density, copies, draws_per_copy(effort), generator)
+    if mirrored is not None and mirrored.any():
+        randomness = [x[:, :, : copies // 2].repeat(1, 1, 2, 1).where(mirrored[:, None, None], x) for x in randomness]
+    return _weighted_draws(density, forms, proposal, effort, *randomness)
+
+
+def _normalize_weights(draws: WeightedDraws) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each copy's normalized weights, their sum of squares, and which stimuli have enough effective draws."""
+    weights = draws.log_weight.softmax(-1)
+    concentration = weights.square().sum(-1)
+    return weights, concentration, concentration.mean(1) < 1 / _FEWEST_EFFECTIVE
+
+
+def _adapt_proposal(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> _GateProposal:
+    """Fit a proposal to each stimulus. Each level of `effort` adds a round, and doubles the draws in every round."""
+    forms = forms[..., : 2 ** (1 + effort)]
+    stimuli, copies = forms.shape[1:]
+    proposal = _GateProposal.wide(stimuli, density.gates, forms.device)
+    for number, size in enumerate([_FIRST_PILOT_DRAWS] + [_LATER_PILOT_DRAWS] * (1 + effort)):
+        randomness = _draw_randomness(density, copies, size * 2**effort // copies, generator)
+        proposal = proposal.refit(_weighted_draws(density, forms, proposal, effort, *randomness), number == 0)
+    return proposal
+
+
+def _draw_randomness(density: Density, copies: int, draws: int, generator: torch.Generator) -> list[Tensor]:
+    """Draw the standard random numbers for the gates and for the mixers. All stimuli share them."""
+    shape = 1, copies, draws
+    for_gates = torch.randn(density.gates, *shape, generator=generator, dtype=torch.float32)
+    for_mixers = standard_draws(density.gates + 1, shape, generator)
+    return [x.to(density.own[0].device) for x in (for_gates, for_mixers)]
+
+
+def _weighted_draws(
+    density: Density, forms: Tensor, proposal: _GateProposal, effort: int, for_gates: Tensor, for_mixers: Tensor
+) -> WeightedDraws:
+    """Turn standard random numbers into weighted draws of gates and mixers. A copy's mean weight estimates its p(k)."""
+    z, log_proposal = proposal.transform(for_gates)
+    draws = draw_mixers(density, forms[..., None], z, for_mixers, thorough=effort >= _THOROUGH_EFFORT, all_tails=True)
     draws.log_weight.sub_(log_proposal)
     return draws
 
 
-def adapted_proposal(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> GateProposal:
-    """A proposal for each stimulus. Each level of `effort` adds a round, and doubles the draws in all of them."""
-    forms = forms[..., : 2 ** (1 + effort)]
-    stimuli, copies = forms.shape[1:]
-    proposal = GateProposal.wide(stimuli, density.gates, forms.device)
-    for number, size in enumerate((*_PILOTS, *_PILOTS[-1:] * effort)):
-        randomness = Randomness.draw(density, (1, copies, (size << effort) // copies), generator)
-        draws = weighted_draws(density, forms, proposal, randomness, effort)
-        proposal = proposal.refitted(draws, first=number == 0)
-    return proposal
+def _mean_and_covariance(moments: Tensor, gates: int) -> tuple[Tensor, Tensor]:
+    """Return the mean and a slightly padded covariance of z, from the means of z and of its flattened outer product."""
+    mean = moments[..., :gates]
+    second_moments = moments[..., gates:].unflatten(-1, (gates, gates))
+    return mean, second_moments - mean[..., None] * mean[..., None, :] + 1e-3 * torch.eye(gates).to(mean)
 
 
-class Summary(NamedTuple):
-    log_prob: Tensor
-    """[stimuli, copies], where the copies are plain repeats."""
-    gains: Tensor
-    """[stimuli, copies, groups]: E[1/v | k]"""
-    gates: Tensor
-    """[stimuli, copies, gates]: E[w / (1 + w) | k]"""
-    trusted: Tensor
-    """[stimuli]"""
+def _multiply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Multiply each component's flattened matrix by its vector, from vectors `[components or 1, gates, ...]`."""
+    return (matrices.unflatten(0, (_COMPONENTS, vectors.shape[1], -1)) * vectors[:, None]).sum(2)
 
 
-def draws_per_copy(effort: int) -> int:
-    return 64 << effort
+def _log_components(means: Tensor, inverses: Tensor, scales: Tensor, z: Tensor) -> Tensor:
+    """Return the log density of z under each component of the gates' proposal, including that component's weight."""
+    return scales - 0.5 * _multiply(inverses, z - means.unflatten(0, (_COMPONENTS, -1))).square().sum(1)
 
 
-def summarize(
-    density: Density,
-    forms: Tensor,
-    effort: int,
-    generator: torch.Generator,
-    mirrored: Tensor | None = None,
-) -> Summary:
-    """Estimates from each copy. For stimuli that are `mirrored`, both halves of the copies get the same draws."""
-    proposal, copies = adapted_proposal(density, forms, effort, generator), forms.shape[2]
-    randomness = Randomness.draw(density, (1, copies, draws_per_copy(effort)), generator)
-    if mirrored is not None and mirrored.any():
-        twins = (part[:, :, : copies // 2].repeat(1, 1, 2, 1) for part in randomness)
-        randomness = Randomness(*map(torch.where, [mirrored[:, None, None]] * 2, twins, randomness))
-    draws = weighted_draws(density, forms, proposal, randomness, effort)
-
-    # A ratio of means is biased by order 1/draws, and that term is removed.
-    weights, w = draws.log_weight.softmax(-1), density.prior.gates(draws.z)
-    squares = weights.square()
-    concentration = squares.sum(-1)
-    weights = weights * (1 - concentration[..., None]) + squares
-    gains, gates = ((weights * x).sum(-1).movedim(0, -1).double() for x in ((-draws.log_v).exp(), w / (1 + w)))
-    # Each copy's logarithm would be biased. These scatter as much, about the logarithm of their mean.
-    log_mean = draws.log_weight.double().logsumexp(-1) - math.log(weights.shape[-1])
-    pooled = log_mean.logsumexp(1, keepdim=True) - math.log(copies)
-    log_prob = pooled + (log_mean - pooled).expm1()
-    return Summary(log_prob, gains, gates, concentration.mean(1) < 1 / _FEWEST_EFFECTIVE)
+def _transform_gates(
+    _: None, means: Tensor, roots: Tensor, inverses: Tensor, scales: Tensor, standard: Tensor, turns: Tensor
+) -> Tensor:
+    """Return each draw's log density under the proposal, followed by its z. `turns` marks each draw's component."""
+    z = (turns[:, None] * (means.unflatten(0, (_COMPONENTS, -1)) + _multiply(roots, standard[None]))).sum(0)
+    logs = _log_components(means, inverses, scales, z)
+    return torch.cat([logs.amax(0, keepdim=True) + (logs - logs.amax(0)).exp().sum(0).log(), z])
 
 
-def resampled(
-    density: Density, forms: Tensor, draws: int, max_draws: int, generator: torch.Generator
-) -> tuple[Tensor, Tensor, float] | None:
-    """log v and z [latent variables, draws] for one stimulus, and the effective size of the pool they are from.
-
-    The pool grows until it is worth twice the draws, so that few of them repeat. None if it reaches `max_draws`.
-    """
-    copies, last_effort = forms.view(-1, 1, 1).expand(-1, 1, 16), 1
-    pool: list[Draws] = []
-    for spent in range(0, max_draws, _POOL_BLOCK):
-        # Blocks that were too poor to suffice are dropped at each rise in effort, with their outlying weights.
-        effort = min(1 + spent // (4 * max(_POOL_BLOCK, draws)), _THOROUGH_EFFORT)
-        if effort > last_effort:
-            pool, last_effort = [], effort
-        proposal = adapted_proposal(density, copies, effort, generator)
-        randomness = Randomness.draw(density, (1, 1, _POOL_BLOCK), generator)
-        pool.append(weighted_draws(density, copies[..., :1], proposal, randomness, effort))
-        weights = torch.cat([part.log_weight.flatten() for part in pool]).double().softmax(0)
-        if (effective := 1 / float(weights.square().sum())) >= 2 * draws:
-            chosen = choose(weights, draws, generator)
-            z, log_v, _ = (torch.cat(parts, -1).flatten(-3)[..., chosen].double() for parts in zip(*pool, strict=True))
-            return log_v, z, effective
-    return None
+def _responsibilities(_: None, means: Tensor, roots: Tensor, inverses: Tensor, scales: Tensor, z: Tensor) -> Tensor:
+    """Return the probability that each adapting component drew z. None is quite zero, so that each has moments."""
+    logs = _log_components(means, inverses, scales, z)[1:]
+    odds = (logs - logs.amax(0)).exp() + 1e-6
+    return odds / odds.sum(0)
