@@ -145,7 +145,7 @@ def test_rectified_features_do_not_collapse_a_fit(make):
         (lambda: dn.GSM().fit(torch.randn(5, 4)), "at least 8 rows"),
         (lambda: dn.GSM().fit(torch.randn(50, 2).repeat(1, 2)), "sums of others"),
         (lambda: dn.ThirdOrder([2] * 20), "1 to 8 surround"),
-        (lambda: dn.ThirdOrder([2, 2], gates="open"), "gates must be"),
+        (lambda: dn.ThirdOrder([2, 2], gates="open"), "`gates` must be"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
