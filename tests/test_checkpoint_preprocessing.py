@@ -11,9 +11,9 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+import divnorm as dn
 from divnorm.errors import ModelFileError
 from divnorm.stimuli import read_frames
-from divnorm.store.pretrained import load_pretrained
 
 SQUARE = {"height": 16, "width": 16}
 VIT = {"image_size": 16, "patch_size": 4, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
@@ -56,9 +56,9 @@ def picture(tmp_path_factory):
 def test_a_file_gives_the_logits_of_the_checkpoints_own_pipeline(processor, steps, picture, tmp_path):
     file, pixels = picture
     original = checkpoint(tmp_path, processor, **steps)
-    own = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
-    expected = own(Image.fromarray(pixels), return_tensors="pt").pixel_values.float()
-    model, shape = load_pretrained(tmp_path)
+    reference = AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    expected = reference(Image.fromarray(pixels), return_tensors="pt").pixel_values.float()
+    model, shape = dn.load_pretrained(tmp_path)
     frames, seen = read_frames([file], copy.deepcopy(shape)), []
     model.resnet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     torch.testing.assert_close(model(pixel_values=frames).logits, original(expected).logits, atol=1e-4, rtol=1e-4)
@@ -69,20 +69,20 @@ def test_a_file_gives_the_logits_of_the_checkpoints_own_pipeline(processor, step
 def test_frames_stay_rgb_for_a_model_that_takes_bgr(tmp_path):
     checkpoint(tmp_path, "MobileViT", crop_size=SQUARE)
     Image.new("RGB", (20, 20), "red").save(tmp_path / "red.png")
-    assert read_frames([tmp_path / "red.png"], load_pretrained(tmp_path)[1]).mean((0, 2, 3)).tolist() == [1, 0, 0]
+    assert read_frames([tmp_path / "red.png"], dn.load_pretrained(tmp_path)[1]).mean((0, 2, 3)).tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize(("steps", "side"), [({"size": {"shortest_edge": 31}}, 31), ({"do_resize": False}, 224)])
 def test_a_processor_that_keeps_proportions_gets_the_middle_square(steps, side, picture, tmp_path):
     checkpoint(tmp_path, **steps)
-    shape = load_pretrained(tmp_path)[1]
+    shape = dn.load_pretrained(tmp_path)[1]
     torch.testing.assert_close(read_frames([picture[0]], shape), read_frames([picture[0]], (3, side, side)))
 
 
 def test_integer_images_are_refused_and_the_generator_is_left_alone(tmp_path):
     checkpoint(tmp_path, do_normalize=False)
     before = torch.get_rng_state()
-    model, shape = load_pretrained(tmp_path)
+    model, shape = dn.load_pretrained(tmp_path)
     assert torch.equal(torch.get_rng_state(), before)
     with pytest.raises(TypeError, match="Divide 8-bit images by 255"):
         model(torch.zeros(1, *shape, dtype=torch.uint8))
@@ -97,14 +97,14 @@ def test_no_weight_is_made_up(replacement, tmp_path):
     del weights["classifier.1.weight"]
     safetensors.torch.save_file(weights | replacement, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ModelFileError, match=r"missing or have the wrong shape, such as classifier\.1\.weight"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
 
 
 def test_a_backbone_without_a_pooler_gets_none(tmp_path):
     config = transformers.ViTConfig(num_hidden_layers=1, **VIT)
     original = checkpoint(tmp_path, model=transformers.ViTModel(config, add_pooling_layer=False))
     images = torch.rand(2, 3, 16, 16)
-    output = load_pretrained(tmp_path)[0](images)
+    output = dn.load_pretrained(tmp_path)[0](images)
     assert output.pooler_output is None
     torch.testing.assert_close(output.last_hidden_state, original(2 * images - 1).last_hidden_state)
 
@@ -115,23 +115,35 @@ def test_a_checkpoints_code_is_not_run(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     edit_config(tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModelForImageClassification": "own.Model"})
     edit_config(tmp_path, attn_implementation="no such implementation")
-    assert type(load_pretrained(tmp_path)[0]) is type(model)
+    assert type(dn.load_pretrained(tmp_path)[0]) is type(model)
     edit_config(tmp_path, model_type="own")
     with pytest.raises(ModelFileError, match="custom code"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
 def test_what_cannot_be_loaded_is_explained(tmp_path, monkeypatch):
     checkpoint(tmp_path, image_std=[0.0] * 3)
     with np.errstate(all="ignore"), pytest.raises(ModelFileError, match="does more to colours"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"damaged")
     with pytest.raises(ModelFileError, match="cannot be loaded"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))
     with pytest.raises(ModelFileError, match="timm's format"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
     monkeypatch.setattr("transformers.__version__", "5.4.0")
     with pytest.raises(ModelFileError, match=r"version 5\.5 or later"):
-        load_pretrained(tmp_path)
+        dn.load_pretrained(tmp_path)
+
+
+def test_saved_weights_fit_only_the_same_preprocessing_whatever_transformers_has_hooked(tmp_path):
+    vit = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1, **VIT))
+    checkpoint(tmp_path / "usual", model=vit)
+    checkpoint(tmp_path / "other", model=vit, image_mean=[0.4] * 3)
+    used, fresh, other = (dn.load_pretrained(tmp_path / name)[0] for name in ("usual", "usual", "other"))
+    used(torch.rand(1, 3, 16, 16), output_hidden_states=True)
+    dn.save(used, tmp_path / "saved")
+    assert dn.load(tmp_path / "saved", into=fresh) is fresh
+    with pytest.raises(ModelFileError, match=r"Standardize\(\[0.5, 0.5, 0.5\].*Standardize\(\[0.4, 0.4, 0.4\]"):
+        dn.load(tmp_path / "saved", into=other)

@@ -7,7 +7,6 @@ from torch import nn
 import divnorm as dn
 from divnorm import lab
 from divnorm.stimuli import read_frames, sample_photographs
-from divnorm.store.pretrained import load_pretrained
 
 pytestmark = pytest.mark.pretrained
 
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.pretrained
 def test_a_real_network_adapts_streams_trains_and_saves(name, sites, tmp_path):
     from transformers.activations import GELUActivation
 
-    model, shape = load_pretrained(name)
+    model, shape = dn.load_pretrained(name)
     frames = read_frames(sample_photographs()[1:3], shape)[None, [0, 0, 1]]
     options = {"after": nn.ReLU, "example": frames}
     if "vit" in name:

@@ -3,6 +3,7 @@
 import json
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -63,14 +64,14 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name, kind in architecture._KINDS.items() if not hasattr(kind, "fit")])
+@pytest.mark.parametrize("name", [name for name, cls in architecture.LAYER_TYPES.items() if not hasattr(cls, "fit")])
 def test_every_listed_layer_is_rebuilt(name, path):
-    layer = architecture._KINDS[name](*next((given for part, given in ARGUMENTS.items() if part in name), ()))
+    layer = architecture.LAYER_TYPES[name](*next((values for part, values in ARGUMENTS.items() if part in name), ()))
     dn.save(dn.Sequential(layer), path)
     assert repr(dn.load(path)[0]) == repr(layer)
 
 
-class Own(dn.Additive):
+class Custom(dn.Additive):
     pass
 
 
@@ -79,7 +80,7 @@ def shared():
     return dn.Sequential(layer, dn.Additive(), layer)
 
 
-@pytest.mark.parametrize("make", [lambda: dn.Sequential(nn.Linear(3, 3), Own()), shared])
+@pytest.mark.parametrize("make", [lambda: dn.Sequential(nn.Linear(3, 3), Custom()), shared])
 def test_anything_else_needs_into(make, path):
     model, blank, frames = make(), make(), torch.rand(2, 4, 3)
     dn.save(model, path)
@@ -185,7 +186,9 @@ def test_a_small_file_cannot_ask_for_much_memory(model, arguments, path):
         dn.load(path)
 
 
-@pytest.mark.parametrize("key", ["architecture", "mechanisms", "layers", "frozen", "notes", "inner notes", "format"])
+@pytest.mark.parametrize(
+    "key", ["architecture", "mechanisms", "layers", "hooks", "frozen", "notes", "inner notes", "format"]
+)
 @pytest.mark.parametrize("value", [None, 0, "text", [1], {"0": 1}, {"type": [], "layers": 1}])
 def test_a_malformed_description_is_refused_by_name_or_harmless(key, value, path):
     network, frames = dn.Sequential(nn.Linear(2, 2), dn.Additive()), torch.rand(1, 3, 2)
@@ -271,6 +274,46 @@ def test_into_refuses_a_model_that_would_compute_something_else(saved, other, di
     dn.save(nn.Sequential(saved), path)
     with pytest.raises(ModelFileError, match=difference):
         dn.load(path, into=nn.Sequential(other))
+
+
+def negate(module, inputs, output):
+    return -output
+
+
+def double(module, inputs, output):
+    return 2 * output
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda net: net[0][0].register_forward_hook(negate), "layer 0.0 has .*the hook negate"),
+        (lambda net: net[1].register_forward_hook(partial(negate)), "layer 1 has .*the hook negate"),
+        (lambda net: net.register_forward_pre_hook(lambda _, x: 2 * x[0]), "the model has .*the hook <lambda>"),
+        (lambda net: setattr(net[0], "forward", lambda x: -net[0][0](x)), "layer 0 has .*a replaced forward"),
+    ],
+)
+def test_into_needs_the_same_hooks_as_the_saved_model(change, name, path):
+    hooked, twin, plain = (dn.Sequential(nn.Sequential(nn.Linear(2, 2)), dn.Additive()) for _ in range(3))
+    change(hooked)
+    change(twin)
+    for saved, other in (plain, hooked), (hooked, plain):
+        dn.save(saved, path)
+        with pytest.raises(ModelFileError, match=name):
+            dn.load(path, into=other)
+    frames = torch.rand(1, 3, 2)
+    assert torch.equal(dn.load(path, into=twin)(frames), hooked(frames))
+
+
+def test_into_tells_forward_hooks_apart_and_ignores_backward_ones(path):
+    saved, other, clipped = (nn.Linear(2, 2) for _ in range(3))
+    for model, hook in (saved, negate), (other, double), (clipped, negate):
+        model.register_forward_hook(hook)
+    clipped.register_full_backward_hook(lambda *_: None)
+    dn.save(saved, path)
+    with pytest.raises(ModelFileError, match="negate in the file and the hook double in the model"):
+        dn.load(path, into=other)
+    assert torch.equal(dn.load(path, into=clipped).weight, saved.weight)
 
 
 def test_into_allows_what_only_matters_for_training_or_is_spelt_otherwise(path):

@@ -34,8 +34,8 @@ def test_a_model_gives_the_same_numbers_and_can_be_saved_again(name, tmp_path):
     blank = BY_HAND.get(name, lambda: None)
     model = dn.load(HERE / f"{name}.safetensors", into=blank())
     dn.save(model, tmp_path / "again")
-    for own in model, dn.load(tmp_path / "again", into=blank()):
-        assert_answers(own, name, name, 1e-6)
+    for loaded in model, dn.load(tmp_path / "again", into=blank()):
+        assert_answers(loaded, name, name, 1e-6)
 
 
 def test_notes_modes_and_frozen_weights_are_kept():
@@ -81,7 +81,7 @@ def test_a_run_folder_still_belongs_to_its_study(tmp_path):
 def test_a_sweep_is_still_finished_and_has_the_same_results(tmp_path, monkeypatch):
     monkeypatch.setattr(sweeps, "run_locally", None)
     monkeypatch.setattr(sweeps, "write_sweep_report", lambda *_: None)
-    found = dn.sweep(write.GRID, shutil.copytree(HERE / "sweep", tmp_path / "sweep"))
-    assert found.progress == "2 of 2 cells finished"
+    sweep = dn.sweep(write.GRID, shutil.copytree(HERE / "sweep", tmp_path / "sweep"))
+    assert sweep.progress == "2 of 2 cells finished"
     expected = pd.read_csv(HERE / "sweep" / "tables" / "results.csv")
-    pd.testing.assert_frame_equal(found.results, expected, check_dtype=False)
+    pd.testing.assert_frame_equal(sweep.results, expected, check_dtype=False)

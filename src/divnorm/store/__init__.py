@@ -1,1 +1,1 @@
-"""Saving and loading. Files hold numbers and JSON, and never name code to import."""
+"""Save and load models, and write files safely. A file holds numbers and JSON, and never names code to import."""

@@ -1,4 +1,7 @@
-"""Atomic writes, and the versioned safetensors container of models and checkpoints."""
+"""The file format of models and checkpoints, and the checksums that protect it.
+
+A file is in the safetensors format. Its metadata holds a JSON header, with a version and two checksums.
+"""
 
 import hashlib
 import json
@@ -20,6 +23,7 @@ from divnorm.store.writing import remove_partials as remove_partials  # SHIM
 from divnorm.store.writing import write_atomically as write_atomically  # SHIM
 
 FORMAT = 1
+"""The version of the format. A file of a later version is refused."""
 
 
 class DamagedFileError(ModelFileError):
@@ -27,12 +31,12 @@ class DamagedFileError(ModelFileError):
 
 
 def json_digest(value: Any) -> str:
-    """A checksum of plain data."""
+    """Return a checksum of data that JSON can hold, in which the order of a dict's keys does not count."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
-    """A checksum of the names and bytes of some tensors."""
+    """Return a checksum of the names and bytes of some tensors."""
     checksum = hashlib.sha256()
     for name in sorted(tensors):
         checksum.update(name.encode())
@@ -41,7 +45,7 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def check_savable(tensors: Mapping[str, Any]) -> None:
-    """Refuse a state dict that holds anything but numbers."""
+    """Raise an error unless every entry of a state dict is a tensor that holds values."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Only tensors can be saved, and {name} is not one. Keep it in a buffer.")
@@ -54,6 +58,10 @@ def check_savable(tensors: Mapping[str, Any]) -> None:
 def write_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], details: dict[str, Any], *, old: Path | None = None
 ) -> None:
+    """Write tensors atomically, with a header that holds `details` and says whether this is a model or a checkpoint.
+
+    The file's previous content is kept at the path `old`.
+    """
     check_savable(tensors)
     copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
@@ -65,6 +73,7 @@ def write_tensors(
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the header of a model or checkpoint file, after checking its version and checksums."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("divnorm", "null"))
@@ -75,8 +84,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
             f"{path} is cut short or is not a safetensors file ({error}). "
             "divnorm does not read pickles, such as those of torch.save."
         ) from error
-    stored = header.pop("header checksum", None)  # divnorm 0.3.0 wrote none
-    if stored is not None and stored != _header_digest(header, tensors):
+    checksum = header.pop("header checksum", None)  # divnorm 0.3.0 wrote none.
+    if checksum is not None and checksum != _header_digest(header, tensors):
         raise DamagedFileError(
             f"{path} is damaged: its description does not match its checksum, so divnorm cannot build what it held."
         )
@@ -88,6 +97,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def _check_format(path: Path, header: Any) -> None:
+    """Raise an error unless divnorm wrote a file's header, in a version of the format that it can read."""
     if not isinstance(header, dict):
         raise ModelFileError(f"{path} was not written by divnorm. Read it with safetensors.torch.load_file.")
     if not isinstance(header.get("format"), int) or header["format"] < FORMAT:
@@ -99,6 +109,6 @@ def _check_format(path: Path, header: Any) -> None:
 
 
 def _header_digest(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
-    """Return a checksum of all that `digest` leaves out: the description, and the tensors' types and shapes."""
+    """Return a checksum of a file's header, and of the dtypes and shapes of its tensors."""
     layouts = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
     return json_digest([json.dumps(header), layouts])

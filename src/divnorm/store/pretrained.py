@@ -1,6 +1,7 @@
-"""A checkpoint's preprocessing, measured from its own image processor.
+"""Load image models in Hugging Face's format, with the preprocessing that their checkpoints prescribe.
 
-Each class of processor has defaults and steps of its own, so its settings alone do not tell what it does.
+Only safetensors weights are read, and no code from a repository is run. Each class of image processor has defaults
+and steps of its own, so its settings alone do not tell what it does. It is therefore measured on test images.
 """
 
 from dataclasses import dataclass
@@ -10,113 +11,145 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from divnorm._kernels import is_eager
 from divnorm.errors import ModelFileError
 
-_BRIGHTEST = 255
-_MOST_OVERSHOOT = 16  # added noise may take an image past 1, but not so far
+_OLDEST_TRANSFORMERS = (5, 5)  # Older releases can run a repository's code although they are told not to.
+_DEFAULT_SIDE = 224  # pixels
+_MAX_INPUT = 16  # Added noise may take an image past 1, but not this far.
 
 
 @dataclass
 class Standardize:
-    """Scales images from 0 to 1 for a model. It is a hook, so that the model's layers keep their names."""
+    """A forward pre-hook that converts RGB images from 0 to 1 into the values that a pretrained model expects.
+
+    It is a hook rather than a layer so that the model's layers keep their names. If `reverses_channels` is true the
+    model takes BGR. The mean and the standard deviation are in the model's order of channels.
+    """
 
     mean: list[float]
     deviation: list[float]
     reverses_channels: bool = False
-    """Whether the model takes BGR. The mean and the deviation are in the model's order."""
 
     def __call__(self, _: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Any, Any]:
         images = arguments[0] if arguments else options.pop("pixel_values")
         return (self.apply(images), *arguments[1:]), options
 
+    def __str__(self) -> str:
+        """Return the text by which a model file records this preprocessing, rounded to be the same on all machines."""
+        mean, deviation = ([round(x, 3) + 0.0 for x in values] for values in (self.mean, self.deviation))
+        return f"Standardize({mean}, {deviation}, {'BGR' if self.reverses_channels else 'RGB'})"
+
     def apply(self, images: Tensor) -> Tensor:
+        """Convert images from 0 to 1 into the model's input, and refuse images that are in another range."""
         if not images.is_floating_point():
             raise TypeError(
                 f"This model takes floating-point images from 0 to 1, not {images.dtype}. Divide 8-bit images by 255."
             )
-        # A GPU is not asked, since the host would have to wait for it.
-        if images.is_cpu and is_eager(images) and (largest := float(images.detach().max())) > _MOST_OVERSHOOT:
+        # The range is not checked on a GPU, since the host would have to wait for the answer.
+        largest = float(images.detach().max()) if images.is_cpu and is_eager(images) else 0
+        if largest > _MAX_INPUT:
             raise ValueError(f"This model takes images from 0 to 1, but these reach {largest:.4g}. Divide them by 255.")
         mean, deviation = self._constants(images)
         return ((images.flip(-3) if self.reverses_channels else images) - mean) / deviation
 
     def undo(self, values: Tensor) -> Tensor:
+        """Convert the model's input back into RGB images from 0 to 1."""
         mean, deviation = self._constants(values)
         images = values * deviation + mean
         return images.flip(-3) if self.reverses_channels else images
 
     def _constants(self, like: Tensor) -> Tensor:
+        """Return the mean and the standard deviation as `[2, channels, 1, 1]`, with a tensor's dtype and device."""
         return like.new_tensor([self.mean, self.deviation])[..., None, None]
 
 
 class FrameShape(tuple[int, int, int]):
-    """The (channels, height, width) of a checkpoint's images, which also knows how an image is brought to that size."""
+    """The `(channels, height, width)` of a pretrained model's images, as `dn.load_pretrained` returns it.
+
+    It is a tuple that can also resize and crop an image as the checkpoint's processor does. `read_frames` uses that.
+
+    Examples
+    --------
+    >>> from divnorm.store.pretrained import FrameShape
+    >>> channels, height, width = FrameShape((3, 224, 224))
+    >>> height
+    224
+    """
 
     processor: Any
     standardize: Standardize
 
     def fit(self, image: Tensor) -> Tensor:
-        """Resize and crop [channels, height, width], from 0 to 1, as the processor does. It works in 8 bits."""
-        pixels = (_BRIGHTEST * image).round().to(torch.uint8).numpy()
+        """Resize and crop an image to this shape as the checkpoint's processor does, which works in 8 bits.
+
+        Parameters
+        ----------
+        image : Tensor
+            `[channels, height, width]` of any height and width, from 0 to 1.
+
+        Returns
+        -------
+        Tensor
+            The image in this shape, from 0 to 1.
+        """
+        pixels = (255 * image).round().to(torch.uint8).numpy()
         values = _process(self.processor, pixels)
-        if list(values.shape) != list(self):  # the processor keeps an image's proportions
+        if values.shape != self:  # This processor keeps an image's proportions.
             side = min(pixels.shape[1:])
             top, left = ((extent - side) // 2 for extent in pixels.shape[1:])
             values = _process(self.processor, pixels[:, top : top + side, left : left + side])
-        if list(values.shape) != list(self):  # it does not resize at all
+        if values.shape != self:  # This processor does not resize at all.
             values = nn.functional.interpolate(values[None], self[1:], mode="bilinear", antialias=True)[0]
         return self.standardize.undo(values).clamp(0, 1)
 
 
-def measure_preprocessing(processor: Any, channels: int, side: int) -> FrameShape:
-    """Show the processor squares of one colour, and return the shape and the scaling that it gives them."""
-
-    def process(colour: Any) -> Tensor:
-        values = _process(processor, np.full((side, side, channels), colour, np.uint8).transpose(2, 0, 1))
-        if values.dim() != 3 or len(values) != channels:
-            raise ValueError(f"its processor makes {list(values.shape)} of an image, not [{channels}, height, width]")
-        return values
-
-    def middle(colour: Any) -> Tensor:
-        values = process(colour)
-        return values[:, values.shape[1] // 2, values.shape[2] // 2].double()
-
-    black = middle(0)
-    deviation = 1 / (middle(_BRIGHTEST) - black)
-    colour = np.linspace(40, 190, channels).round()
-    expected = middle(colour)
-    for reverses_channels in False, True:
-        standardize = Standardize((-black * deviation).tolist(), deviation.tolist(), reverses_channels)
-        found = standardize.undo(expected[:, None, None]).flatten()
-        if np.allclose(found, colour / _BRIGHTEST, rtol=0, atol=1e-5):
-            shape = FrameShape(process(0).shape)
-            shape.processor = processor
-            shape.standardize = standardize
-            return shape
-    raise ValueError("its processor does more to colours than to scale each channel")
-
-
-def _process(processor: Any, pixels: np.ndarray) -> Tensor:
-    output = processor(images=pixels, input_data_format="channels_first", return_tensors="pt")
-    values: Tensor = output["pixel_values"][0]
-    return values.float()
-
-
-_OLDEST_TRANSFORMERS = (5, 5)  # older ones can run a repository's code although they are told not to
-_USUAL_SIDE = 224
-
-
 def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, FrameShape]:
-    """Load a model from the Hub or a folder, and return it with the shape of one image.
+    """Load an image model from the Hugging Face Hub or from a folder, ready for `dn.adapt`.
 
-    The model takes floating-point RGB images from 0 to 1, and scales them as the checkpoint's own processor does.
-    Given the shape, `read_frames` resizes and crops as that processor does.
+    This needs the extra `divnorm[pretrained]`. Only safetensors weights are read, and no code from the repository
+    is run.
+
+    Parameters
+    ----------
+    source : str or path
+        The id of a checkpoint for transformers, such as `"microsoft/resnet-50"`, or a folder that holds one.
+
+    Returns
+    -------
+    model : torch.nn.Module
+        The classifier, or the backbone if the checkpoint has no classifier, in evaluation mode. It takes
+        floating-point RGB images `[batch, channels, height, width]` from 0 to 1, and scales them as the checkpoint's
+        own processor does.
+    shape : FrameShape
+        The `(channels, height, width)` of one image. Given this, `dn.stimuli.read_frames` resizes and crops as the
+        processor does.
+
+    Raises
+    ------
+    ModelFileError
+        If transformers is not installed, or the checkpoint is missing, incomplete or not that of an image model.
+
+    Examples
+    --------
+    This example makes a tiny checkpoint of its own, so that nothing is downloaded.
+
+    >>> import divnorm as dn
+    >>> import transformers
+    >>> config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    >>> transformers.ResNetModel(config).save_pretrained("tiny")
+    >>> transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained("tiny")
+    [...]
+    >>> model, shape = dn.load_pretrained("tiny")
+    >>> shape
+    (3, 32, 32)
     """
     transformers = _import_transformers()
-    name = str(Path(source).expanduser()) if Path(source).expanduser().exists() else str(source)
+    folder = Path(source).expanduser()
+    name = str(folder if folder.exists() else source)
     try:
         if transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type") == "timm_wrapper":
             raise ModelFileError(
@@ -125,13 +158,12 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, FrameShape]
             )
         with torch.random.fork_rng([]):
             model = _load_model(transformers, name)
-        processor = _load_processor(name)
         side = getattr(model.config, "image_size", None)
         channels = getattr(model.config, "num_channels", 3)
-        shape = measure_preprocessing(processor, channels, side if isinstance(side, int) else _USUAL_SIDE)
+        shape = _measure_processor(_load_processor(name), channels, side if isinstance(side, int) else _DEFAULT_SIDE)
     except ModelFileError:
         raise
-    except Exception as error:  # transformers, the Hub's client and safetensors each fail in ways of their own
+    except Exception as error:  # transformers, the Hub's client and safetensors each fail in ways of their own.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise ModelFileError(
             f"{source} cannot be loaded: {cause}. Give the id or the folder of an image model with all its weights "
@@ -142,6 +174,7 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, FrameShape]
 
 
 def _import_transformers() -> Any:
+    """Return the transformers package, or raise an error that says how to install a release that is safe to use."""
     advice = 'In divnorm\'s checkout, run: pip install ".[pretrained]"'
     try:
         import transformers
@@ -155,7 +188,33 @@ def _import_transformers() -> Any:
     return transformers
 
 
+def _load_model(transformers: Any, name: str, **options: Any) -> Any:
+    """Load a checkpoint's classifier, or else its backbone, and refuse it if any weight would be left random."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    is_classifier = any("ForImageClassification" in architecture for architecture in config.architectures or ())
+    loader = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
+    model, report = loader.from_pretrained(
+        name,
+        use_safetensors=True,
+        trust_remote_code=False,
+        attn_implementation=None,  # The checkpoint's own choice may name a repository of kernels.
+        ignore_mismatched_sizes=True,  # The report then names them.
+        output_loading_info=True,
+        **options,
+    )
+    if model.main_input_name != "pixel_values":
+        raise ValueError(f"it takes {model.main_input_name}, not images")
+    missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    missing = sorted(key for key in missing if not key.endswith("num_batches_tracked"))
+    if missing and not options and all(key.startswith("pooler.dense.") for key in missing):
+        return _load_model(transformers, name, add_pooling_layer=False)  # The backbone was trained without a pooler.
+    if missing:
+        raise ValueError(f"{len(missing)} of its weights are missing or have the wrong shape, such as {missing[0]}")
+    return model.float().eval()
+
+
 def _load_processor(name: str) -> Any:
+    """Load a checkpoint's image processor, in the version that uses Pillow."""
     # In transformers 5.5, the same class at the top level refuses to work without torchvision.
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -163,26 +222,34 @@ def _load_processor(name: str) -> Any:
     return load(name, backend="pil", trust_remote_code=False)
 
 
-def _load_model(transformers: Any, name: str, **options: Any) -> Any:
-    """Load the classifier, or else the backbone, with no weight that the checkpoint does not hold."""
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    classifies = any("ForImageClassification" in x for x in config.architectures or ())
-    kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
-    model, report = kind.from_pretrained(
-        name,
-        use_safetensors=True,
-        trust_remote_code=False,
-        attn_implementation=None,  # the checkpoint's choice may name a repository of kernels
-        ignore_mismatched_sizes=True,  # so that the report names them
-        output_loading_info=True,
-        **options,
-    )
-    if model.main_input_name != "pixel_values":
-        raise ValueError(f"it takes {model.main_input_name}, not images")
-    unfilled = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    unfilled = sorted(key for key in unfilled if not key.endswith("num_batches_tracked"))
-    if unfilled and not options and all(key.startswith("pooler.dense.") for key in unfilled):
-        return _load_model(transformers, name, add_pooling_layer=False)  # the backbone was trained without one
-    if unfilled:
-        raise ValueError(f"{len(unfilled)} of its weights are missing or have the wrong shape, such as {unfilled[0]}")
-    return model.float().eval()
+def _measure_processor(processor: Any, channels: int, side: int) -> FrameShape:
+    """Pass squares of one colour through an image processor, to find the shape and the scaling that it gives."""
+
+    def process_square(colour: ArrayLike) -> Tensor:
+        values = _process(processor, np.full((side, side, channels), colour, np.uint8).transpose(2, 0, 1))
+        if values.dim() != 3 or len(values) != channels:
+            raise ValueError(f"its processor makes {list(values.shape)} of an image, not [{channels}, height, width]")
+        return values
+
+    def centre_pixel(colour: ArrayLike) -> Tensor:
+        values = process_square(colour)
+        return values[:, values.shape[1] // 2, values.shape[2] // 2].double()
+
+    black = centre_pixel(0)
+    deviation = 1 / (centre_pixel(255) - black)
+    test_colour = np.linspace(40, 190, channels).round()
+    processed = centre_pixel(test_colour)[:, None, None]
+    for reverses_channels in False, True:
+        standardize = Standardize((-black * deviation).tolist(), deviation.tolist(), reverses_channels)
+        if np.allclose(standardize.undo(processed).flatten(), test_colour / 255, rtol=0, atol=1e-5):
+            shape = FrameShape(process_square(0).shape)
+            shape.processor = processor
+            shape.standardize = standardize
+            return shape
+    raise ValueError("its processor does more to colours than to scale each channel")
+
+
+def _process(processor: Any, pixels: NDArray[np.uint8]) -> Tensor:
+    """Pass one 8-bit image `[channels, height, width]` through an image processor."""
+    output = processor(images=pixels, input_data_format="channels_first", return_tensors="pt")
+    return output["pixel_values"][0].float()
