@@ -121,21 +121,21 @@ def test_damage_is_named_with_the_way_to_get_the_data(write, file, damage, messa
 
 def test_a_file_past_the_size_limit_is_refused(tmp_path, monkeypatch):
     write_fashion(tmp_path)
-    monkeypatch.setattr(datasets, "MOST_BYTES", 1000)
+    monkeypatch.setattr(datasets, "MAX_BYTES", 1000)
     with pytest.raises(DataError, match="limit of 1,000 bytes"):
         load_dataset("fashion-mnist", tmp_path)
 
 
 def test_debians_package_is_used_where_installed(tmp_path, monkeypatch):
     write_fashion(tmp_path)
-    source = replace(datasets.SOURCES["fashion-mnist"], debian=("package", tmp_path), url="unused:")
+    source = replace(datasets.SOURCES["fashion-mnist"], debian_folder=tmp_path, url="unused:")
     monkeypatch.setitem(datasets.SOURCES, "fashion-mnist", source)
     assert_holds(load_dataset("fashion-mnist"), GREY)
 
 
 class Handler(SimpleHTTPRequestHandler):
     breaks = 0
-    """How many of the next downloads end early."""
+    """This many of the next downloads end early."""
 
     def copyfile(self, source, output):
         output.write(source.read(10 if Handler.breaks else -1))
@@ -144,7 +144,7 @@ class Handler(SimpleHTTPRequestHandler):
 
 @pytest.fixture(params=[("fashion-mnist", write_fashion, GREY), ("cifar10", write_cifar_archive, COLOUR)])
 def published(request, tmp_path, monkeypatch):
-    """A data set on a loopback server: its name, its pixels and the files served."""
+    """Serve a data set on loopback, and yield its name, its pixels and the files that are served."""
     name, write, pixels = request.param
     write(site := tmp_path / "site")
     checksums = {
@@ -155,7 +155,7 @@ def published(request, tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/"
-        source = replace(datasets.SOURCES[name], url=url, checksums=checksums, debian=None)
+        source = replace(datasets.SOURCES[name], url=url, checksums=checksums, debian_folder=None)
         monkeypatch.setitem(datasets.SOURCES, name, source)
         monkeypatch.setenv("DIVNORM_DATA", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -163,7 +163,7 @@ def published(request, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_download_is_kept_and_mended(published, tmp_path):
+def test_a_download_is_kept_and_repaired(published, tmp_path):
     name, pixels, served = published
     assert_holds(load_dataset(name), pixels)
     (tmp_path / "cache" / name / served[0].name).write_bytes(b"damaged")
@@ -197,7 +197,7 @@ def test_a_bad_download_is_refused_and_not_kept(published, tmp_path):
     with pytest.raises(DataError, match="checksum"):
         load_dataset(name)
     served[0].unlink()
-    with pytest.raises(DataError, match=r"could not be downloaded.*--data"):
+    with pytest.raises(DataError, match=r"could not be downloaded.*name that folder"):
         load_dataset(name)
     assert not list((tmp_path / "cache" / name).iterdir())
 

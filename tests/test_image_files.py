@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from divnorm.data.images import image_files
-from divnorm.errors import DataError
+from divnorm.errors import ArgumentError, DataError
 from divnorm.stimuli import random_patches, read_frames, read_image
 
 RNG = np.random.default_rng(0)
@@ -26,14 +26,14 @@ def stored(values, bits):
 
 
 def assert_reads_as(path, expected, bits=16):
-    """Each sample is within half a level."""
-    found = read_image(path, colour=True).permute(1, 2, 0)
-    np.testing.assert_allclose(found, np.broadcast_to(np.atleast_3d(expected), found.shape), atol=0.51 / (2**bits - 1))
-    assert found.shape[:2] == expected.shape[:2]
+    """Assert that each sample of a file is read to within half a level."""
+    image = read_image(path, colour=True).permute(1, 2, 0)
+    np.testing.assert_allclose(image, np.broadcast_to(np.atleast_3d(expected), image.shape), atol=0.51 / (2**bits - 1))
+    assert image.shape[:2] == expected.shape[:2]
 
 
 def png(values, bits, **chunks):
-    """A grey or RGB file, written from the specification."""
+    """Return a grey or RGB PNG file, written from the specification."""
     bit_rows = np.unpackbits(values.astype(">u2").view(np.uint8).reshape(len(values), -1, 2), axis=2)[..., -bits:]
     rows = b"".join(b"\0" + np.packbits(row).tobytes() for row in bit_rows)
     header = struct.pack(">2I5B", values.shape[1], len(values), bits, 2 * (values.ndim == 3), 0, 0, 0)
@@ -64,12 +64,12 @@ def test_jpeg_2000_of_any_depth(bits, shades, container, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [4, 8, 12, 16])
-@pytest.mark.parametrize("kind", [2, 3, 5, 6])
-def test_netpbm_keeps_all_its_bits(bits, kind, tmp_path):
-    shades = SHADES if kind in (3, 6) else SHADES[..., 0]
+@pytest.mark.parametrize("variant", [2, 3, 5, 6])
+def test_netpbm_keeps_all_its_bits(bits, variant, tmp_path):
+    shades = SHADES if variant in (3, 6) else SHADES[..., 0]
     values = stored(shades, bits)
-    body = " ".join(map(str, values.flat)).encode() if kind < 5 else values.byteswap().tobytes()
-    (tmp_path / "a.pnm").write_bytes(f"P{kind}\n# 7 by 7\n25 33\n{2**bits - 1}\n".encode() + body)
+    body = " ".join(map(str, values.flat)).encode() if variant < 5 else values.byteswap().tobytes()
+    (tmp_path / "a.pnm").write_bytes(f"P{variant}\n# 7 by 7\n25 33\n{2**bits - 1}\n".encode() + body)
     assert_reads_as(tmp_path / "a.pnm", shades, bits)
 
 
@@ -98,7 +98,7 @@ def test_an_unstated_depth_is_asked_for(bits, opaque, tmp_path):
     values = stored(0.9 * SHADES, bits).astype(np.uint16)
     channels = np.dstack([values, np.full_like(values[..., 0], 65535)]) if opaque else values
     (file := tmp_path / "a.png").write_bytes(imagecodecs.png_encode(channels))
-    with pytest.raises(DataError, match=f"bits={bits} .* bits=16"):
+    with pytest.raises(DataError, match=f"`bits={bits}`.* `bits=16`"):
         read_image(file)
     np.testing.assert_allclose(
         read_image(file, colour=True, bits=bits).permute(1, 2, 0), values / (2**bits - 1), 0, 1e-7
@@ -234,13 +234,13 @@ def test_frames_come_from_a_file_a_folder_or_several(tmp_path):
     torch.testing.assert_close(read_frames(str(tmp_path / "cat.png"), (1, 25, 25)), middle)
     for several in tmp_path, [tmp_path], iter(sorted(tmp_path.iterdir())):
         torch.testing.assert_close(read_frames(several, np.array([1, 25, 25])), torch.cat([middle, 1 - middle]))
-    for files, shape, message in [
-        ([], (1, 8, 8), "at least one"),
-        (tmp_path / "cow.png", (1, 8, 8), "no file at .*cow.png"),
-        (tmp_path, (8, 8, 3), "channels, height, width"),
-        (tmp_path, (8, 8), "channels, height, width"),
+    for files, shape, error, message in [
+        ([], (1, 8, 8), ArgumentError, "at least one"),
+        (tmp_path / "cow.png", (1, 8, 8), DataError, "no file at .*cow.png"),
+        (tmp_path, (8, 8, 3), ArgumentError, "channels, height, width"),
+        (tmp_path, (8, 8), ArgumentError, "channels, height, width"),
     ]:
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(error, match=message):
             read_frames(files, shape)
 
 
@@ -293,7 +293,7 @@ def test_a_depth_leaves_shallower_files_in_the_folder_their_own_white(tmp_path):
     tifffile.imwrite(tmp_path / "stated.tif", stored(shades, 10), **largest_value(1023))
     frames = read_frames(tmp_path, (1, 33, 25), bits=14)
     np.testing.assert_allclose(frames, np.broadcast_to(shades, (4, 1, 33, 25)), atol=0.51 / 255)
-    with pytest.raises(DataError, match="from 1 to 32"):
+    with pytest.raises(ArgumentError, match="from 1 to 32"):
         read_image(tmp_path / "floats.tif", bits=0)
 
 

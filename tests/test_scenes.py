@@ -34,7 +34,7 @@ def random_images(count=40, shape=(1, 6, 8)):
 
 
 def quadrants(frames):
-    """[batch, time, 4, ...]"""
+    """Split frames into their quadrants, as `[batch, time, 4, ...]`."""
     return torch.stack([x for half in frames.chunk(2, -2) for x in half.chunk(2, -1)], 2)
 
 
@@ -119,13 +119,12 @@ def test_noise_and_contrast_are_correlated_in_time():
 
 
 def changed(picture, frames=2000, **amounts):
-    return Augmentation(**STILL | amounts).apply(picture[None, None], np.array([frames]), np.random.default_rng(0))[
-        :, 0
-    ]
+    augmentation = Augmentation(**STILL | amounts)
+    return augmentation.apply(picture[None, None], np.array([frames]), np.random.default_rng(0))[:, 0]
 
 
 def spot(**amounts):
-    """Where a blob 6 px right of and 4 px below the middle of a 31x41 picture ends up, as x + iy."""
+    """Return where a blob 6 px right of and 4 px below the middle of a 31x41 picture ends up, as x + iy."""
     places = torch.complex(*torch.meshgrid(torch.arange(-20.0, 21), torch.arange(-15.0, 16), indexing="xy"))
     mass = changed(0.5 + 0.4 * (-(places - (6 + 4j)).abs().square() / 4).exp(), **amounts) - 0.5
     return (mass * places).sum((1, 2)) / mass.sum((1, 2))
@@ -197,7 +196,7 @@ def test_the_noise_task_fits_in_a_quadrant():
         (lambda x: QuadrantNoiseTask(x, shift=0.5), "shift must"),
         (lambda x: QuadrantNoiseTask(x, offset=np.nan), "offset must"),
         (lambda x: batches(NovelObjectTask(x), -1), "size must"),
-        (lambda x: batches(NovelObjectTask(x), count=-1), "count must"),
+        (lambda x: batches(NovelObjectTask(x), count=-1), "`count` must"),
         (lambda x: quadrant_mask(4, (8, 8)), "0, 1, 2 or 3"),
         (lambda x: LabelledImages(np.moveaxis(x.pixels, 1, -1), x.labels), "channels last"),
     ],

@@ -101,7 +101,7 @@ def test_what_is_ambiguous_is_never_guessed(rows, expected, read):
 
 
 def courses_from(times, kept, folder):
-    """Two conditions whose response is the number of each sample."""
+    """Write and read two conditions whose response is the index of each sample."""
     sample = np.arange(len(times))
     table = pd.DataFrame({"time_s": times, "stimulus": 1 * (sample % 100 > 50), "response": sample})
     pd.concat([table.assign(condition="whole"), table[kept].assign(condition="cut")]).to_csv(folder / "a.csv")
@@ -120,10 +120,10 @@ def courses_from(times, kept, folder):
 def test_rounded_times_give_the_true_grid(rate, digits, cut, gap, tmp_path):
     sample = np.arange(400)
     times, kept = (sample - 40) / rate, (sample < 110) | (sample >= 110 + gap)
-    found = courses_from(cut(times * 10**digits + 1e-9) / 10**digits, kept, tmp_path)
-    assert found.step == pytest.approx(1 / rate, rel=2e-4)
-    np.testing.assert_array_equal(found.response, [sample, np.where(kept, sample, np.nan)])
-    np.testing.assert_allclose(found.times, [times, times], atol=1 / 10**digits)
+    courses = courses_from(cut(times * 10**digits + 1e-9) / 10**digits, kept, tmp_path)
+    assert courses.step == pytest.approx(1 / rate, rel=2e-4)
+    np.testing.assert_array_equal(courses.response, [sample, np.where(kept, sample, np.nan)])
+    np.testing.assert_allclose(courses.times, [times, times], atol=1 / 10**digits)
 
 
 @pytest.mark.parametrize("rate", [1, 100, 500, 1000])
@@ -131,6 +131,6 @@ def test_rounded_times_give_the_true_grid(rate, digits, cut, gap, tmp_path):
 def test_missing_rows_are_not_taken_for_rounding(rate, missing, tmp_path):
     sample = np.arange(300)
     kept = ~np.isin(sample, missing)
-    found = courses_from(sample / rate, kept, tmp_path)
-    assert found.step == pytest.approx(1 / rate, rel=1e-12)
-    np.testing.assert_array_equal(found.response[1], np.where(kept, sample, np.nan))
+    courses = courses_from(sample / rate, kept, tmp_path)
+    assert courses.step == pytest.approx(1 / rate, rel=1e-12)
+    np.testing.assert_array_equal(courses.response[1], np.where(kept, sample, np.nan))

@@ -48,12 +48,12 @@ def test_the_novel_object_label_is_the_newest_and_then_the_strongest():
     )
     frames, labels = next(batches(NovelObjectTask(images), 200))
     quadrants = frames.view(200, 20, 2, 2, 2, 5).transpose(3, 4).reshape(200, 20, 4, 10) - 0.5
-    for sequence, own_labels in zip(quadrants, labels, strict=True):
+    for sequence, answers in zip(quadrants, labels, strict=True):
         change = sequence.diff(dim=0, prepend=torch.zeros(1, 4, 10)).flatten(1)
         assert change[0].any()
         assert sequence[-1].any(1).all()
         for t in range(20):
-            assert own_labels[t] == (change[t].argmax() % 10 if change[t].any() else own_labels[t - 1])
+            assert answers[t] == (change[t].argmax() % 10 if change[t].any() else answers[t - 1])
 
 
 @pytest.mark.parametrize(("correct", "total"), [(0, 10), (7, 10), (10, 10), (4821, 10_000)])

@@ -1,1 +1,1 @@
-"""Readers of data sets, images and tables."""
+"""Read data sets, image files and tables. `divnorm.stimuli` exports the readers that are public."""

@@ -1,4 +1,4 @@
-"""Labelled images, held as bytes."""
+"""Containers for labelled images, and for a data set's training and test splits."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +14,32 @@ from divnorm.store.files import digest
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelledImages:
+    """8-bit images with one class label each, from which a task makes its sequences.
+
+    `len(images)` is their number, and a slice such as `images[:100]` gives some of them.
+
+    Parameters
+    ----------
+    pixels : numpy.ndarray
+        `[images, channels, height, width]`, as `uint8`. A tensor is converted to an array.
+    labels : numpy.ndarray
+        `[images]`, as whole numbers from 0.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> import numpy as np
+    >>> images = dn.stimuli.LabelledImages(np.zeros((100, 1, 28, 28), np.uint8), np.arange(100) % 10)
+    >>> len(images), images[8:12].labels.tolist()
+    (100, [8, 9, 0, 1])
+    """
+
     pixels: NDArray[np.uint8]
-    """[images, channels, height, width]"""
     labels: NDArray[np.integer[Any]]
 
     def __post_init__(self) -> None:
-        for name in "pixels", "labels":  # tensors and lists will do
-            if type(values := getattr(self, name)) is not np.ndarray:
+        for name, values in ("pixels", self.pixels), ("labels", self.labels):
+            if type(values) is not np.ndarray:
                 object.__setattr__(self, name, as_tensor(values).numpy(force=True))
         if self.pixels.dtype != np.uint8 or self.pixels.ndim != 4 or not len(self.pixels):
             raise ValueError(
@@ -46,17 +65,49 @@ class LabelledImages:
 
     @cached_property
     def checksum(self) -> str:
-        return digest(
-            {"pixels": torch.from_numpy(self.pixels.copy()), "labels": torch.from_numpy(self.labels.astype(np.int64))}
-        )
+        """A checksum of the pixels and labels, by which a checkpoint recognizes the images that it was trained on."""
+        pixels = torch.from_numpy(self.pixels.copy())
+        return digest({"pixels": pixels, "labels": torch.from_numpy(self.labels.astype(np.int64))})
 
     def luminance(self, which: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Some of the images, from 0 to 1."""
+        """Return some of the images as floats from 0 to 1.
+
+        Parameters
+        ----------
+        which : numpy.ndarray
+            The indices of the images, `[n]`.
+
+        Returns
+        -------
+        numpy.ndarray
+            `[n, channels, height, width]`, as `float32`.
+        """
         return np.multiply(self.pixels[which], np.float32(1 / 255))
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A data set's training and test images, as `load_dataset` returns them.
+
+    Parameters
+    ----------
+    name : str
+        The name that `load_dataset` takes, such as `"cifar10"`.
+    classes : tuple of str
+        The name of each class, in the order of the labels.
+    train : LabelledImages
+        The training images.
+    test : LabelledImages
+        The test images.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> data = dn.stimuli.load_dataset("digits")
+    >>> len(data.classes), len(data.train), len(data.test)
+    (10, 10000, 2000)
+    """
+
     name: str
     classes: tuple[str, ...]
     train: LabelledImages

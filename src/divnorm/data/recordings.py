@@ -1,180 +1,213 @@
-"""Tuning curves of recorded cells, from a tidy CSV file."""
+"""Read recordings from tidy CSV files: the tuning curves of cells, and responses over time.
+
+A time course is put on an even grid of times. Files often hold rounded times and lack some rows, so the grid has to
+be inferred.
+"""
 
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from divnorm.data.tables import one_spelling, read_table
+from divnorm.data.tables import read_table, unify_spelling
 from divnorm.errors import DataError
 
-EXPERIMENTS = {
+_EXPERIMENTS = {
     "diameter_deg": "size",
     "orientation_deg": "surround",
     "centre_contrast_pct": "contrast",
     "test_contrast_pct": "masking",
 }
-"""What each `x_name` measures."""
+"""The experiment that a tuning curve belongs to, by the `x_name` of the quantity that it varies."""
+
+_MAX_CONDITIONS = 200  # in one area
+_MAX_SAMPLES = 2_000_000  # in one area
+_MAX_JITTER = 0.03  # Times that stay within this many steps of an even grid count as exact.
+
+_Vector = NDArray[np.float64]
 
 
 def read_cells(path: str | PathLike[str]) -> pd.DataFrame:
-    """Columns experiment, dataset, condition, x and y. Repeats are averaged, and incomplete rows left out."""
+    """Read the tuning curves of recorded cells into the columns experiment, dataset, condition, x and y.
+
+    Repeated measurements are averaged, and rows with a missing number are left out.
+    """
     table = read_table(path, numbers=("x", "y"), texts=("dataset", "x_name"), optional=("condition",))
     table = table.dropna(subset=["x", "y"])
-    names = table.x_name.map(lambda name: "_".join(name.lower().replace("center", "centre").split()))
-    for line, name in names[~names.isin(EXPERIMENTS)].items():
-        raise DataError(f"x_name on line {line} of {path} is {name!r}. Use one of {', '.join(EXPERIMENTS)}.")
-    for line in table.index[table.dataset == ""]:
-        raise DataError(f"Line {line} of {path} has no dataset. Name the cell on every row.")
     if table.empty:
         raise DataError(f"{path} has no rows with both x and y.")
-    labels = {name: one_spelling(table[name]) for name in ("dataset", "condition")}
-    curves = table.assign(experiment=names.map(EXPERIMENTS), **labels)
+    names = table.x_name.map(lambda name: "_".join(name.lower().replace("center", "centre").split()))
+    if line := _first_line(~names.isin(_EXPERIMENTS)):
+        raise DataError(f"x_name on line {line} of {path} is {names[line]!r}. Use one of {', '.join(_EXPERIMENTS)}.")
+    if line := _first_line(table.dataset == ""):
+        raise DataError(f"Line {line} of {path} has no dataset. Name the cell on every row.")
+    labels = {name: unify_spelling(table[name]) for name in ("dataset", "condition")}
+    curves = table.assign(experiment=names.map(_EXPERIMENTS), **labels)
     return curves.groupby(["experiment", "dataset", "condition", "x"], as_index=False).y.mean()
 
 
-MOST_CONDITIONS, MOST_SAMPLES = 200, 2_000_000  # in one area
-UNNAMED = "all"
-_EVEN = 0.03  # steps, by which times that count as exact may stray
-
-_Reals = NDArray[np.float64]
-
-
 class TimeCourses(NamedTuple):
-    """Those of one area, on a common grid. Arrays are [conditions, samples], and a missing response is NaN."""
+    """The stimuli and responses of one brain area in all its conditions, sampled at one rate.
+
+    The two lists have one entry for each condition. The arrays are `[conditions, samples]`, with NaN where a response
+    is missing. `times`, and the `step` from one sample to the next, are in seconds.
+    """
 
     experiments: list[str]
     conditions: list[str]
     step: float
-    """Seconds from one sample to the next."""
     times: NDArray[np.float64]
     stimulus: NDArray[np.float64]
     response: NDArray[np.float64]
 
 
 def read_time_courses(path: str | PathLike[str]) -> dict[str, TimeCourses]:
-    """By area, from the columns condition, time_s, stimulus and response, and if present area and experiment."""
-    table = read_table(path, ("time_s", "stimulus", "response"), ("condition",), optional=("area", "experiment"))
-    table = table.dropna(subset=["time_s", "stimulus", "response"], how="all")
-    for line in table.index[table.time_s.isna()]:
+    """Read recorded time courses, and return them by brain area.
+
+    The file has the columns condition, time_s, stimulus and response. It may also have the columns area and
+    experiment, without which there is one of each, called "all".
+    """
+    numbers = ["time_s", "stimulus", "response"]
+    table = read_table(path, numbers, texts=("condition",), optional=("area", "experiment"))
+    table = table.dropna(subset=numbers, how="all")
+    if table.empty:
+        raise DataError(f"{path} has no samples.")
+    if line := _first_line(table.time_s.isna()):
         raise DataError(f"Line {line} of {path} has no time_s. Give every sample its time.")
     for column in "area", "experiment", "condition":
         unnamed = table[column] == ""
         if unnamed.any() and (column == "condition" or not unnamed.all()):
-            raise DataError(f"Line {table.index[unnamed][0]} of {path} has no {column}. Name it on every row.")
-        table[column] = one_spelling(table[column].replace("", UNNAMED))
-    if table.empty:
-        raise DataError(f"{path} has no samples.")
-    return {area: _area(rows, f"area {area} of {path}") for area, rows in table.groupby("area", sort=False)}
+            raise DataError(f"Line {_first_line(unnamed)} of {path} has no {column}. Name it on every row.")
+        table[column] = unify_spelling(table[column].replace("", "all"))
+    return {area: _read_area(rows, f"area {area} of {path}") for area, rows in table.groupby("area", sort=False)}
 
 
-def _area(table: pd.DataFrame, place: str) -> TimeCourses:
+def _first_line(is_bad: pd.Series) -> int | None:
+    """Return the line number of the first row of a table for which a condition holds, or None if there is none."""
+    return is_bad.idxmax() if is_bad.any() else None
+
+
+def _read_area(table: pd.DataFrame, where: str) -> TimeCourses:
+    """Check the rows of one brain area, and put its conditions on an even grid. `where` names the area in errors."""
     courses = {key: rows.sort_values("time_s") for key, rows in table.groupby(["experiment", "condition"], sort=False)}
     for (_, name), rows in courses.items():
-        if len(rows) < 2 or rows.response.nunique() < 1:
+        if len(rows) < 2 or rows.response.isna().all():
             raise DataError(
-                f"The condition {name!r} on line {rows.index[0]}, in {place}, needs two samples and a response."
+                f"The condition {name!r} on line {rows.index[0]}, in {where}, needs two samples and a response."
             )
-        for line in rows.index[rows.time_s.duplicated()]:
+        if line := _first_line(rows.time_s.duplicated()):
             raise DataError(
-                f"Line {line} repeats a time of the condition {name} in {place}. Average the trials. If the "
+                f"Line {line} repeats a time of the condition {name} in {where}. Average the trials. If the "
                 "times were rounded, save them with more digits."
             )
-    places, step = _places([rows.time_s.to_numpy() for rows in courses.values()])
-    begins = table.groupby("experiment").time_s.min()
+    indices, step = _infer_grid([rows.time_s.to_numpy() for rows in courses.values()])
+    start_times = table.groupby("experiment").time_s.min()
     for (experiment, name), rows in courses.items():
-        is_late = rows.time_s.iloc[0] > begins[experiment] + 0.8 * step
-        if is_late and rows.stimulus.iloc[0] > 0:
+        if rows.time_s.iloc[0] > start_times[experiment] + 0.8 * step and rows.stimulus.iloc[0] > 0:
             raise DataError(
-                f"The condition {name} in {place} starts later than the others, with its stimulus already on. "
+                f"The condition {name} in {where} starts later than the others, with its stimulus already on. "
                 "Keep its first rows with their stimulus, and leave only their response empty."
             )
-    length = max(own[-1] for own in places) + 1
-    if len(courses) > MOST_CONDITIONS or len(courses) * length > MOST_SAMPLES:
+    length = max(index[-1] for index in indices) + 1
+    if len(courses) > _MAX_CONDITIONS or len(courses) * length > _MAX_SAMPLES:
         raise DataError(
-            f"There are {len(courses)} conditions of up to {length:,.0f} samples in {place}. The limits are "
-            f"{MOST_CONDITIONS} conditions and {MOST_SAMPLES:,} samples in all. Check the times, or downsample."
+            f"There are {len(courses)} conditions of up to {length:,.0f} samples in {where}. The limits are "
+            f"{_MAX_CONDITIONS} conditions and {_MAX_SAMPLES:,} samples in all. Check the times, or downsample."
         )
 
-    grids = [
-        _on_grid(rows, own.astype(int), step, int(length), f"the condition {name} in {place}")
-        for ((_, name), rows), own in zip(courses.items(), places, strict=True)
+    arrays = [
+        _put_on_grid(rows, index.astype(int), step, int(length), f"the condition {name} in {where}")
+        for ((_, name), rows), index in zip(courses.items(), indices, strict=True)
     ]
-    times, stimulus, response = map(np.stack, zip(*grids, strict=True))
+    times, stimulus, response = map(np.stack, zip(*arrays, strict=True))
     experiments, conditions = map(list, zip(*courses, strict=True))
     for experiment in dict.fromkeys(experiments):
-        own = [x == experiment for x in experiments]
-        if not stimulus[own].any() or np.nanmin(response[own]) == np.nanmax(response[own]):
-            raise DataError(f"The experiment {experiment} in {place} has no stimulus, or a response that never varies.")
+        members = [name == experiment for name in experiments]
+        if not stimulus[members].any() or np.nanmin(response[members]) == np.nanmax(response[members]):
+            raise DataError(f"The experiment {experiment} in {where} has no stimulus, or a response that never varies.")
     return TimeCourses(experiments, conditions, float(step), times, stimulus, response)
 
 
-def _places(courses: list[_Reals]) -> tuple[list[_Reals], float]:
-    """Return the number of each sample on an even grid, and the grid's step, from times that may be rounded.
+def _infer_grid(courses: list[_Vector]) -> tuple[list[_Vector], float]:
+    """Return each sample's index on an even grid, and the grid's step, from each condition's possibly rounded times.
 
-    Rounding turns one step into two intervals that differ by the last digit, such as 1 and 2 ms at 600 Hz.
+    Rounding turns one step into two intervals that differ by the last digit, such as 1 and 2 ms at 600 Hz. So the
+    question is which intervals are one step, and which are gaps where rows are missing.
     """
     intervals = np.concatenate([np.diff(times) for times in courses])
-    usual = float(np.quantile(intervals, 0.5, method="lower"))
-    digit = _last_digit(intervals, usual)
-    ticks = np.round(intervals / digit)
-    if usual > 2.5 * digit:
-        return _counted(courses, 0.5 * usual, 1.49 * usual)
-    if usual > 1.5 * digit and np.sum(ticks == 3) > np.sum(ticks == 1):
-        return _counted(courses, 1.5 * digit, 3.5 * digit)
-    # Two ticks may be one step, or two with a row missing. Only the first keeps all the times near a line.
-    places, step = _counted(courses, 0, 2.5 * digit)
-    strays = [np.ptp(times - step * own) for times, own in zip(courses, places, strict=True)]
-    recurs = max(np.sum(np.round(np.diff(times) / digit) == 2) for times in courses) >= 3
-    if recurs and max(strays) < 1.05 * digit:
-        return places, step
-    return _counted(courses, 0, 1.5 * digit if usual < 1.5 * digit else 2.5 * digit)
+    typical = float(np.quantile(intervals, 0.5, method="lower"))
+    resolution = _time_resolution(intervals, typical)
+    ticks = np.round(intervals / resolution)
+    if typical > 2.5 * resolution:
+        return _count_steps(courses, 0.5 * typical, 1.49 * typical)
+    if typical > 1.5 * resolution and np.sum(ticks == 3) > np.sum(ticks == 1):
+        return _count_steps(courses, 1.5 * resolution, 3.5 * resolution)
+    # Two ticks may be one step, or two steps with a row missing. Only the first keeps all the times near a line.
+    indices, step = _count_steps(courses, 0, 2.5 * resolution)
+    two_ticks_recur = any(np.sum(np.round(np.diff(times) / resolution) == 2) >= 3 for times in courses)
+    if typical >= 1.5 * resolution or (two_ticks_recur and _jitter(courses, indices, step) < 1.05 * resolution):
+        return indices, step
+    return _count_steps(courses, 0, 1.5 * resolution)
 
 
-def _last_digit(intervals: _Reals, usual: float) -> float:
-    """Return the power of ten to which the times seem to be rounded, or a small one if they do not."""
-    digits = 10.0 ** (np.floor(np.log10(usual) + 1e-3) - np.arange(3))
-    return next((x for x in digits if np.abs(intervals / x - np.round(intervals / x)).max() < 0.01), digits[-1])
+def _time_resolution(intervals: _Vector, typical: float) -> float:
+    """Return the power of ten to which times seem to be rounded, or a small one if they do not seem rounded."""
+    units = 10.0 ** (np.floor(np.log10(typical) + 1e-3) - np.arange(3))
+    fitting = (unit for unit in units if np.abs(intervals / unit - np.round(intervals / unit)).max() < 0.01)
+    return next(fitting, units[-1])
 
 
-def _counted(courses: list[_Reals], shortest: float, longest: float) -> tuple[list[_Reals], float]:
-    """Return the places and the step, if an interval within these bounds is one step, and a longer one a gap."""
-    runs = [np.split(x, 1 + np.flatnonzero((np.diff(x) <= shortest) | (np.diff(x) >= longest))) for x in courses]
-    unbroken = [run for own in runs for run in own if len(run) > 1]
-    step = _slope([np.arange(len(run), dtype=float) for run in unbroken], unbroken)
-    counts = [np.where(np.diff(x) < longest, 1, np.maximum(np.round(np.diff(x) / step), 1)) for x in courses]
-    places = [np.append(0.0, own.cumsum()) for own in counts]
-    # The ends alone give the step, unless rounding has moved them.
-    step = sum(np.ptp(times) for times in courses) / sum(own[-1] for own in places)
-    is_even = all(np.ptp(times - step * own) < _EVEN * step for times, own in zip(courses, places, strict=True))
-    return places, step if is_even else _slope(places, courses)
+def _count_steps(courses: list[_Vector], shortest: float, longest: float) -> tuple[list[_Vector], float]:
+    """Return each sample's index and the grid's step, if an interval within these bounds is one step and not a gap."""
+    intervals = [np.diff(times) for times in courses]
+    unbroken_runs = [
+        run
+        for times, interval in zip(courses, intervals, strict=True)
+        for run in np.split(times, 1 + np.flatnonzero((interval <= shortest) | (interval >= longest)))
+        if len(run) > 1
+    ]
+    step = _fit_step([np.arange(len(run), dtype=float) for run in unbroken_runs], unbroken_runs)
+    counts = [np.where(interval < longest, 1, np.maximum(np.round(interval / step), 1)) for interval in intervals]
+    indices = [np.append(0.0, count.cumsum()) for count in counts]
+    # The first and last times alone give the step, unless rounding has moved them.
+    step = sum(np.ptp(times) for times in courses) / sum(index[-1] for index in indices)
+    return indices, step if _jitter(courses, indices, step) < _MAX_JITTER * step else _fit_step(indices, courses)
 
 
-def _slope(places: list[_Reals], courses: list[_Reals]) -> float:
-    """Return the least-squares step of several courses, of which each has its own start."""
-    x, t = (np.concatenate([own - own.mean() for own in arrays]) for arrays in (places, courses))
-    return float(np.sum(x * t) / np.sum(x * x))
+def _jitter(courses: list[_Vector], indices: list[_Vector], step: float) -> float:
+    """Return the widest range, in any condition, of the deviations of its times from an even grid."""
+    return max(np.ptp(times - step * index) for times, index in zip(courses, indices, strict=True))
 
 
-def _on_grid(rows: pd.DataFrame, places: Any, step: float, length: int, place: str) -> tuple[Any, Any, Any]:
-    offsets = rows.time_s.to_numpy() - step * places
-    start = offsets[0] if np.ptp(offsets) < _EVEN * step else np.median(offsets)
+def _fit_step(indices: list[_Vector], courses: list[_Vector]) -> float:
+    """Return the least-squares time from one index to the next, for several courses that each have their own start."""
+    index, time = (np.concatenate([values - values.mean() for values in arrays]) for arrays in (indices, courses))
+    return float(np.sum(index * time) / np.sum(index * index))
+
+
+def _put_on_grid(
+    rows: pd.DataFrame, indices: NDArray[np.int64], step: float, length: int, where: str
+) -> tuple[_Vector, _Vector, _Vector]:
+    """Return the times, the stimulus and the response of one condition, at every point of the even grid."""
+    offsets = rows.time_s.to_numpy() - step * indices
+    start = offsets[0] if np.ptp(offsets) < _MAX_JITTER * step else np.median(offsets)
     times = start + step * np.arange(length)
-    if (astray := np.abs(rows.time_s - times[places]) > 0.6 * step).any():
+    if line := _first_line((rows.time_s - times[indices]).abs() > 0.6 * step):
         raise DataError(
-            f"The times of {place} are not evenly spaced like the others, at {1 / step:.4g} Hz: see line "
-            f"{rows.index[astray][0]}. Resample them."
+            f"The times of {where} are not evenly spaced like the others, at {1 / step:.4g} Hz: see line {line}. "
+            "Resample them."
         )
-    for line in rows.index[rows.stimulus < 0]:
-        raise DataError(f"The stimulus on line {line} is negative, in {place}. Give its strength, with 0 for a blank.")
-    grid = rows[["stimulus", "response"]].set_axis(places).reindex(range(length))
-    before, after = grid.stimulus.ffill(), grid.stimulus.bfill()
-    # A gap in the stimulus is closed only if it is the same on both sides. After the last response it does not matter.
-    if (unknown := (before != after) & (grid.index <= grid.response.last_valid_index())).any():
+    if line := _first_line(rows.stimulus < 0):
+        raise DataError(f"The stimulus on line {line} is negative, in {where}. Give its strength, with 0 for a blank.")
+    grid = rows[["stimulus", "response"]].set_axis(indices).reindex(range(length))
+    # A gap in the stimulus is filled only if both its sides agree. After the last response, it does not matter.
+    stimulus = grid.stimulus.ffill()
+    unknown = (stimulus != grid.stimulus.bfill()) & (grid.index <= grid.response.last_valid_index())
+    if unknown.any():
         raise DataError(
-            f"The stimulus of {place} is missing at {times[unknown][0]:.4g} s, where it may change. "
+            f"The stimulus of {where} is missing at {times[unknown][0]:.4g} s, where it may change. "
             "Keep that row with its stimulus, and leave only its response empty."
         )
-    return times, before.to_numpy(float), grid.response.to_numpy(float)
+    return times, stimulus.to_numpy(float), grid.response.to_numpy(float)

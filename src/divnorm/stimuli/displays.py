@@ -1,4 +1,4 @@
-"""Sinusoidal gratings in circular apertures, on mid-grey."""
+"""Still images for experiments: gratings, Gabor patches, search arrays, and borders between textures."""
 
 import math
 from dataclasses import dataclass
@@ -6,27 +6,57 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from divnorm.devices import as_tensor
 
+SEARCH_SPACING = 8
+"""The distance between the items of a search array, in pixels."""
+SEARCH_SIDE = 7
+"""The target of a search array lies in the central square that has this many items along each side."""
+
+_SEARCH_MARGIN = 2  # These rings of items surround that square, since the edge of an array stands out too.
+_FREQUENCY = 0.25  # cycles per pixel, at which the shipped filters respond most
+_TEXTURE_SIZE = 96  # pixels
+
 
 @dataclass(frozen=True)
 class Grating:
-    """A grating in the middle of a square image. Lengths are in pixels, and angles in degrees."""
+    """A sinusoidal grating in the middle of a square, mid-grey image. `display` turns it into that image.
+
+    Parameters
+    ----------
+    size : int
+        The side of the image, in pixels.
+    frequency : float
+        The spatial frequency in cycles per pixel, from 0 to under 0.5.
+    orientation : float
+        The orientation of the stripes, in degrees anticlockwise from vertical.
+    contrast : float
+        The Michelson contrast, from 0 to 1.
+    phase : float
+        The phase in degrees. At 0 the middle of the image is bright.
+    diameter : float
+        The diameter of a circular aperture, in pixels. By default the grating fills the image.
+    hole : float
+        The diameter of a grey hole in the middle, in pixels, which makes the grating an annulus.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> grating = dn.stimuli.Grating(size=5, frequency=0.25, contrast=0.5)
+    >>> dn.stimuli.display(grating)[0].tolist()
+    [0.25, 0.5, 0.75, 0.5, 0.25]
+    """
 
     size: int = 21
     frequency: float = 0.25
-    """In cycles per pixel, under 0.5."""
     orientation: float = 0.0
-    """Of the stripes, anticlockwise from vertical."""
     contrast: float = 1.0
-    """Michelson's."""
     phase: float = 0.0
-    """At 0 the middle is bright."""
     diameter: float = math.inf
     hole: float = 0.0
-    """The inner diameter, for an annulus."""
 
     def __post_init__(self) -> None:
         if not self.size >= 1 or self.size % 1 != 0:
@@ -47,9 +77,13 @@ class Grating:
             )
 
     def modulation(self) -> Tensor:
-        """Its departure from grey, from -1 to 1. An aperture's edge is smoothed over one pixel."""
-        offsets = torch.arange(self.size, dtype=torch.float64) - (self.size - 1) / 2
-        x, y, angle = offsets, -offsets[:, None], math.radians(self.orientation)
+        """Return the grating's departure from grey as `[size, size]`, from -1 to 1, in `float64`.
+
+        The edge of an aperture is smoothed over one pixel.
+        """
+        x = torch.arange(self.size, dtype=torch.float64) - (self.size - 1) / 2
+        y = -x[:, None]
+        angle = math.radians(self.orientation)
         across = x * math.cos(angle) + y * math.sin(angle)
         wave = torch.cos(2 * math.pi * self.frequency * across + math.radians(self.phase))
         outer, inner = (((d + 1) / 2 - x.hypot(y)).clamp(0, min(d, 1)) for d in (self.diameter, self.hole))
@@ -57,103 +91,231 @@ class Grating:
 
 
 def display(*gratings: Grating) -> Tensor:
-    """The image of some gratings added together, from 0 to 1."""
-    if len(sizes := {grating.size for grating in gratings}) != 1:
+    """Add some gratings together on mid-grey, as for a plaid or a centre with a surround.
+
+    Parameters
+    ----------
+    *gratings : Grating
+        One or more gratings of the same size. Where they overlap, their contrasts must add up to at most 1.
+
+    Returns
+    -------
+    Tensor
+        The image `[size, size]`, from 0 to 1.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> centre = dn.stimuli.Grating(diameter=9)
+    >>> surround = dn.stimuli.Grating(orientation=90, hole=11)
+    >>> dn.stimuli.display(centre, surround).shape
+    torch.Size([21, 21])
+    """
+    sizes = {grating.size for grating in gratings}
+    if len(sizes) != 1:
         raise ValueError(f"A display needs one or more gratings of the same size, not of sizes {sorted(sizes)}.")
-    total = torch.stack([grating.modulation() for grating in gratings]).sum(0)
-    if not total.abs().max() <= 1 + 1e-9:
+    modulation = torch.stack([grating.modulation() for grating in gratings]).sum(0)
+    if not modulation.abs().max() <= 1 + 1e-9:
         raise ValueError("These gratings leave the range of the display. Contrasts run from 0 to 1, and add up.")
-    return (0.5 + 0.5 * total).clamp(0, 1).float()
-
-
-FREQUENCY = 0.25  # cycles per pixel
-SEARCH_SPACING, SEARCH_SIDE = 8, 7
-"""Pixels between the items of a search array, and how many along each side can be the target."""
-_RINGS = 2  # of items around those, since the edge of an array stands out too
-_TEXTURE_SIZE = 96
+    return _on_grey(modulation).float()
 
 
 def gabor(
     size: int,
-    x: Tensor | float,
-    y: Tensor | float,
+    x: Tensor | ArrayLike,
+    y: Tensor | ArrayLike,
     width: float,
     *,
-    orientation: Tensor | float = 0,
-    phase: Tensor | float = 0,
+    orientation: Tensor | ArrayLike = 0,
+    phase: Tensor | ArrayLike = 0,
 ) -> Tensor:
-    """Departures from grey [..., size, size], at 0.25 cycle/px. Angles are in degrees, and tensors broadcast."""
+    """Draw Gabor patches of 0.25 cycles per pixel, as departures from grey. Array arguments broadcast together.
+
+    Parameters
+    ----------
+    size : int
+        The side of the image, in pixels.
+    x : float or array_like
+        The patch's centre, in pixels from the left.
+    y : float or array_like
+        The patch's centre, in pixels from the top.
+    width : float
+        The standard deviation of the Gaussian envelope, in pixels.
+    orientation : float or array_like
+        The orientation of the stripes, in degrees anticlockwise from vertical.
+    phase : float or array_like
+        The phase in degrees. At 0 the patch's centre is bright.
+
+    Returns
+    -------
+    Tensor
+        `[..., size, size]`, from -1 to 1. For an image, take `0.5 + 0.5 * contrast * patch`.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> patches = dn.stimuli.gabor(21, x=10, y=10, width=2, orientation=[0, 45, 90])
+    >>> patches.shape, patches[0, 10, 10].item()
+    (torch.Size([3, 21, 21]), 1.0)
+    """
     x, y, angle, phase = (as_tensor(value, torch.float32)[..., None, None] for value in (x, y, orientation, phase))
-    right, up, angle = torch.arange(size) - x, y - torch.arange(size)[:, None], angle.deg2rad()
-    carrier = torch.cos(2 * math.pi * FREQUENCY * (right * angle.cos() + up * angle.sin()) + phase.deg2rad())
+    right = torch.arange(size) - x
+    up = y - torch.arange(size)[:, None]
+    across = right * angle.deg2rad().cos() + up * angle.deg2rad().sin()
+    carrier = torch.cos(2 * math.pi * _FREQUENCY * across + phase.deg2rad())
     return carrier * (-0.5 * (right / width).square()).exp() * (-0.5 * (up / width).square()).exp()
 
 
 class SearchDisplay(NamedTuple):
+    """An array of items for visual search, as `search_display` returns it.
+
+    Parameters
+    ----------
+    image : Tensor
+        The image `[90, 90]`, from 0 to 1.
+    places : Tensor
+        `[49, 2]`: the x and y of each item that could have been the target, in pixels.
+    target : int
+        The target's row in `places`.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> import numpy as np
+    >>> image, places, target = dn.stimuli.search_display(90, np.random.default_rng(0))
+    >>> x, y = places[target]
+    >>> bool(15 <= x <= 73 and 15 <= y <= 73)
+    True
+    """
+
     image: Tensor
     places: Tensor
-    """[49, 2]: the x and y of the items that could have been the target."""
     target: int
-    """Its row in `places`."""
 
 
 def search_display(difference: float, rng: np.random.Generator, *, target: float | None = None) -> SearchDisplay:
-    """Gabor patches on a jittered grid, with one turned by `difference` degrees. Phases and contrasts are random.
+    """Draw Gabor patches on a jittered grid, of which one differs in orientation. Phases and contrasts are random.
 
-    If the `target`'s orientation is given, each distractor is instead 1, 2 or 3 times `difference` from that, so
-    that none is unique.
+    Parameters
+    ----------
+    difference : float
+        The angle between the target and the distractors, in degrees.
+    rng : numpy.random.Generator
+        The source of all randomness.
+    target : float, optional
+        The target's orientation, in degrees. If it is given, each distractor is 1, 2 or 3 times `difference` away
+        from it, so that the target does not pop out. By default it is random, and all distractors are alike.
+
+    Returns
+    -------
+    SearchDisplay
+        The image, the places that the target might have had, and the one that it has.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> import numpy as np
+    >>> search = dn.stimuli.search_display(45, np.random.default_rng(0))
+    >>> search.image.shape, search.places.shape
+    (torch.Size([90, 90]), torch.Size([49, 2]))
     """
-    side = SEARCH_SIDE + 2 * _RINGS
-    grid = np.stack(np.meshgrid(*[np.arange(side)] * 2), -1).reshape(-1, 2)
-    scored = np.flatnonzero(((grid >= _RINGS) & (grid < _RINGS + SEARCH_SIDE)).all(1))
-    places = SEARCH_SPACING * (grid + rng.uniform(0, 1, 2)) + rng.uniform(-1, 1, grid.shape)
-    number = int(rng.integers(len(scored)))
+    side = SEARCH_SIDE + 2 * _SEARCH_MARGIN
+    grid = np.stack(np.meshgrid(np.arange(side), np.arange(side)), -1).reshape(-1, 2)
+    candidates = np.flatnonzero(((grid >= _SEARCH_MARGIN) & (grid < _SEARCH_MARGIN + SEARCH_SIDE)).all(1))
+    centres = SEARCH_SPACING * (grid + rng.uniform(0, 1, 2)) + rng.uniform(-1, 1, grid.shape)
+    chosen = int(rng.integers(len(candidates)))
     turns = np.full(len(grid), rng.choice([-1, 1])) if target is None else rng.integers(1, 4, len(grid))
-    turns[scored[number]] = 0
+    turns[candidates[chosen]] = 0
     orientations = (rng.uniform(0, 180) if target is None else target) + difference * turns
     contrasts = rng.uniform(0.3, 0.6) * rng.uniform(0.9, 1.1, len(grid))
-    x, y, orientation, phase, contrast = torch.tensor(
-        np.stack([*places.T, orientations, rng.uniform(0, 360, len(grid)), contrasts]), dtype=torch.float32
-    )
-    items = gabor(side * SEARCH_SPACING + 2, x, y, 2.0, orientation=orientation, phase=phase)
-    return SearchDisplay(_image(torch.tensordot(contrast, items, 1)), torch.stack([x, y], 1)[scored], number)
+    phases = rng.uniform(0, 360, len(grid))
+    places = as_tensor(centres, torch.float32)
+    items = gabor(side * SEARCH_SPACING + 2, *places.T, 2.0, orientation=orientations, phase=phases)
+    image = _on_grey(torch.tensordot(as_tensor(contrasts, torch.float32), items, 1))
+    return SearchDisplay(image, places[candidates], chosen)
 
 
 class BorderDisplay(NamedTuple):
+    """Two textures that meet along a straight border, as `border_display` returns them.
+
+    Parameters
+    ----------
+    image : Tensor
+        The image `[96, 96]`, from 0 to 1.
+    normal : pair of float
+        The x and y of the unit vector that points across the border, from the first texture to the second.
+    offset : float
+        The border is the line on which `normal[0] * x + normal[1] * y` has this value, in pixels.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> import numpy as np
+    >>> import torch
+    >>> border = dn.stimuli.border_display(2, 0, np.random.default_rng(0))
+    >>> bool(border.distance(torch.tensor(47.5), torch.tensor(47.5)).abs() <= 15)
+    True
+    """
+
     image: Tensor
     normal: tuple[float, float]
     offset: float
 
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        """Signed, in pixels from the border."""
+        """Return the distance of some pixels from the border, which is positive on the second texture's side."""
         return self.normal[0] * x + self.normal[1] * y - self.offset
 
 
 def border_display(ratio: float, difference: float, rng: np.random.Generator) -> BorderDisplay:
-    """Two fields of oriented noise, whose contrasts have this `ratio`, and orientations this `difference`.
+    """Draw two fields of oriented noise that meet along a straight border.
 
-    The border is straight, at a random angle, and within 15 pixels of the middle.
+    The border has a random angle, and passes within 15 pixels of the middle.
+
+    Parameters
+    ----------
+    ratio : float
+        The contrast of the first texture, divided by that of the second.
+    difference : float
+        The angle between the orientations of the two textures, in degrees.
+    rng : numpy.random.Generator
+        The source of all randomness.
+
+    Returns
+    -------
+    BorderDisplay
+        The image, and the position of the border.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> import numpy as np
+    >>> dn.stimuli.border_display(1, 90, np.random.default_rng(0)).image.shape
+    torch.Size([96, 96])
     """
-    angle, axis = rng.uniform(0, 2 * math.pi), torch.arange(_TEXTURE_SIZE, dtype=torch.float32)
+    angle = rng.uniform(0, 2 * math.pi)
     normal = math.cos(angle), math.sin(angle)
-    border = BorderDisplay(axis, normal, sum(normal) * (_TEXTURE_SIZE - 1) / 2 + rng.uniform(-15, 15))
-    orientation, contrast = rng.uniform(0, 180), rng.uniform(0.15, 0.3)
-    first, second = _texture(orientation, rng), _texture(orientation + difference, rng) / ratio
-    share = (border.distance(axis, axis[:, None]) + 0.5).clamp(0, 1)
-    return border._replace(image=_image(contrast * first.lerp(second, share)))
+    border = BorderDisplay(torch.empty(0), normal, sum(normal) * (_TEXTURE_SIZE - 1) / 2 + rng.uniform(-15, 15))
+    orientation = rng.uniform(0, 180)
+    contrast = rng.uniform(0.15, 0.3)
+    first = _texture(orientation, rng)
+    second = _texture(orientation + difference, rng) / ratio
+    axis = torch.arange(_TEXTURE_SIZE, dtype=torch.float32)
+    weight_of_second = (border.distance(axis, axis[:, None]) + 0.5).clamp(0, 1)
+    return border._replace(image=_on_grey(contrast * first.lerp(second, weight_of_second)))
 
 
 def _texture(orientation: float, rng: np.random.Generator) -> Tensor:
-    """Gaussian noise of unit variance, with standard deviations of 0.05 cycle/px and 12° in its spectrum."""
+    """Draw oriented noise of unit variance, whose spectrum has standard deviations of 0.05 cycles per pixel and 12°."""
     frequencies = np.fft.fftfreq(_TEXTURE_SIZE)
     plane = frequencies - 1j * frequencies[:, None]
     turn = (np.angle(plane, deg=True) - orientation + 90) % 180 - 90
-    band = np.exp(-0.5 * (((np.abs(plane) - FREQUENCY) / 0.05) ** 2 + (turn / 12) ** 2))
+    band = np.exp(-0.5 * (((np.abs(plane) - _FREQUENCY) / 0.05) ** 2 + (turn / 12) ** 2))
     noise = np.fft.ifft2(band * np.fft.fft2(rng.standard_normal(band.shape))).real
     return torch.tensor(noise / noise.std(), dtype=torch.float32)
 
 
-def _image(modulation: Tensor) -> Tensor:
+def _on_grey(modulation: Tensor) -> Tensor:
+    """Convert departures from grey, from -1 to 1, into luminance from 0 to 1."""
     return (0.5 + 0.5 * modulation).clamp(0, 1)
 
 
