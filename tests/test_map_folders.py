@@ -12,18 +12,18 @@ from PIL import Image
 
 import divnorm as dn
 from divnorm.cli import main
-from divnorm.errors import RunError
+from divnorm.errors import ArgumentError
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_and_without_drawing(tmp_path, monkeypatch):
     """An overview takes far longer than these small maps do."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("divnorm.maps.pictures.overview", lambda *_: Figure(figsize=(0.1, 0.1)))
+    monkeypatch.setattr("divnorm.maps.pictures.plot_maps", lambda *_, **__: Figure(figsize=(0.1, 0.1)))
 
 
 def save(*names):
-    """Each name gets a picture of its own."""
+    """Save a different picture under each name."""
     for name in names:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.random.default_rng(list(name.encode())).integers(256, size=(24, 24), dtype="u1")).save(name)
@@ -158,7 +158,7 @@ def test_an_image_that_cannot_be_read_is_named_and_stops_no_other(capsys):
 
 def test_a_setting_that_would_be_lost_is_refused(capsys):
     save("a.png")
-    with pytest.raises(RunError, match="takes no steps"):
+    with pytest.raises(ArgumentError, match="takes no steps"):
         dn.fit_images(".", "mgsm", steps=5)
     assert main(["respond", "a.png", "--model", "lattice-bsds500", "--cue", "x=3,x=9"]) == 1
     assert "twice" in capsys.readouterr().err

@@ -7,11 +7,9 @@ from PIL import Image
 
 import divnorm as dn
 from divnorm.cli import main
-from divnorm.errors import DataError, RunError
-from divnorm.maps import tiling as maps
-from divnorm.stimuli import read_image, sample_photographs
-from divnorm.stimuli.displays import border_display, search_display
-from divnorm.studies import run_study
+from divnorm.errors import ArgumentError, DataError
+from divnorm.maps.tiling import patches_at
+from divnorm.stimuli import border_display, read_image, sample_photographs, search_display
 from divnorm.studies.attention.cueing import gains
 
 
@@ -31,28 +29,28 @@ def respond(*arguments, **options):
 
 def test_the_default_is_the_models_own_answer_at_each_location(model, photograph):
     image = photograph[100:140, 200:251]
-    found = respond(image, stride=7)
+    maps = respond(image, stride=7)
     padded = torch.from_numpy(np.pad(image, 10, "reflect"))
-    patches = torch.stack([padded[y : y + 21, x : x + 21] for y in found.y.values for x in found.x.values])
+    patches = torch.stack([padded[y : y + 21, x : x + 21] for y in maps.y.values for x in maps.x.values])
     exact = model.estimate(patches, gates=True)
     expected = torch.cat([exact.value, exact.gates], 1).T.reshape(8, 6, 7)
-    assert found.method == "exact"
-    np.testing.assert_allclose(np.concatenate([found.response, found.gate]), expected, rtol=1e-4)
-    assert found.salience.equals(found.response.max("orientation"))
-    assert (found.error <= np.maximum(0.01 * found.response, 0.005 * model.response_scale)).all()
+    assert maps.method == "exact"
+    np.testing.assert_allclose(np.concatenate([maps.response, maps.gate]), expected, rtol=1e-4)
+    assert maps.salience.equals(maps.response.max("orientation"))
+    assert (maps.error <= np.maximum(0.01 * maps.response, 0.005 * model.response_scale)).all()
 
 
 def test_the_gates_are_the_posteriors(model, photograph):
-    patches = maps.patches_at(photograph, torch.tensor([60, 110, 300]), torch.tensor([180, 250, 400]))
-    for own in model, dn.load("mgsm-bsds500"):
-        copies = own.filters.observe(patches.repeat(24, 1, 1))
-        if own is model:
-            w = torch.from_numpy(own.posterior(copies, draws=200).w.values[0])
+    patches = patches_at(photograph, torch.tensor([60, 110, 300]), torch.tensor([180, 250, 400]))
+    for each in model, dn.load("mgsm-bsds500"):
+        copies = each.filters.observe(patches.repeat(24, 1, 1))
+        if each is model:
+            w = torch.from_numpy(each.posterior(copies, draws=200).w.values[0])
             expected = (w / (1 + w)).mean(0)
         else:
-            expected = own.responsibilities(copies)[:, 1:]
-        found = own.estimate(patches, gates=True).gates
-        np.testing.assert_allclose(found, expected.view(24, 3, 4).mean(0), atol=0.08)
+            expected = each.responsibilities(copies)[:, 1:]
+        gates = each.estimate(patches, gates=True).gates
+        np.testing.assert_allclose(gates, expected.view(24, 3, 4).mean(0), atol=0.08)
 
 
 @pytest.mark.parametrize("options", [{"preview": True}, {"model": "mgsm-bsds500", "stride": 3}])
@@ -75,8 +73,8 @@ def test_a_lattice_in_tiles_is_the_lattice_of_the_whole(photograph):
 
 
 def test_places_are_in_the_pixels_of_the_image_as_given(photograph):
-    found = respond(photograph, "lattice-bsds500", size=150, cue=dn.Cue(400, 110, 30), sweeps=2).attention[0]
-    centre = [float((found * found[axis]).sum() / found.sum()) for axis in "xy"]
+    maps = respond(photograph, "lattice-bsds500", size=150, cue=dn.Cue(400, 110, 30), sweeps=2).attention[0]
+    centre = [float((maps * maps[axis]).sum() / maps.sum()) for axis in "xy"]
     assert centre == pytest.approx([400, 110], abs=2)
 
 
@@ -97,11 +95,11 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     monkeypatch.setattr(
         "divnorm.maps.respond.fit_encoder", lambda x, **_: fitted.append(x) or fit(x, patches=2000, progress=None)
     )
-    own, again = (respond(image, other, preview=True, stride=12) for _ in range(2))
+    first, again = (respond(image, other, preview=True, stride=12) for _ in range(2))
     shipped = respond(image, other, preview=dn.load("third-order-bsds500-encoder"), stride=12)
     assert len(fitted) == 1
-    assert own.equals(again)
-    assert own.median_error < 0.04 < shipped.median_error
+    assert first.equals(again)
+    assert first.median_error < 0.04 < shipped.median_error
     assert shipped.method == "exact"
 
 
@@ -110,7 +108,7 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     [
         (torch.rand(3, 40, 40), {}, r"\[height, width\]"),
         (torch.rand(40, 40, 3), {}, r"\[height, width\], not \[40, 40, 3\]. The luminance of colour"),
-        (torch.rand(40, 40), {"bits": 12}, "bits is for files"),
+        (torch.rand(40, 40), {"bits": 12}, "`bits` is for files"),
         (torch.rand(40, 40), {"size": 0.5}, "whole number of pixels"),
         (torch.rand(40, 40), {"stride": 2.5}, "must be whole"),
         (torch.zeros(1, 1).expand(9000, 9000), {}, "at most 64,000,000"),
@@ -124,7 +122,7 @@ def test_another_model_is_never_previewed_by_the_shipped_encoder(monkeypatch, ph
     ],
 )
 def test_bad_input_is_named(image, options, message):
-    with pytest.raises((DataError, RunError), match=message):
+    with pytest.raises((ArgumentError, DataError), match=message):
         respond(image, **options)
 
 
@@ -159,7 +157,7 @@ def test_the_command_writes_pictures_and_arrays_and_loses_nothing(tmp_path, monk
 def test_the_displays_are_what_they_say():
     filters, rng = dn.Filters(), np.random.default_rng(0)
     display = search_display(45, rng, target=135)
-    amplitudes = filters(maps.patches_at(display.image, *display.places.round().long().T.flip(0)))[:, :8]
+    amplitudes = filters(patches_at(display.image, *display.places.round().long().T.flip(0)))[:, :8]
     assert (amplitudes.view(49, 4, 2).norm(dim=2).argmax(1) == 3).nonzero().flatten().tolist() == [display.target]
     border, axis = border_display(3, 0, rng), torch.arange(96)
     distance = border.distance(axis, axis[:, None])
@@ -175,7 +173,7 @@ def test_the_gain_index_tells_a_shift_from_a_scaling():
 
 
 def test_the_attention_study(tmp_path):
-    run_study("attention", tmp_path, quick=True)
+    dn.run_study("attention", tmp_path, quick=True)
     claims = {claim["id"]: claim for claim in json.loads((tmp_path / "claims.json").read_bytes())}
     sure = "grouping grouping-equal spatial-cue feature-cue feature-specific reference-wide reference-narrow"
     assert all(claims[name]["holds"] for name in sure.split())

@@ -1,4 +1,4 @@
-"""Maps as pictures."""
+"""Draw the maps that `dn.respond` returns, as an overview figure or as one PNG file for each map."""
 
 import io
 import math
@@ -9,43 +9,156 @@ import matplotlib
 import numpy as np
 import torch
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from divnorm.maps.respond import ImageLike, checked_image
 from divnorm.report import plots
 
-_COLOURS = {"response": "magma", "salience": "magma", "gate": "gray", "attention": "viridis"}
-_LABELS = {"response": "Response", "salience": "Salience", "gate": "Gates (dark is closed)", "attention": "Attention"}
+_COLOUR_MAPS = {"response": "magma", "salience": "magma", "gate": "gray", "attention": "viridis"}
+_TITLES = {"response": "Response", "salience": "Salience", "gate": "Gates (dark is closed)", "attention": "Attention"}
 _COLUMNS = 4
-_MOST_DRAWN = 700  # pixels along a panel
+_MAX_DRAWN = 700  # pixels along a panel
 
 
-def pictures(maps: xr.Dataset) -> Iterator[tuple[str, bytes]]:
-    """Each map as a PNG with one pixel for each location, and its name."""
-    for name in (name for name in _COLOURS if name in maps):
-        top, layers = _top(maps, name), maps[name].values.reshape(-1, maps.sizes["y"], maps.sizes["x"])
-        for label, values in zip(_layer_names(maps, name), layers, strict=True):
-            picture = Image.fromarray((values * (255 / top) + 0.5).clip(0, 255).astype(np.uint8))
-            picture.putpalette(matplotlib.colormaps[_COLOURS[name]](np.arange(256), bytes=True)[:, :3].tobytes())
-            picture.save(file := io.BytesIO(), "png", compress_level=1)
-            yield label, file.getvalue()
+def plot_maps(maps: xr.Dataset, ax: plots.AxesLike | None = None, *, image: ImageLike | None = None) -> Figure:
+    """Draw an overview of the maps that `dn.respond` returned.
+
+    The first row shows the image, the salience, and the mean gate and attention. Below it come the responses, the gates
+    and the attention for each orientation. Responses run from 0 to the 99.9th percentile of salience, and gates and
+    attention from 0 to 1.
+
+    Parameters
+    ----------
+    maps : xarray.Dataset
+        The result of `dn.respond`.
+    ax : matplotlib.axes.Axes or sequence of them, optional
+        The axes to draw into, which get the overview's panels in reading order, as far as they reach. So a single
+        one shows the salience, if no image is given. By default a new figure shows all the panels.
+    image : path, PIL.Image.Image or array_like, optional
+        The image that was mapped, to show in the first panel.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure, which shows as a picture in a notebook.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> image = dn.stimuli.display(dn.stimuli.Grating(size=40, diameter=20))
+    >>> figure = dn.plot_maps(dn.respond(image, "gsm-bsds500", stride=8, progress=None), image=image)
+    >>> [axes.get_title("left") for axes in figure.axes[:3]]
+    ['Image', 'Salience', 'Response, 0°']
+    """
+    names = [name for name in ("response", "gate", "attention") if name in maps]
+    # A panel is a map's name and the index of one of its layers, or None for their mean. Each group starts a new row.
+    summaries = ["salience", *names[1:]] if image is None else ["image", "salience", *names[1:]]
+    groups: list[list[tuple[str, int | None]]] = [[(name, None) for name in summaries]]
+    groups += [[(name, layer) for layer in range(len(maps[name]))] for name in names]
+    panels = [panel for group in groups for panel in group]
+    with plots.style():
+        if ax is None:
+            figure, axes = _overview_axes(maps, [len(group) for group in groups])
+        else:
+            figure, axes = plots.panels(1, min(np.size(np.asarray(ax, object)), len(panels)), height=0, ax=ax)
+        for panel, (name, layer) in zip(axes, panels, strict=False):
+            if name == "image" and image is not None:
+                draw_image(panel, checked_image(image))
+            else:
+                draw_map(panel, maps, name, layer=layer, bar=layer is None)
+    return figure
 
 
-def picture_names(arrays: Mapping[Any, Any]) -> list[str]:
-    """Return the names that `pictures` gives, for maps or for their stored arrays."""
-    return [label for name in _COLOURS if name in arrays for label in _layer_names(arrays, name)]
+def _overview_axes(maps: xr.Dataset, group_sizes: list[int]) -> tuple[Figure, list[Axes]]:
+    """Return a titled figure with one set of axes for each panel, in which each group of panels starts a new row."""
+    is_used = [slot < size for size in group_sizes for slot in range(_COLUMNS * math.ceil(size / _COLUMNS))]
+    rows = len(is_used) // _COLUMNS
+    aspect = min(max(maps.sizes["y"] / maps.sizes["x"], 0.3), 1.6)
+    figure, grid = plots.panels(rows, _COLUMNS, height=rows * (9.6 / _COLUMNS * aspect + 0.35) + 0.7)
+    figure.suptitle(describe_maps(maps), size="medium", x=0.01, ha="left", wrap=True)
+    for axes, used in zip(grid, is_used, strict=True):
+        if not used:
+            axes.remove()
+    return figure, list(figure.axes)
 
 
-def _layer_names(arrays: Mapping[Any, Any], name: str) -> list[str]:
+def describe_maps(maps: xr.Dataset) -> str:
+    """Return a sentence or two on how some maps were made and, for a preview, on how accurate they are."""
+    grid = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {_spacing(maps):.3g} px apart"
+    if maps.method != "preview":
+        reason = ", since the preview failed its check on this image" if "median_error" in maps.attrs else ""
+        return f"{maps.method.capitalize()} inference at {grid}{reason}"
     return (
-        [name] if name == "salience" else [f"{name}-{x.replace(' ', '-').rstrip('°')}" for x in _labels(arrays, name)]
+        f"Preview at {grid}. Its error against exact inference is {maps.median_error:.1%} at the median, "
+        f"and {maps.attrs['95th_percentile_error']:.1%} at the 95th percentile. The sampler corrected "
+        f"{maps.mended_locations:,} locations, and {int(maps.uncertain.sum()):,} are marked as uncertain"
     )
 
 
-def _labels(arrays: Mapping[Any, Any], name: str) -> list[str]:
-    """Return a label for each layer of a map: its orientation, if that tells it from the others."""
+def draw_image(axes: Axes, image: Tensor, title: str = "Image") -> None:
+    """Draw an image's luminance, which runs from 0 to 1, in grey."""
+    _show(axes, image, (-0.5, image.shape[1] - 0.5, image.shape[0] - 0.5, -0.5), "gray", 1, title)
+
+
+def draw_map(axes: Axes, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
+    """Draw one layer of the named map, or the mean of its layers, and with `bar` a colour bar below it."""
+    values = maps[name]
+    title = _TITLES[name]
+    if layer is not None:
+        values = values[layer]
+        title = f"{name.capitalize()}, {_layer_labels(maps, name)[layer]}"
+    elif values.ndim == 3:
+        values = values.mean(values.dims[:1], skipna=False)
+    x, y = maps.x.values, maps.y.values
+    half = _spacing(maps) / 2
+    extent = x[0] - half, x[-1] + half, y[-1] + half, y[0] - half
+    drawn = _show(axes, torch.tensor(values.values), extent, _COLOUR_MAPS[name], _brightest(maps, name), title)
+    if bar:
+        axes.figure.colorbar(drawn, axes.inset_axes((0.1, -0.07, 0.8, 0.04)), orientation="horizontal")
+
+
+def _show(
+    axes: Axes, values: Tensor, extent: tuple[float, float, float, float], colours: str, brightest: float, title: str
+) -> AxesImage:
+    """Draw an array as a picture without a frame or ticks. A large array is averaged down first, to save time."""
+    shrunk = functional.avg_pool2d(values[None], math.ceil(max(values.shape) / _MAX_DRAWN), ceil_mode=True)[0]
+    axes.set(title=title, xticks=[], yticks=[], frame_on=False)
+    return axes.imshow(shrunk.numpy(), colours, vmin=0, vmax=brightest, extent=extent)
+
+
+def png_files(maps: xr.Dataset) -> Iterator[tuple[str, bytes]]:
+    """Yield the stem and the content of a PNG file for each layer of each map, with one pixel for each location."""
+    for name in [name for name in _COLOUR_MAPS if name in maps]:
+        scale = 255 / _brightest(maps, name)
+        palette = matplotlib.colormaps[_COLOUR_MAPS[name]](np.arange(256), bytes=True)[:, :3].tobytes()
+        layers = maps[name].values.reshape(-1, maps.sizes["y"], maps.sizes["x"])
+        for stem, values in zip(_layer_stems(maps, name), layers, strict=True):
+            picture = Image.fromarray((values * scale + 0.5).clip(0, 255).astype(np.uint8))
+            picture.putpalette(palette)
+            file = io.BytesIO()
+            picture.save(file, "png", compress_level=1)
+            yield stem, file.getvalue()
+
+
+def png_stems(arrays: Mapping[Any, Any]) -> list[str]:
+    """Return the stems that `png_files` yields, for some maps or for the arrays that were stored from them."""
+    return [stem for name in _COLOUR_MAPS if name in arrays for stem in _layer_stems(arrays, name)]
+
+
+def _layer_stems(arrays: Mapping[Any, Any], name: str) -> list[str]:
+    """Return the stem of the PNG file for each layer of a map, such as `response-45` or `gate-group-2`."""
+    if name == "salience":
+        return [name]
+    return [f"{name}-{label.replace(' ', '-').rstrip('°')}" for label in _layer_labels(arrays, name)]
+
+
+def _layer_labels(arrays: Mapping[Any, Any], name: str) -> list[str]:
+    """Return a label for each layer of a map: its orientation if that tells it from the others, or else a number."""
     if name == "gate" and "group" in arrays:
         return [f"group {number}" for number in np.asarray(arrays["group"])]
     angles = np.asarray(arrays["orientation"])
@@ -55,71 +168,18 @@ def _labels(arrays: Mapping[Any, Any], name: str) -> list[str]:
     return [f"pair {number}" for number in range(len(angles))]
 
 
-def overview(image: Tensor, maps: xr.Dataset) -> Figure:
-    """The image with its salience and gates, and below those the same by orientation."""
-    names = [name for name in ("response", "gate", "attention") if name in maps]
-    rows = [math.ceil(len(maps[name]) / _COLUMNS) for name in names]
-    figure, axes = _panels(1 + sum(rows), _COLUMNS, image)
-    draw_image(axes[0], image)
-    for panel, name in zip(axes[1:], ["salience", *names[1:]], strict=False):
-        draw_map(panel, maps, name, bar=True)
-    for number, name in enumerate(names):
-        for layer in range(len(maps[name])):
-            draw_map(axes[_COLUMNS * (1 + sum(rows[:number])) + layer], maps, name, layer=layer)
-    for panel in axes:
-        panel.set_visible(bool(panel.images))
-    figure.suptitle(describe_maps(maps), size="medium", x=0.01, ha="left")
-    return figure
+def _spacing(maps: xr.Dataset) -> float:
+    """Return the distance between neighbouring locations of some maps, in pixels."""
+    return np.diff(maps.x).max(initial=1)
 
 
-def describe_maps(maps: xr.Dataset) -> str:
-    step = np.diff(maps.x).max(initial=1)
-    where = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {step:.3g} px apart"
-    if maps.method != "preview":
-        reason = ", since the preview failed its check on this image" if "median_error" in maps.attrs else ""
-        return f"{maps.method.capitalize()} inference at {where}{reason}"
-    return (
-        f"Preview at {where}. Its error against exact inference is {maps.median_error:.1%} at the median, "
-        f"and {maps.attrs['95th_percentile_error']:.1%} at the 95th percentile"
-        + (f". Locations mended by the sampler: {mended:,}" if (mended := maps.attrs.get("mended_locations")) else "")
-    )
-
-
-def draw_image(panel: Any, image: Tensor, title: str = "Image") -> None:
-    _show(panel, image, (-0.5, image.shape[1] - 0.5, image.shape[0] - 0.5, -0.5), "gray", 1, title)
-
-
-def draw_map(panel: Any, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
-    """Draw the layer of a map that has this index, or the mean of its layers."""
-    values, title = maps[name], _LABELS[name]
-    if layer is not None:
-        values, title = values[layer], f"{name.capitalize()}, {_labels(maps, name)[layer]}"
-    elif values.ndim == 3:
-        values = values.mean(values.dims[:1], skipna=False)
-    x, y, half = maps.x.values, maps.y.values, np.diff(maps.x).max(initial=1) / 2
-    extent = x[0] - half, x[-1] + half, y[-1] + half, y[0] - half
-    drawn = _show(panel, torch.from_numpy(values.values), extent, _COLOURS[name], _top(maps, name), title)
-    if bar:
-        panel.figure.colorbar(drawn, panel.inset_axes((0.1, -0.07, 0.8, 0.04)), orientation="horizontal")
-
-
-def _show(panel: Any, values: Tensor, extent: tuple[float, ...], colours: str, top: float, title: str) -> Any:
-    shrunk = functional.avg_pool2d(values[None], math.ceil(max(values.shape) / _MOST_DRAWN), ceil_mode=True)[0]
-    panel.set(title=title, xticks=[], yticks=[], frame_on=False)
-    return panel.imshow(shrunk.numpy(), colours, vmin=0, vmax=top, extent=extent)
-
-
-def _panels(rows: int, columns: int, image: Tensor) -> tuple[Figure, list[Any]]:
-    tall = min(max(image.shape[0] / image.shape[1], 0.3), 1.6)
-    return plots.panels(rows, columns, height=rows * (9.6 / columns * tall + 0.35) + 0.7)
-
-
-def _top(maps: xr.Dataset, name: str) -> float:
-    """The value that gets the brightest colour. Responses share that of salience."""
+def _brightest(maps: xr.Dataset, name: str) -> float:
+    """Return the value that gets a map's brightest colour. Responses and salience have the same scale."""
     if name in ("gate", "attention"):
         return 1.0
     salience = maps.salience.values.ravel()
-    return float(np.quantile(salience[:: 1 + len(salience) // 1_000_003], 0.999)) or float(salience.max()) or 1.0
+    sample = salience[:: 1 + len(salience) // 1_000_003]  # A million values are enough for a percentile.
+    return float(np.quantile(sample, 0.999)) or float(salience.max()) or 1.0
 
 
 description = describe_maps  # SHIM

@@ -1,0 +1,229 @@
+"""Approximate a third-order model's maps with a small network, and hold the result to the sampler's answer.
+
+A preview is made in three steps.
+
+1. The network maps every location. It marks as uncertain each patch of a kind on which it is known to err.
+2. The sampler measures the overall error at 100 random locations. If that is large, the preview is rejected.
+3. The sampler visits the least familiar patches. Around each gross error that it finds, it corrects the whole region.
+
+A location stays marked unless the sampler has confirmed or corrected it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import xarray as xr
+from torch import Tensor, nn
+from torch.nn import functional
+
+from divnorm.data.images import random_patches, sample_photographs
+from divnorm.maps import tiling
+from divnorm.spatial import ThirdOrder
+from divnorm.spatial.sampling import choose, generator_for
+from divnorm.spatial.third_order.encoder import AmortizedModel
+
+# A preview is rejected beyond any of these limits.
+_MAX_ERROR = 0.1  # at the 95th percentile
+_MAX_GATE_ERROR = 0.05  # on average
+_MAX_CORRECTED = 10_000  # locations. With more, exact inference at its default stride is as quick.
+
+_RANDOM_CHECKS = 100
+_SQUARE = 8  # The search for errors starts at the least familiar location in squares of this side.
+_SEARCHED_SQUARES = 100
+_GROSS_ERROR = 0.3  # A relative error beyond this starts the correction of a region.
+_TOLERATED_ERROR = 0.09  # Within that region, a response is corrected beyond this relative error.
+_REACH = 8  # The region grows to all marked locations within this distance of a corrected one.
+_FAMILIAR_PATCHES = 4000
+_FAMILIAR_FRACTION = 0.98  # A patch is unfamiliar if it is more novel than this fraction of those in photographs.
+_BLANK = 2  # A centre is blank if its coefficients are under this many times their noise.
+_STRONG = 5  # A surround is strong if its coefficients are over this many times their noise.
+
+
+def preview_maps(
+    model: ThirdOrder, encoder: nn.Module, image: Tensor, stride: int, progress: tiling.ReportProgress, **options: Any
+) -> xr.Dataset:
+    """Return the encoder's maps of an image, with their error against exact inference in the attributes.
+
+    If `passes_check` holds for those attributes, the local errors that were found have been corrected.
+    """
+    y, x = tiling.grid_positions(image, stride)
+    maps = tiling.map_tiles(partial(_Network(model, encoder).map_tile, image, stride), y, x, 80, progress)
+    novelty = maps.pop("novelty")[0]
+    is_faint = maps.pop("faint")[0].bool()
+    uncertain = is_faint | (novelty > 1)
+    preview = _Preview(model, image, y, x, maps["response"], maps["gate"], uncertain, options)
+    errors, suspects = preview.measure_error()
+    if passes_check(errors):
+        # The sampler is too slow to correct the faint patches, and their absolute errors are small.
+        suspects = torch.cat([suspects, _least_familiar(novelty.masked_fill_(is_faint, 0))])
+        errors["mended_locations"] = preview.correct_regions(suspects, skipped=is_faint)
+    return tiling.to_dataset(model, maps, y, x).assign(uncertain=(("y", "x"), uncertain.numpy())).assign_attrs(errors)
+
+
+def passes_check(errors: Mapping[Any, Any]) -> bool:
+    """Return whether a preview with these attributes is close enough to exact inference to be used."""
+    return bool(
+        errors["95th_percentile_error"] <= _MAX_ERROR
+        and errors["mean_gate_error"] <= _MAX_GATE_ERROR
+        and errors.get("mended_locations", 0) <= _MAX_CORRECTED
+    )
+
+
+class _Network:
+    """An encoder that also tells on which patches it may be wrong: those that are novel, and those that are faint.
+
+    A patch's novelty is the Mahalanobis distance of the encoder's last hidden layer from its values on photographs.
+    The encoder's output is a linear fit on that layer, and a linear fit is least certain far from its data.
+    Novelty is scaled so that a patch is unfamiliar above 1.
+
+    A patch is faint if it has a blank centre and a strong surround. Its response then comes from observation noise,
+    which the encoder cannot express, because it only scales the centre's amplitudes.
+    """
+
+    def __init__(self, model: ThirdOrder, encoder: nn.Module) -> None:
+        self.amortized = AmortizedModel(model, encoder)
+        # The encoder is cut before its last layer, so that the hidden layer is computed once for both uses.
+        *hidden_layers, self.amortized.encoder = encoder.children()
+        self.hidden_layers = nn.Sequential(*hidden_layers)
+        self.filters = model.checked_filters()
+        self.orientations = len(model.orientations)
+        height, width = self.filters.kernels.shape[1:]
+        patches = _familiar_patches(max(height, width))[:, :height, :width]
+        inputs, _ = self.amortized.inputs(self.filters(patches).float())
+        hidden = self.hidden_layers(inputs).double()
+        covariance = hidden.T.cov() + 1e-4 * torch.eye(hidden.shape[1], device=hidden.device)
+        self.whitening = torch.linalg.inv(torch.linalg.cholesky(covariance)).float()
+        self.mean = hidden.mean(0).float()
+        self.whitening /= self._novelty(hidden.float()).quantile(_FAMILIAR_FRACTION)
+
+    def _novelty(self, hidden: Tensor) -> Tensor:
+        return ((hidden - self.mean) @ self.whitening.T).norm(dim=1)
+
+    def map_tile(self, image: Tensor, stride: int, y: Tensor, x: Tensor) -> dict[str, Tensor]:
+        """Return the responses, gates, novelty and faintness at a grid of pixels, each as `[layers, locations]`."""
+        kernels = self.filters.kernels.float()
+        sides = zip((y, x), kernels.shape[1:], strict=True)
+        rows, columns = (torch.arange(int(axis[0]), int(axis[-1]) + side) - side // 2 for axis, side in sides)
+        # A constant is filtered apart from the rest, so that a blank image gives exact coefficients.
+        pixels = (tiling.mirrored_pixels(image, rows[:, None], columns) - image[0, 0]).to(kernels.device)
+        k = functional.conv2d(pixels[None, None], kernels[:, None], stride=stride)[0].flatten(1).T
+        k = k + float(image[0, 0]) * self.filters.constant_gain.float()
+
+        inputs, ungated = self.amortized.inputs(k)
+        hidden = self.hidden_layers(inputs)
+        responses, gates = self.amortized.decode(hidden, ungated).T.tensor_split([self.orientations])
+        centre, surround = (
+            k[:, part].square().sum(1).sqrt() / (self.filters.noise * kernels[part].norm())
+            for part in (slice(2 * self.orientations), slice(2 * self.orientations, None))
+        )
+        return {
+            "response": responses,
+            "gate": gates,
+            "novelty": self._novelty(hidden)[None],
+            "faint": ((centre < _BLANK) & (surround > _STRONG))[None],
+        }
+
+
+@lru_cache(1)
+def _familiar_patches(size: int) -> Tensor:
+    """Return random patches of the sample photographs, against which a patch's novelty is measured."""
+    return random_patches(sample_photographs(), _FAMILIAR_PATCHES, size)
+
+
+def _least_familiar(novelty: Tensor) -> Tensor:
+    """Return the flat index of the most novel location in each of the squares of a map that have the most novel."""
+    peaks, locations = functional.max_pool2d(novelty[None], _SQUARE, ceil_mode=True, return_indices=True)
+    ranking = peaks.flatten().argsort(descending=True, stable=True)[:_SEARCHED_SQUARES]
+    return locations.flatten()[ranking[peaks.flatten()[ranking] > 1]]
+
+
+@dataclass
+class _Preview:
+    """A network's maps of one image, which the sampler checks and corrects in place.
+
+    The maps are `[layers, y, x]`, and `uncertain` is `[y, x]`. A location is a flat index into the last two axes.
+    `y` and `x` are the pixel coordinates along those axes, and `options` are the user's options for the sampler.
+    """
+
+    model: ThirdOrder
+    image: Tensor
+    y: Tensor
+    x: Tensor
+    responses: Tensor
+    gates: Tensor
+    uncertain: Tensor
+    options: dict[str, Any]
+
+    def measure_error(self) -> tuple[dict[str, float], Tensor]:
+        """Return the errors at locations that are drawn in proportion to their salience, and the worst locations."""
+        salience = self.responses.amax(0)
+        generator = generator_for(0)
+        rows = choose(salience.sum(1) + 1e-30, _RANDOM_CHECKS, generator)
+        locations = rows * len(self.x) + choose(salience[rows] + 1e-30, 1, generator)[:, 0]
+        responses, _, gates = self._sample(locations, gates=True)
+        relative = self._relative(self.responses.flatten(1)[:, locations] - responses, responses)
+        errors = {
+            "median_error": float(relative.median()),
+            "95th_percentile_error": float(relative.quantile(0.95)),
+            "mean_gate_error": float((self.gates.flatten(1)[:, locations] - gates).abs().mean()),
+        }
+        return errors, locations[relative.amax(0) > _GROSS_ERROR]
+
+    def correct_regions(self, suspects: Tensor, skipped: Tensor) -> int:
+        """Correct each suspect that is grossly wrong, and the wrong region around it. Return how many were corrected.
+
+        The locations in the mask `skipped` are not visited.
+        """
+        height, width = skipped.shape
+        offsets = torch.arange(-_REACH, _REACH + 1)
+        visited = skipped.flatten().clone()
+        locations = suspects[~visited[suspects]].unique()
+        threshold = _GROSS_ERROR
+        count = 0
+        while len(locations) and count <= _MAX_CORRECTED:
+            corrected = self._correct(locations, threshold)[:, None]
+            count += len(corrected)
+            # A suspect that was only a little wrong may be visited again, as a part of some region.
+            visited[corrected if threshold == _GROSS_ERROR else locations] = True
+            threshold = _TOLERATED_ERROR
+            rows = (corrected // width + offsets).clamp(0, height - 1)
+            columns = (corrected % width + offsets).clamp(0, width - 1)
+            neighbours = (rows[:, :, None] * width + columns[:, None]).unique()
+            locations = neighbours[~visited[neighbours] & self.uncertain.view(-1)[neighbours]]
+        return count
+
+    def _correct(self, locations: Tensor, threshold: float) -> Tensor:
+        """Put the sampler's values at those of some locations whose error is over a threshold, and return those.
+
+        Each of the locations is then marked as uncertain if its error may still be over 10%, and unmarked otherwise.
+        """
+        # The sampler's least effort is enough to tell which are wrong.
+        responses, noise, _ = self._sample(locations, tolerance=1, absolute_tolerance=self.model.response_scale)
+        difference = (self.responses.flatten(1)[:, locations] - responses).abs()
+        wrong = locations[((self._relative(difference, responses) > threshold) & (difference > 2 * noise)).any(0)]
+        self.uncertain.view(-1)[locations] = (self._relative(difference + noise, responses) > _MAX_ERROR).any(0)
+        if len(wrong):
+            precision = {"tolerance": 0.03, "absolute_tolerance": 0.02 * self.model.response_scale}
+            responses, noise, gates = self._sample(wrong, gates=True, **precision)
+            self.responses.flatten(1)[:, wrong] = responses
+            self.gates.flatten(1)[:, wrong] = gates
+            self.uncertain.view(-1)[wrong] = (self._relative(2 * noise, responses) > _MAX_ERROR).any(0)
+        return wrong
+
+    def _sample(self, locations: Tensor, **settings: Any) -> list[Tensor]:
+        """Return the sampler's responses, their standard errors and its gates at some locations, each `[layers, n]`.
+
+        The gates have no layers unless the settings ask for them.
+        """
+        y = self.y[locations // len(self.x)]
+        x = self.x[locations % len(self.x)]
+        estimate = tiling.estimate_at(self.model, self.image, y, x, **self.options | settings)
+        gates = estimate.value[:, :0] if estimate.gates is None else estimate.gates
+        return [values.T.to(self.responses) for values in (estimate.value, estimate.error, gates)]
+
+    def _relative(self, error: Tensor, responses: Tensor) -> Tensor:
+        """Return an error's size relative to its response, or to a tenth of a typical response if that is more."""
+        return error.abs() / responses.clamp_min(0.1 * self.model.response_scale)
