@@ -391,7 +391,8 @@ class RangedParameters(CheckedSettings, KeepsPrecision):
 
     def _check_new_attribute(self, name: str, value: object) -> None:
         """Refuse a new attribute that the layer will never read, if it is a number or has nearly a setting's name."""
-        code = user_code_of(type(self))
+        cls: type = type(self)
+        code = user_code_of(cls)
         if "ranges" not in vars(self) or name.startswith("raw_") or name in code.names:
             return
         attributes = [x for x in vars(self) if not x.startswith("_") and x not in ("ranges", "training")]

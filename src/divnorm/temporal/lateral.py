@@ -80,7 +80,7 @@ class Lateral(Mechanism):
         if hasattr(type(self), "weight"):
             return None
         weight = self.weight
-        if weight.shape != (self.channels, self.channels):
+        if list(weight.shape) != [self.channels, self.channels]:
             raise ValueError(
                 f"The weight has shape {list(weight.shape)}, but this layer has {self.channels} channels. "
                 "It must have a row and a column for each."

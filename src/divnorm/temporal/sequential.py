@@ -245,7 +245,7 @@ def _run_scan(stage: ScanStage, frames: Frames, carry: Carry) -> Frames:
 
 def _run_conv_pool(stage: ConvPoolStage, frames: Frames) -> Frames:
     """Run a convolution, a ReLU and a max-pool as one operation."""
-    convolution = stage.convolution
+    convolution: Any = stage.convolution
     images = _padded(frames.rows, convolution)
     pooled = _kernels.conv_relu_pool(images, convolution.weight, convolution.bias, convolution.stride, stage.window)
     return frames._replace(rows=pooled)
