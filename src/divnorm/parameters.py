@@ -159,9 +159,6 @@ def safe_power(base: Tensor, exponent: Tensor | float) -> Tensor:
     return raised.masked_fill(is_zero, 0)
 
 
-power = safe_power  # SHIM
-
-
 def checked_flag(name: str, value: Any) -> bool:
     """Return a setting as a bool, and refuse anything that is neither true nor false, such as the text "False"."""
     if value not in (True, False):
@@ -313,7 +310,6 @@ class RangedParameters(CheckedSettings, KeepsPrecision):
     """
 
     _fixed_settings: tuple[str, ...] = ("channels",)
-    _assignable_settings: tuple[str, ...] = ("space", "features", "include_self", "channel_dim")  # SHIM
 
     def __init__(
         self, parameters: Mapping[str, Real | Numbers], channels: int | None, learn: bool | Collection[str]
