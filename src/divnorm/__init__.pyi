@@ -8,6 +8,7 @@ from .fitting.recordings import RecordingFits as RecordingFits
 from .fitting.recordings import fit_recordings as fit_recordings
 from .lab import record as record
 from .lab.audit import audit as audit
+from .maps.pictures import plot_maps as plot_maps
 from .maps.respond import fit_encoder as fit_encoder
 from .maps.respond import respond as respond
 from .parameters import safe_power as safe_power
@@ -20,12 +21,16 @@ from .spatial import BaseMeasure as BaseMeasure
 from .spatial import Cue as Cue
 from .spatial import Filters as Filters
 from .spatial import Graph as Graph
+from .spatial import GraphSamples as GraphSamples
 from .spatial import Lattice as Lattice
 from .spatial import Normalization as Normalization
+from .spatial import Responses as Responses
 from .spatial import ReynoldsHeeger as ReynoldsHeeger
+from .spatial import SpatialModel as SpatialModel
 from .spatial import ThirdOrder as ThirdOrder
 from .store.models import load as load
 from .store.models import save as save
+from .store.pretrained import FrameShape as FrameShape
 from .store.pretrained import load_pretrained as load_pretrained
 from .studies import run_study as run_study
 from .sweeps import SweepResult as SweepResult
