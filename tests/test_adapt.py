@@ -97,6 +97,11 @@ def test_the_original_is_untouched_and_beta_zero_changes_nothing(frames):
     assert torch.equal(net.eval()(frames)["logits"].flatten(0, 1), original.eval()(frames.flatten(0, 1))["logits"])
 
 
+def test_the_repr_says_what_was_adapted_and_where(net):
+    assert isinstance(net, dn.Adapted)
+    assert repr(net).startswith("Adapted(\n  Net over time, with adaptation after layer1.relu#1, layer1.relu#2\n")
+
+
 def test_it_saves_and_pickles(net, frames, tmp_path):
     dn.save(net, tmp_path / "net")
     with pytest.raises(dn.errors.ModelFileError, match="into=model"):

@@ -269,9 +269,9 @@ def test_models_modes_and_generators_stay_as_they_were(frames):
     model = nn.Sequential(nn.BatchNorm1d(3).eval().requires_grad_(False), Restless(), nn.Dropout(), nn.ReLU())
     before = generators()
     net = dn.adapt(model, lambda channels: dn.Additive(beta=torch.rand(channels), channels=channels), example=frames)
-    for own in model, net.model:
-        assert [x.training for x in own.modules()] == [True, False, True, True, True]
-        assert (own[1].total, own[1].calls, own[1].inputs, own[0].weight.requires_grad) == (0, 0, [], False)
+    for part in model, net.model:
+        assert [x.training for x in part.modules()] == [True, False, True, True, True]
+        assert (part[1].total, part[1].calls, part[1].inputs, part[0].weight.requires_grad) == (0, 0, [], False)
     one, two, again = (dn.record(net, frames, seed=seed)["3"].values for seed in (1, 2, 1))
     lab.receptive_fields(net, frames, {"all": np.s_[:]})
     assert generators() == before

@@ -26,10 +26,10 @@ def each_frame(model, frames):
     return torch.stack([model(frame) for frame in frames.unbind(1)], 1)
 
 
-def hold(model):
-    """The two kinds of network that can hold a model for single frames."""
-    model = nn.Sequential(nn.Identity(), model).eval()
-    return dn.Sequential(*model), lambda frames: dn.adapt(model, dn.Additive(beta=0), after="0", example=frames)
+def over_time(layer, frames, adapts=True):
+    """Return a network for sequences whose layer "1" is this one: from `dn.adapt`, or else a `dn.Sequential`."""
+    model = nn.Sequential(nn.Identity(), layer).eval()
+    return dn.adapt(model, dn.Additive(beta=0), after="0", example=frames) if adapts else dn.Sequential(*model)
 
 
 WEIGHTS = nn.Parameter(torch.eye(4))
@@ -72,11 +72,10 @@ def test_the_layers_after_a_place_tell_of_it_too():
     assert [x.dims[2:] for x in dn.record(mixed, frames[..., 0]).values()] == [("channel", "x"), ("token", "channel")]
 
 
-@pytest.mark.parametrize("kind", [0, 1])
-def test_a_layer_with_its_tokens_first_is_recorded_and_changed_by_frame(kind):
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_layer_with_its_tokens_first_is_recorded_and_changed_by_frame(adapts):
     linear, frames = nn.Linear(4, 4), torch.rand(2, 2, 4, 4)
-    net = hold(Apply(lambda x, own: own(x.transpose(0, 1)).transpose(0, 1), linear))[kind]
-    net = net(frames) if kind else net
+    net = over_time(Apply(lambda x, layer: layer(x.transpose(0, 1)).transpose(0, 1), linear), frames, adapts)
     recorded = dn.record(net, frames, "1.parts.0")["1.parts.0"]
     assert recorded.dims == ("batch", "time", "token", "channel")
     assert_same([values(recorded)], [linear(frames)], 1e-6)
@@ -85,31 +84,30 @@ def test_a_layer_with_its_tokens_first_is_recorded_and_changed_by_frame(kind):
         assert_same([net(frames)], [expected], 1e-6)
 
 
-@pytest.mark.parametrize("kind", [0, 1])
-def test_a_table_as_long_as_the_batch_is_not_taken_for_frames(kind):
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_table_as_long_as_the_batch_is_not_taken_for_frames(adapts):
     frames = torch.rand(2, 2, 4, 4)
-    net = hold(Apply(lambda x, table: x + table(torch.arange(4)), nn.Embedding(4, 4)))[kind]
+    net = over_time(Apply(lambda x, table: x + table(torch.arange(4)), nn.Embedding(4, 4)), frames, adapts)
     with pytest.raises(ValueError, match="no axis that is the batch"):
-        dn.record(net(frames) if kind else net, frames, "1.parts.0")
+        dn.record(net, frames, "1.parts.0")
 
 
-@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize("adapts", [False, True])
 @pytest.mark.parametrize("time", [1, 2])
-def test_a_squeezed_batch_comes_back(kind, time):
+def test_a_squeezed_batch_comes_back(adapts, time):
     linear, frames = nn.Linear(4, 1), torch.rand(1, time, 4)
-    net = hold(Apply(lambda x, own, after: after(own(x).squeeze()), linear, nn.Tanh()))[kind]
-    net = net(frames) if kind else net
+    net = over_time(Apply(lambda x, layer, after: after(layer(x).squeeze()), linear, nn.Tanh()), frames, adapts)
     expected = linear(frames)[..., 0].tanh()
     assert_same([net(frames), values(dn.record(net, frames, "1.parts.1")["1.parts.1"])], [expected] * 2, 1e-6)
 
 
 def test_outputs_are_unfolded_along_their_own_batch_axes():
     lstm, frames = nn.LSTM(4, 4, num_layers=4, batch_first=True), torch.rand(2, 2, 4, 4)
-    sequence, (hidden, _) = hold(lstm)[1](frames)(frames)
+    sequence, (hidden, _) = over_time(lstm, frames)(frames)
     assert_same([sequence], [each_frame(lambda x: lstm(x)[0], frames)], 1e-6)
     assert_same([hidden], [each_frame(lambda x: lstm(x)[1][0].transpose(0, 1), frames)], 1e-6)
     with pytest.raises(TypeError, match=r"output\[1\] has shape \[4\]"):
-        hold(Apply(lambda x: (x, torch.ones(4))))[1](frames)(frames)
+        over_time(Apply(lambda x: (x, torch.ones(4))), frames)(frames)
     with pytest.raises(TypeError, match="keep the batch axis"):
         dn.Sequential(Apply(lambda x: x.transpose(0, 1)))(frames)
     with pytest.raises(ValueError, match=r"pass x\[\.\.\., None\]"):
@@ -128,7 +126,7 @@ class Centring(nn.Module):
 )
 def test_a_model_that_mixes_its_batch_never_sees_the_future(make):
     layer, frames = make(), torch.rand(4, 4, 4, 4)
-    net = hold(layer)[1](frames[:1, :1]).train()
+    net = over_time(layer, frames[:1, :1]).train()
     assert_same([net(frames)], [each_frame(layer.train(), frames)], 1e-5)
     if isinstance(layer, nn.TransformerEncoderLayer):
         assert_same([dn.Sequential(layer)(frames)], [each_frame(layer, frames)], 1e-5)
@@ -238,7 +236,7 @@ def test_outputs_that_only_training_or_an_option_gives_are_probed_too():
 
     frames, model = torch.rand(2, 2, 4, 4), Varying()
     model.relu = nn.ReLU()
-    model.register_forward_pre_hook(lambda own, inputs: own.relu(*inputs))
+    model.register_forward_pre_hook(lambda layer, inputs: layer.relu(*inputs))
     net = dn.adapt(model, dn.Additive(beta=0), example=frames)
     assert_same([*net(frames), net.eval()(frames)], [frames] * 3)
     assert_same(net(frames, targets=torch.zeros(4, 4, 4)), [frames.square().mean(), frames], 1e-6)

@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import divnorm as dn
-from divnorm import lab
-from divnorm._hooks import taps
+from divnorm import _hooks, lab
 
 FRAMES = torch.rand(3, 6, 4, generator=torch.Generator().manual_seed(0)) + 0.5
 
@@ -43,9 +42,9 @@ def in_thread(job):
         return pool.submit(job).result()
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_other_threads_see_nothing_and_can_have_their_own(kind):
-    net, layer = NETWORKS[kind]()
+@pytest.mark.parametrize("network", NETWORKS)
+def test_other_threads_see_nothing_and_can_have_their_own(network):
+    net, layer = NETWORKS[network]()
     usual = net(FRAMES)
 
     def doubled():
@@ -79,6 +78,7 @@ def test_blocks_may_end_in_any_order():
     net, first = dn.Sequential(nn.Identity()), ExitStack()
     first.enter_context(lab.rescale(net, "0", 2))
     with lab.rescale(net, "0", 4):
+        assert torch.equal(net(FRAMES), 8 * FRAMES)
         first.close()
         assert torch.equal(net(FRAMES), 4 * FRAMES)
     assert torch.equal(net(FRAMES), FRAMES)
@@ -110,10 +110,10 @@ COPIES = [dn.detach, copy.deepcopy, partial(tree_map, torch.clone), lambda x: pi
 TIMED = [partial(lab.ablate, start=3, stop=5), partial(lab.clamp, start=1), partial(lab.freeze, start=3)]
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_any_copy_of_a_state_goes_on_where_it_was(kind):
-    net, layer = NETWORKS[kind]()
-    for intervention in TIMED[:2] if kind == "stateless" else TIMED:
+@pytest.mark.parametrize("network", NETWORKS)
+def test_any_copy_of_a_state_goes_on_where_it_was(network):
+    net, layer = NETWORKS[network]()
+    for intervention in TIMED[:2] if network == "stateless" else TIMED:
         with torch.no_grad(), intervention(net, None if intervention.func is lab.freeze else layer):
             whole, state = net(FRAMES), net.stream(FRAMES[:, :2])[1]
             net.stream(FRAMES[:, :1])
@@ -123,9 +123,9 @@ def test_any_copy_of_a_state_goes_on_where_it_was(kind):
             assert_same([net.stream(FRAMES[[2, 0], 2:], branch)[0]], [whole[[2, 0], 2:]], 1e-6)
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_the_gradient_of_a_clamp_crosses_chunks_until_it_is_detached(kind):
-    net, layer = NETWORKS[kind]()
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_gradient_of_a_clamp_crosses_chunks_until_it_is_detached(network):
+    net, layer = NETWORKS[network]()
     frames = FRAMES.clone().requires_grad_()
     with lab.clamp(net, layer):
         early, state = net.stream(frames[:, :2])
@@ -176,12 +176,12 @@ def test_a_stream_inside_a_stream_keeps_its_own_count():
 
 
 @pytest.mark.parametrize("net", [dn.Sequential(dn.Additive(beta=0)), Stepping()])
-def test_a_lead_in_comes_before_frame_zero(net):
+def test_a_warm_up_comes_before_frame_zero(net):
     name = next(name for name, _ in net.named_children())
     with lab.rescale(net, name, 2, stop=1), lab.ablate(net, name, start=2, stop=3):
-        with taps.lead_in(1):
+        with _hooks.warm_up(1):
             first, state = net.stream(FRAMES[:, :1])
-        with taps.lead_in(1):
+        with _hooks.warm_up(1):
             rest = net.stream(FRAMES[:, 1:], state)[0]
     assert_same([torch.cat([first, rest], 1)], [net(FRAMES) * torch.tensor([2, 2, 2, 1, 0, 1])[:, None]], 1e-6)
 
@@ -240,6 +240,45 @@ def test_choices_that_would_change_nothing_are_refused():
     holder = nn.Sequential(Idle())
     with pytest.raises(ValueError, match="never ran"), lab.ablate(holder, "0.cell"):
         holder(FRAMES)
+
+
+@pytest.mark.parametrize("intervention", [lab.ablate, lab.clamp, lab.freeze])
+def test_a_start_that_no_sequence_reaches_is_refused(intervention):
+    net = dn.Sequential(dn.Additive())
+    late = intervention(net, "0", start=6)
+    for run in net, partial(dn.record, net):
+        with pytest.raises(ValueError, match=r"`start` is 6.* had 6 frames"), late:
+            run(FRAMES)
+    with late:  # A stream may go on later.
+        assert_same([net.stream(FRAMES)[0]], [net(FRAMES)], 1e-6)
+    longer = FRAMES.repeat(1, 2, 1)
+    with late:
+        changed = net(longer)
+        net(FRAMES)
+    assert (changed - net(longer)).abs().amax((0, 2)).gt(1e-6).tolist()[5::2] == [False, True, True, True]
+
+
+def test_a_block_in_which_its_model_never_ran_is_refused():
+    original = nn.Sequential(nn.ReLU())
+    net = dn.adapt(original, dn.Additive(), example=FRAMES)
+    for block in lab.ablate(original, "0"), lab.freeze(copy.deepcopy(net)):
+        with pytest.raises(ValueError, match="never ran"), block:
+            net(FRAMES)
+    with lab.ablate(net, "0"):
+        assert in_thread(partial(net, FRAMES)).any()
+
+
+def test_an_intervention_can_be_entered_again_but_not_inside_itself():
+    net = dn.Sequential(nn.Identity())
+    block, state, outputs = lab.ablate(net, "0", start=3), None, []
+    for chunk in FRAMES.split(2, 1):
+        with block:
+            output, state = net.stream(chunk, state)
+        outputs.append(output)
+    with block:
+        with pytest.raises(RuntimeError, match="already acting"), block:
+            pass
+        assert_same([net(FRAMES), torch.cat(outputs, 1)], [FRAMES * (torch.arange(6) < 3)[:, None]] * 2, 0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -9,7 +9,6 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.stimuli import LabelledImages, NoiseTask
 
 VECTORS = 0.2 + torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
 PROTOCOLS = {
@@ -54,20 +53,20 @@ def test_noise_is_not_taken_for_a_response():
 
 
 def test_a_spiking_cell_has_its_own_noise_in_each_trial_and_for_each_seed():
-    spiking, found = dn.Sequential(Noise(0), dn.Additive(0.9, 0.5), Spikes()), []
+    spiking, results = dn.Sequential(Noise(0), dn.Additive(0.9, 0.5), Spikes()), []
     for seed in 0, 0, 1:
         torch.manual_seed(seed)
-        found.append(lab.repetition(spiking, torch.ones(16, 400), "2", gaps=[1, 4, 8], settling=100))
-    value, low, high = found[0].indices.loc["recovery_time"].iloc[0]
+        results.append(lab.repetition(spiking, torch.ones(16, 400), "2", gaps=[1, 4, 8], settling=100))
+    value, low, high = results[0].indices.loc["recovery_time"].iloc[0]
     assert low < value < high
     assert value == pytest.approx(-1 / math.log(0.9 - 0.1 * 0.5), rel=0.15)
-    assert found[0].responses.equals(found[1].responses)
-    assert not found[0].responses.equals(found[2].responses)
+    assert results[0].responses.equals(results[1].responses)
+    assert not results[0].responses.equals(results[2].responses)
 
 
 def test_gratings_and_the_audit_leave_the_generator_alone():
     network = dn.Sequential(nn.Conv2d(1, 2, 3), Noise(0.01), dn.Additive(), nn.Flatten(), nn.Linear(72, 4))
-    task = NoiseTask(LabelledImages(np.full((4, 1, 8, 8), 200, np.uint8), np.arange(4)))
+    task = dn.stimuli.NoiseTask(dn.stimuli.LabelledImages(np.full((4, 1, 8, 8), 200, np.uint8), np.arange(4)))
     before = torch.get_rng_state()
     lab.contrast_response(lab.Unit(network, "2", 0, (1, 8, 8), settling=4))
     lab.contrast_response(lambda images: Noise(0.1)(images.mean((1, 2))))

@@ -11,8 +11,7 @@ from helpers import assert_same, with_gradients
 from torch import nn
 
 import divnorm as dn
-from divnorm import lab
-from divnorm._hooks import taps
+from divnorm import _hooks, lab
 from divnorm.lab import recorder, recording
 
 LEFT, RIGHT = np.s_[:, :8], np.s_[:, 8:]
@@ -58,9 +57,10 @@ def test_reductions_and_state(net, frames, chunking):
         ("channels", lambda x: x.mean((3, 4))),
         (lambda rows: rows.amax((2, 3)), lambda x: x.amax((3, 4))),
     ]:
-        found = dn.record(net, frames, "1", reduce=reduce, state=True)
+        recorded = dn.record(net, frames, "1", reduce=reduce, state=True)
         assert_same(
-            [tensor(found["1"]), tensor(found["1.feedback"])], [expected(maps), expected(torch.stack(feedback, 1))]
+            [tensor(recorded["1"]), tensor(recorded["1.feedback"])],
+            [expected(maps), expected(torch.stack(feedback, 1))],
         )
     assert_same([tensor(dn.record(net, frames, "0", reduce="magnitude")["0"])], [net[:1](frames).abs().mean((2, 3, 4))])
     by_region = dn.record(net, frames, "1", regions={"left": LEFT, "right": RIGHT})["1"]
@@ -75,10 +75,10 @@ def test_means_come_from_the_pooling_kernel_where_it_sees_every_unit(size, in_ke
     maps = net[:2](frames)
     for reduce, expected in ("channels", maps.mean((3, 4))), ("magnitude", maps.abs().mean((2, 3, 4))):
         launches.clear()
-        found = dn.record(net, frames, ["1", "2"], reduce=reduce)
-        assert (dict(launches)["kernels.forward"]["totals"] is not None) == in_kernel
-        assert_same([tensor(found["1"])], [expected])
-    assert_same([tensor(found["2"])], [net(frames).abs().mean((2, 3, 4))])
+        recorded = dn.record(net, frames, ["1", "2"], reduce=reduce)
+        assert (dict(launches)["kernels.forward"]["channel_sums"] is not None) == in_kernel
+        assert_same([tensor(recorded["1"])], [expected])
+    assert_same([tensor(recorded["2"])], [net(frames).abs().mean((2, 3, 4))])
 
 
 def test_receptive_fields_follow_the_geometry_whatever_the_weights():
@@ -166,6 +166,7 @@ def test_a_copy_made_in_a_block_is_changed_only_once(net, frames):
     whole = dn.Sequential(net[0], nn.Linear(14, 2).double())
     with lab.rescale(whole, "1", 2):
         twin = copy.deepcopy(whole)
+        whole(frames)
     with lab.rescale(twin, "1", 2):
         assert len(twin[1]._forward_hooks) == 1
         doubled = twin(frames)
@@ -188,7 +189,7 @@ def test_interventions_compose_in_order_and_end_with_an_exception(net, frames):
     with pytest.raises(ValueError, match="broadcasts"), lab.freeze(net), lab.ablate(net, "4", where=MASK):
         net(frames)
     assert torch.equal(net(frames), rested)
-    assert not taps.OPEN
+    assert not _hooks.OPEN_BLOCKS
     assert not any(x._forward_hooks for x in net.modules())
 
 
@@ -199,6 +200,72 @@ def test_a_module_at_two_places_is_told_apart(loop):
     expected = [net[:2](frames), 2 * net(frames)]
     with loop(), lab.rescale(net, "3", 2):
         assert_same(map(tensor, dn.record(net, frames, ["1", "3"]).values()), expected, 1e-6)
+
+
+class Reusing(nn.Module):
+    """Runs one activation twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.act = nn.Linear(4, 4), nn.Softplus()
+
+    def forward(self, x):
+        return self.act(self.linear(self.act(x)))
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_network_at_two_places_is_like_two_copies(adapts, monkeypatch):
+    monkeypatch.setattr("divnorm.temporal.adapted._NUMBERS_AT_A_TIME", 1)
+    frames = torch.rand(2, 10, 4)
+    part = dn.adapt(Reusing(), dn.Additive(), after="act", example=frames) if adapts else Reusing()
+    shared = dn.Sequential(part, nn.Tanh(), dn.Sequential(part))
+    separate = dn.Sequential(part, nn.Tanh(), dn.Sequential(copy.deepcopy(part)))
+    names = ["0", "0.act", "2.0.act#2", "2.0.linear", *(["2.0.model.linear", "0.model.act#1"] if adapts else [])]
+
+    def results(net):
+        recorded = dn.record(net, frames, names) | dn.record(net, frames, state=adapts)
+        outputs = [tensor(x) for x in recorded.values()]
+        blocks = [lab.rescale(net, name, 2, start=3) for name in names]
+        blocks += [lab.freeze(net, name, start=3) for name in ("0", "2.0.model")] if adapts else []
+        for block in blocks:
+            with block, torch.no_grad():
+                early, state = net.stream(frames[:, :4])
+                outputs += [net(frames), early, net.stream(frames[:, 4:], state)[0]]
+        return list(recorded), outputs
+
+    (shared_names, actual), (separate_names, expected) = results(shared), results(separate)
+    assert shared_names == separate_names
+    assert_same(actual, expected, 1e-6)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def fixed_length(x):
+    return x.view(len(x), 20, 4) / x.max()
+
+
+@pytest.mark.parametrize("model", [Centred(), fixed_length, dn.Sequential(Centred()), dn.Sequential(nn.Softmax(0))])
+def test_a_batch_is_not_split_for_a_model_that_mixes_its_sequences(model, monkeypatch):
+    monkeypatch.setattr(recorder, "_NUMBERS_AT_A_TIME", 1)
+    frames = torch.rand(5, 20, 4)
+    recorded = tensor(dn.record(model, frames)["output"])
+    (presented,) = lab.present(model, frames, [range(20)], "output", None)
+    assert_same([recorded, presented["output"]], [model(frames)] * 2, 1e-6)
+
+
+def test_a_batch_is_split_for_a_noisy_model_that_keeps_its_sequences_apart(monkeypatch):
+    monkeypatch.setattr(recorder, "_NUMBERS_AT_A_TIME", 1)
+    sizes = []
+
+    def model(x):
+        sizes.append(len(x))
+        return x.cumsum(1) + torch.rand_like(x)
+
+    assert dn.record(model, torch.rand(5, 20, 4))["output"].shape == (5, 20, 4)
+    assert max(sizes) < 5
 
 
 def test_a_model_with_its_own_loop_over_frames():
@@ -233,7 +300,7 @@ def test_the_model_never_gets_more_than_a_few_frames(net):
 def test_mistakes_are_explained(net, frames, monkeypatch):
     for options, message in [
         ({"layers": "6.11"}, r"nearest names are 6\.1"),
-        ({"reduce": "median"}, "reduce must be"),
+        ({"reduce": "median"}, "`reduce` must be"),
         ({"layers": "4", "state": True}, "has a state"),
         ({"layers": "9", "regions": {"left": LEFT}}, "No unit of the layer 9"),
         ({"regions": {"left": torch.ones(3)}}, "boolean mask"),

@@ -11,7 +11,6 @@ from torch import nn
 
 import divnorm as dn
 from divnorm import lab
-from divnorm.errors import RunError
 
 BLOCKS = {
     "none": lambda _: nullcontext(),
@@ -68,7 +67,7 @@ def test_a_checkpoint_resumes_only_within_the_same_block(first, tmp_path):
 
     trained(first, 1)
     for other in BLOCKS.keys() - {first}:
-        with pytest.raises(RunError, match="first step"):
+        with pytest.raises(dn.errors.RunError, match="first step"):
             trained(other, 2)
     torch.testing.assert_close(trained(first, 2), trained(first, 2, None), rtol=0, atol=0)
 

@@ -1,35 +1,60 @@
-"""The one way to observe or change a layer, scoped by context."""
+"""The one way to observe or change what a layer computes.
 
-from divnorm._hooks.carry import Carry, NetworkState, detach, map_state
-from divnorm._hooks.carry import divide as split_carry
-from divnorm._hooks.carry import has_memories as has_tap_memories
-from divnorm._hooks.hooking import is_ours as is_divnorm_hook
-from divnorm._hooks.isolation import evaluating, is_torch_layer
-from divnorm._hooks.isolation import keeping_generators as fork_rng
-from divnorm._hooks.isolation import keeping_state as restoring_attributes
-from divnorm._hooks.layouts import Layout, declared_channel_axis
-from divnorm._hooks.layouts import channel_axis as resolve_channel_axis
-from divnorm._hooks.outputs import activation
-from divnorm._hooks.probing import Survey as ModelLayouts
-from divnorm._hooks.probing import detect_batch_mixing
-from divnorm._hooks.probing import survey as probe_layouts
-from divnorm._hooks.taps import OPEN as OPEN_BLOCKS
-from divnorm._hooks.taps import Memory as TapMemory
-from divnorm._hooks.taps import Respond, Tap, block_cache, channel_axes
-from divnorm._hooks.taps import are_attached as taps_are_attached
-from divnorm._hooks.taps import attached as attach_taps
-from divnorm._hooks.taps import content_with as summary_for_taps
-from divnorm._hooks.taps import folded as folded_call
-from divnorm._hooks.taps import is_bypassed as taps_were_bypassed
-from divnorm._hooks.taps import lead_in as warm_up
-from divnorm._hooks.taps import on as taps_on
-from divnorm._hooks.taps import stands_in_for as has_around_tap
-from divnorm._hooks.taps import suspended as suspend_taps
-from divnorm._hooks.taps import tap_output as apply_taps
-from divnorm._hooks.taps import through as call_with_taps
+`record`, the interventions and `adapt` are built on this package. It uses these terms:
+
+- A layer's *activation* is the first floating-point tensor in its output, which may be a tuple or a dict.
+- A *tap* is like a forward hook: it sees a layer's activation and may replace it. Unlike a hook, it acts only in the
+  thread or asyncio task that attached it, it counts frames, and it leaves its layer on the fused kernels.
+- A *chunk* is some consecutive frames of a batch of sequences. A *stream* passes chunks to a model one at a time.
+- A *carry* is the object that takes a state into one call of a module and brings the next state out.
+- A *folded call* runs a module that knows nothing of time on `[batch * time, ...]`. Each of those frames is a *row*.
+- A *site* is a call of a module that `adapt` has put a mechanism after.
+- A *layout* says which axes of an activation are the batch and the channels. Layouts are found by *probing*: a dry run
+  of the model on two frames, and another on three.
+
+| Module | Job |
+| --- | --- |
+| `carry` | Passes states in and out of calls, with what the taps remember of a stream. |
+| `taps` | Defines taps, and applies them to modules that take sequences. |
+| `forward_hooks` | Attaches taps, and reaches the modules inside a user's model through torch's hooks. |
+| `outputs` | Finds the tensors in a nested output, and moves their batch axis first and back. |
+| `channels` | Follows the channel axis through torch's operations. |
+| `probing` | Finds layouts, and whether a model mixes the samples of a batch. |
+| `isolation` | Restores a model's modes and attributes, and the global random generators, after a run. |
+"""
+
+from divnorm._hooks.carry import Carry, NetworkState, detach, has_tap_memories, map_state, split_carry
+from divnorm._hooks.channels import declared_channel_axis, resolve_channel_axis
+from divnorm._hooks.forward_hooks import attach_taps, folded_call, is_divnorm_hook, is_site, mark_site
+from divnorm._hooks.isolation import evaluating, fork_rng, is_torch_layer, restoring_attributes
+from divnorm._hooks.outputs import Layout, activation
+from divnorm._hooks.probing import BatchMixing, ModelLayouts, detect_batch_mixing, probe_layouts
+from divnorm._hooks.taps import (
+    ALL_CALLS,
+    OPEN_BLOCKS,
+    CallFilter,
+    Respond,
+    Tap,
+    TapMemory,
+    apply_taps,
+    block_cache,
+    call_with_taps,
+    channel_axes,
+    excuse_taps,
+    has_around_tap,
+    summary_for_taps,
+    suspend_taps,
+    taps_are_attached,
+    taps_on,
+    taps_were_bypassed,
+    warm_up,
+)
 
 __all__ = [
+    "ALL_CALLS",
     "OPEN_BLOCKS",
+    "BatchMixing",
+    "CallFilter",
     "Carry",
     "Layout",
     "ModelLayouts",
@@ -47,13 +72,16 @@ __all__ = [
     "detach",
     "detect_batch_mixing",
     "evaluating",
+    "excuse_taps",
     "folded_call",
     "fork_rng",
     "has_around_tap",
     "has_tap_memories",
     "is_divnorm_hook",
+    "is_site",
     "is_torch_layer",
     "map_state",
+    "mark_site",
     "probe_layouts",
     "resolve_channel_axis",
     "restoring_attributes",

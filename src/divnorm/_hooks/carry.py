@@ -1,98 +1,128 @@
-"""How a state gets into a call and out again."""
+"""Passes a state into a call of a module and out again, together with what the taps remember of a stream."""
 
 from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
-_State = TypeVar("_State")
+_AnyState = TypeVar("_AnyState")
 
-Memories = dict[tuple[int, int, int], tuple[Tensor, ...]]
-"""What the taps remember of a stream: its count of frames, and whatever else they keep."""
+StoredMemories = dict[tuple[int, int, int], tuple[Tensor, ...]]
+"""The taps' memories in the form that a state holds: tensors that start with the batch axis."""
 
 
 @dataclass
 class Carry:
-    """Takes a state into one call of a module and out again, so that its hooks see plain tensors."""
+    """A holder that takes a state into one call of a module, and brings the final state out.
+
+    The module's input and output thus stay plain tensors, which is what a user's hooks expect.
+    """
 
     state: Any = None
+    """The state before the call, or None for rest. The call replaces it with the state after its last frame."""
     keep_state: bool = True
-    """Whether the call must leave its final state here."""
+    """Whether the call must leave its final state here. It may run faster if it need not."""
     may_overwrite: bool = False
     """Whether the caller has no more use for its input, so that the response can take that memory."""
     is_stream: bool = False
     """Whether the state comes from the user and goes back there, and so must hold what the taps remember."""
-    wanted: InitVar[bool] = True  # SHIM
-    __post_init__ = lambda self, wanted: wanted or setattr(self, "keep_state", False)  # noqa: E731  # SHIM
-
-
-Carry.wanted = property(lambda x: x.keep_state, lambda x, y: setattr(x, "keep_state", y))  # type: ignore  # SHIM
 
 
 class NetworkState(NamedTuple):
+    """The state of a network, as its `stream` method returns it."""
+
     layers: tuple[Any, ...]
     """The state of each mechanism or inner network, in order."""
 
 
-def divide(carry: Carry, parts: int) -> list[Carry]:
-    """One for each of a network's mechanisms or inner networks, holding its part of the state."""
+def split_carry(carry: Carry, count: int) -> list[Carry]:
+    """Return a carry for each of a network's `count` mechanisms or inner networks, with its part of the state."""
     if carry.state is None:
-        return [Carry(wanted=carry.wanted) for _ in range(parts)]
-    if not isinstance(carry.state, NetworkState) or len(carry.state.layers) != parts:
+        return [Carry(keep_state=carry.keep_state) for _ in range(count)]
+    if not isinstance(carry.state, NetworkState) or len(carry.state.layers) != count:
         raise TypeError("The state must be one that this network's stream returned, or None.")
-    return [Carry(state, carry.wanted) for state in carry.state.layers]
+    return [Carry(state, carry.keep_state) for state in carry.state.layers]
 
 
-def detach(state: _State) -> _State:
-    """The state of a layer or a network, cut off from the gradients of earlier frames."""
+def detach(state: _AnyState) -> _AnyState:
+    """Return a stream's state, cut off from the gradients of earlier frames.
+
+    Call it between chunks to truncate backpropagation through time, so that memory does not grow with the stream.
+
+    Parameters
+    ----------
+    state : tuple or None
+        What the `stream` method of a mechanism or a network returned, or None.
+
+    Returns
+    -------
+    tuple or None
+        The same structure and values, with every tensor detached.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> response, state = dn.Additive().stream(torch.ones(1, 5, 3))
+    >>> state.feedback.requires_grad, dn.detach(state).feedback.requires_grad
+    (True, False)
+    """
     return map_state(Tensor.detach, state)
 
 
-def map_state(change: Callable[[Tensor], Tensor], state: Any) -> Any:
+def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    """Apply a function to every tensor in a state, and return the results in the same structure."""
     if isinstance(state, tuple):
-        return getattr(state, "_make", tuple)(map_state(change, part) for part in state)
+        return getattr(state, "_make", tuple)(map_state(function, part) for part in state)
     if isinstance(state, dict):
-        return {key: map_state(change, part) for key, part in state.items()}
+        return {key: map_state(function, part) for key, part in state.items()}
     if isinstance(state, list):
-        return [map_state(change, part) for part in state]
-    return change(state) if isinstance(state, Tensor) else state
+        return [map_state(function, part) for part in state]
+    return function(state) if isinstance(state, Tensor) else state
 
 
-def has_memories(state: Any) -> bool:
+def has_tap_memories(state: Any) -> bool:
+    """Return whether a state holds what some taps remember of its stream."""
     return hasattr(state, "tap_memories")
 
 
-def with_memories(state: Any, memories: Memories) -> Any:
-    """Return the state with one more field, `tap_memories`, if there is anything to remember."""
-    if not memories and not has_memories(state):
+def add_tap_memories(state: Any, memories: StoredMemories) -> Any:
+    """Return the state with one more field, `tap_memories`, or unchanged if there is nothing to remember."""
+    if not memories and not has_tap_memories(state):
         return state
-    if has_memories(state) or not hasattr(state, "_fields"):  # an inner stream's memories stay apart
-        state = _Whole(state)
-    return _rebuilt(type(state), *state, memories)
+    if has_tap_memories(state) or not hasattr(state, "_fields"):
+        state = _WrappedState(state)
+    return _extended_state(type(state), *state, memories)
 
 
-def split_memories(state: Any) -> tuple[Any, Memories]:
-    """Undo `with_memories`."""
-    if not has_memories(state):
+def remove_tap_memories(state: Any) -> tuple[Any, StoredMemories]:
+    """Return a state without its field `tap_memories`, and the memories that were in that field."""
+    if not has_tap_memories(state):
         return state, {}
-    plain = state.plain_type(*state[:-1])
-    return plain.state if isinstance(plain, _Whole) else plain, state.tap_memories
+    plain_state = state.plain_type(*state[:-1])
+    if isinstance(plain_state, _WrappedState):
+        plain_state = plain_state.state
+    return plain_state, state.tap_memories
 
 
-class _Whole(NamedTuple):
+class _WrappedState(NamedTuple):
+    """A wrapper for a state that cannot gain a field: it is no named tuple, or it has an inner stream's memories."""
+
     state: Any
 
 
+def _extended_state(plain_type: Any, *fields: Any) -> Any:
+    """Build a named tuple like `plain_type` from its fields, which are followed by the taps' memories."""
+    return _extended_type(plain_type)(*fields)
+
+
 @cache
-def _remembering(kind: Any) -> Any:
-    extended = cast(Any, namedtuple(kind.__name__, [*kind._fields, "tap_memories"]))
-    extended.plain_type = kind
-    extended.__reduce__ = lambda state: (_rebuilt, (kind, *state))
+def _extended_type(plain_type: Any) -> Any:
+    """Return a named tuple class, which can be pickled, with the fields of `plain_type` and then `tap_memories`."""
+    extended = cast(Any, namedtuple(plain_type.__name__, [*plain_type._fields, "tap_memories"]))
+    extended.plain_type = plain_type
+    extended.__reduce__ = lambda state: (_extended_state, (plain_type, *state))
     return extended
-
-
-def _rebuilt(kind: Any, *fields: Any) -> Any:
-    return _remembering(kind)(*fields)

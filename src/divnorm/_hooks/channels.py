@@ -1,12 +1,13 @@
-"""Follows the axis of the channels through the operations that a model performs.
+"""Follows the channel axis through the operations that a model performs.
 
-A convolution or a linear layer says where the channels of its input and its output are. To learn where any other
-operation puts them, it is repeated with that axis made longer.
+A convolution or a linear layer shows where the channels of its input and its output are. To learn where any other
+operation puts them, it is repeated with that axis made longer. Axes here count from the end, where -1 is the last,
+because broadcasting leaves such numbers as they are.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,32 +15,59 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from divnorm._hooks.outputs import map_tensors, tensors_in
+from divnorm._hooks.outputs import tensors_in
+from divnorm._kernels.compat import pytree
 
-_WEIGHTED = {
-    **{f"conv{kind}{rank}d": -1 - rank for kind in ("", "_transpose") for rank in (1, 2, 3)},
+# These operations have their channels on a fixed axis, in both their input and their output.
+_FIXED_AXES = {
+    **{f"{name}{rank}d": -1 - rank for name in ("conv", "conv_transpose") for rank in (1, 2, 3)},
     **dict.fromkeys(("linear", "bilinear", "multi_head_attention_forward", "scaled_dot_product_attention"), -1),
-    **{f"{kind}{cell}": -1 for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")},
+    **{f"{name}{suffix}": -1 for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for suffix in ("", "_cell")},
 }
 _EMBEDDINGS = {"embedding", "one_hot"}
 _NORMS_OF_MAPS = {"batch_norm", "group_norm", "instance_norm"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"}
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "tensordot"}
-# These can move axes without changing the shape. `__get__` is that of `x.T` and `x.mT`.
+# These can move axes without changing the shape. `x.T` and `x.mT` appear as `__get__`.
 _PERMUTATIONS = {"permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis", "rot90", "__get__"}
 
 
+def resolve_channel_axis(model: nn.Module, layer: nn.Module, rank: int, probed: int | None) -> int:
+    """Return the axis of the channels in a layer's rows `[frames, ...]`, which have `rank` axes.
+
+    A mechanism's own settings come first, and then the `probed` axis. Where neither tells, the channels come first in
+    a frame, except that a frame with two axes is `[tokens, channels]` unless the model has a `Conv1d`.
+    """
+    if rank < 3:
+        return 1
+    axis = declared_channel_axis(layer, rank) or probed
+    if axis is not None:
+        return axis % rank
+    has_tokens = rank == 3 and not any(isinstance(module, nn.Conv1d) for module in model.modules())
+    return 2 if has_tokens else 1
+
+
+def declared_channel_axis(layer: nn.Module, rank: int) -> int | None:
+    """Return the axis of the channels in a mechanism's rows, or None unless it has `channels` or a `channel_dim`."""
+    if not hasattr(layer, "frame_axis") or (layer.channel_dim is None and layer.channels is None):
+        return None
+    axis: int = layer.frame_axis  # type: ignore[assignment]
+    return axis % rank
+
+
 @dataclass
-class Mark:
-    """Shared by the tensors that have their channels on the same axis, so that a later operation can tell of all."""
+class ChannelMark:
+    """A label that is shared by tensors with their channels on the same axis, so that news of one holds for all."""
 
     axis: int | None
-    """From -1 for the last, which broadcasting leaves as it is."""
-    age: int = 0
+    """The axis of the channels, or None while it is unknown."""
+    step: int = 0
+    """How many layers with weights had run when these channels were made."""
     tell_source: Callable[[int], None] | None = None
-    """Passes the axis back to the tensor that these were made from, once it is known."""
+    """A function that passes the axis, once it is known, back to the tensor that these were computed from."""
 
     def learn(self, axis: int | None) -> None:
+        """Set the axis if it was unknown, and pass it back to earlier tensors."""
         if self.axis is None and axis is not None:
             self.axis = axis
             if self.tell_source is not None:
@@ -47,113 +75,122 @@ class Mark:
 
 
 class ChannelTracer(TorchFunctionMode):
-    """Within the block, marks each tensor that is computed from `start`."""
+    """A block within which each tensor that is computed from `start` gets a mark of its channel axis."""
 
     def __init__(self, start: Tensor, axis: int | None) -> None:
         super().__init__()
         self._marks = WeakIdKeyDictionary()
-        self._marks[start] = Mark(None if axis is None else axis % start.dim() - start.dim())
-        self._ages = itertools.count(1)
+        self._marks[start] = ChannelMark(None if axis is None else axis % start.dim() - start.dim())
+        self._steps = itertools.count(1)
 
-    def mark_of(self, tensor: Tensor) -> Mark:
-        return self._marks.get(tensor) or Mark(None)
+    def mark_of(self, tensor: Tensor) -> ChannelMark:
+        """Return a tensor's mark. Its axis may become known only when later operations have run."""
+        return self._marks.get(tensor) or ChannelMark(None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
         result = function(*arguments, **options)
-        sources = [x for x in tensors_in((arguments, options)) if x in self._marks]
-        for place, output in enumerate(tensors_in(result) if sources else ()):
-            if output not in self._marks and output.dim():
-                self._marks[output] = self._mark(_Call(function, arguments, options, place), sources, output)
+        sources = [tensor for tensor in tensors_in((arguments, options)) if tensor in self._marks]
+        if sources:
+            for index, output in enumerate(tensors_in(result)):
+                if output not in self._marks and output.dim():
+                    self._marks[output] = self._mark(
+                        _TracedOperation(function, arguments, options, index), sources, output
+                    )
         return result
 
-    def _mark(self, call: "_Call", sources: list[Tensor], output: Tensor) -> Mark:
-        name, first = getattr(call.function, "__name__", ""), self._marks[sources[0]]
+    def _mark(self, operation: "_TracedOperation", sources: list[Tensor], output: Tensor) -> ChannelMark:
+        """Return the mark for an output of an operation, given those of its inputs that have marks."""
+        name = operation.name
         if sources[0].dim() > 1:
-            first.learn(_expected_axis(name, sources[0], call.arguments))
-        if name in _WEIGHTED or name in _EMBEDDINGS:
-            return Mark(_WEIGHTED.get(name, -1), next(self._ages))
-        if name in _PRODUCTS and (made := call.axis_of_weights(output)) is not None:
-            return Mark(made, next(self._ages))
+            self._marks[sources[0]].learn(operation.input_axis(sources[0].dim()))
+        if name in _FIXED_AXES or name in _EMBEDDINGS:
+            return ChannelMark(_FIXED_AXES.get(name, -1), next(self._steps))
+        if name in _PRODUCTS and (axis := operation.axis_from_weights(output)) is not None:
+            return ChannelMark(axis, next(self._steps))
 
         # Where two layouts meet, as in a residual sum after a layer that mixes tokens, the older one holds.
-        source = min(sources, key=lambda x: (self._marks[x].axis is None, x.dim() < output.dim(), self._marks[x].age))
-        mark: Mark = self._marks[source]
+        source = min(sources, key=lambda x: (self._marks[x].axis is None, x.dim() < output.dim(), self._marks[x].step))
+        mark: ChannelMark = self._marks[source]
         if source.shape == output.shape and name not in _PERMUTATIONS | _PRODUCTS:
             return mark
-        alike = [x for x in sources if x is source or self._marks[x].axis is not None]
+        known_axes = {id(x): self._marks[x].axis for x in sources if self._marks[x].axis is not None}
 
-        def follow(axis: int) -> int | None:
+        def output_axis(source_axis: int) -> int | None:
             if name in _RESHAPES:
-                return _axis_after_reshape(source.shape, output.shape, axis)
-            found = call.axis_that_follows({id(x): axis if x is source else self._marks[x].axis for x in alike}, output)
-            return axis if found is None and output.dim() >= source.dim() else found
+                return _axis_after_reshape(source.shape, output.shape, source_axis)
+            axis = operation.axis_that_grows(known_axes | {id(source): source_axis}, output)
+            return source_axis if axis is None and output.dim() >= source.dim() else axis
 
         def tell_source(axis: int) -> None:
-            candidates = [own for own in range(1 - source.dim(), 0) if follow(own) == axis]
-            mark.learn(candidates[0] if len(candidates) == 1 else None)
+            candidates = [candidate for candidate in range(1 - source.dim(), 0) if output_axis(candidate) == axis]
+            if len(candidates) == 1:
+                mark.learn(candidates[0])
 
         if mark.axis is None:
-            return Mark(None, mark.age, tell_source)
-        return Mark(follow(mark.axis), mark.age)
+            return ChannelMark(None, mark.step, tell_source)
+        return ChannelMark(output_axis(mark.axis), mark.step)
 
 
 @dataclass
-class _Call:
+class _TracedOperation:
+    """One call of a torch function, which can be repeated on arguments of other shapes."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]
-    place: int
+    output_index: int
     """Which of the tensors in its result is meant."""
 
-    def axis_that_follows(self, longer: dict[int, int], output: Tensor) -> int | None:
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+    def input_axis(self, rank: int) -> int | None:
+        """Return the axis on which the operation takes an input with `rank` axes to have channels, if it does."""
+        if self.name in _NORMS_OF_MAPS:
+            return 1 - rank
+        if self.name in ("layer_norm", "rms_norm") and len(self.arguments) > 1 and len(self.arguments[1]) == 1:
+            return -1
+        return _FIXED_AXES.get(self.name)
+
+    def axis_that_grows(self, argument_axes: dict[int, int], output: Tensor) -> int | None:
         """Return the axis of the output that grows when these axes of the arguments do, which are given by id."""
 
-        def lengthened(x: Tensor) -> Tensor:
-            shape = list(x.shape)
-            if id(x) in longer:
-                shape[longer[id(x)]] += 1
-            return x.new_zeros(shape) if id(x) in longer else x
+        def lengthened(tensor: Tensor) -> Tensor:
+            if id(tensor) not in argument_axes:
+                return tensor
+            shape = list(tensor.shape)
+            shape[argument_axes[id(tensor)]] += 1
+            return tensor.new_zeros(shape)
 
         if "out" in self.options:
             return None
         try:
-            result = self.function(*map_tensors(lengthened, self.arguments), **map_tensors(lengthened, self.options))
-            shape = tensors_in(result)[self.place].shape
-        except (RuntimeError, ValueError, IndexError, AssertionError):  # it has weights for each channel, say
+            arguments, options = pytree.tree_map_only(Tensor, lengthened, (self.arguments, self.options))
+            shape = tensors_in(self.function(*arguments, **options))[self.output_index].shape
+        except (RuntimeError, ValueError, IndexError, AssertionError):  # It has weights for each channel, say.
             return None
-        if len(shape) != output.dim():  # a lone channel was squeezed away
+        if len(shape) != output.dim():  # A lone channel was squeezed away.
             return None
         return next((axis for axis in range(-len(shape), 0) if shape[axis] != output.shape[axis]), None)
 
-    def axis_of_weights(self, output: Tensor) -> int | None:
-        """Return the axis of a product that comes from a matrix of weights alone."""
-        return next((axis for axis in self._axes_of_weights(output) if axis is not None), None)
-
-    def _axes_of_weights(self, output: Tensor) -> Iterator[int | None]:
-        for weights in tensors_in(self.arguments):
-            if isinstance(weights, nn.Parameter) and weights.dim() == 2:
-                yield from (self.axis_that_follows({id(weights): axis}, output) for axis in (0, 1))
-
-
-def _expected_axis(name: str, given: Tensor, arguments: tuple[Any, ...]) -> int | None:
-    """Return the axis on which an operation takes its input to have channels, if it does."""
-    if name in _NORMS_OF_MAPS:
-        return 1 - given.dim()
-    if name in ("layer_norm", "rms_norm") and len(arguments) > 1 and len(arguments[1]) == 1:
-        return -1
-    return _WEIGHTED.get(name)
+    def axis_from_weights(self, output: Tensor) -> int | None:
+        """Return the axis of a product that comes from a matrix of weights alone, or None if it has none."""
+        matrices = [x for x in tensors_in(self.arguments) if isinstance(x, nn.Parameter) and x.dim() == 2]
+        axes = (self.axis_that_grows({id(matrix): axis}, output) for matrix in matrices for axis in (0, 1))
+        return next((axis for axis in axes if axis is not None), None)
 
 
 def _axis_after_reshape(before: tuple[int, ...], after: tuple[int, ...], axis: int) -> int | None:
-    """Return the axis that steps from one channel to the next. Of heads × width, that is the width."""
-    if len(before) == 2 and before[axis] not in after:  # a vector becomes maps, whose next layer will tell
+    """Return the axis that steps from one channel to the next after a reshape. Of heads × width, that is the width."""
+    if len(before) == 2 and before[axis] not in after:  # A vector becomes maps, and their next layer will tell.
         return None
-    step = math.prod(before[axis:][1:])
-    for own in range(-len(after), 0):
-        own_step = math.prod(after[own:][1:])
-        if before[axis] == 1 and (after[own], own_step) == (1, step):
-            return own
-        if before[axis] > 1 and own_step <= step < own_step * after[own]:
-            return own
+    channel_stride = math.prod(before[axis:][1:])
+    for candidate in range(-len(after), 0):
+        stride = math.prod(after[candidate:][1:])
+        if before[axis] == 1 and after[candidate] == 1 and stride == channel_stride:
+            return candidate
+        if before[axis] > 1 and stride <= channel_stride < stride * after[candidate]:
+            return candidate
     return None

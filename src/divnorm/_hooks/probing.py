@@ -1,45 +1,88 @@
-"""Learns the axes of a model's activations by running it on two frames, and then on three."""
+"""Learns about a model from dry runs on a few frames: where its axes are, and whether it mixes a batch."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from divnorm._hooks import taps
-from divnorm._hooks.channels import ChannelTracer, Mark
-from divnorm._hooks.isolation import evaluating, is_torch_layer, keeping_generators, keeping_state
-from divnorm._hooks.layouts import Layout
-from divnorm._hooks.outputs import activation, leaves_by_path, tensors_in
+from divnorm._hooks.channels import ChannelMark, ChannelTracer
+from divnorm._hooks.forward_hooks import Arguments, HookHandler, intercept_calls
+from divnorm._hooks.isolation import evaluating, fork_rng, is_torch_layer, restoring_attributes
+from divnorm._hooks.outputs import Layout, activation, leaves_by_path, tensors_in
+from divnorm._hooks.taps import suspend_taps
 from divnorm._kernels import compat
+
+_UNUSUAL_SEED = 918_273  # The user's example may itself be noise from seed 0.
+
+
+class CallObserver(HookHandler):
+    """A handler that shows each output of some modules to its method `observe`, and changes nothing."""
+
+    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self.names = names
+        """The name of each module to observe."""
+        self._finished_calls: Counter[nn.Module] = Counter()
+
+    def before_call(self, module: nn.Module, arguments: Arguments, *, skips_hooks: bool) -> Arguments:
+        """Let any module run, even a site of an adapted network."""
+        return arguments
+
+    def after_call(self, module: nn.Module, arguments: Arguments, output: Any) -> Any:
+        """Count the call, show its output to `observe`, and return that output."""
+        if module in self.names:
+            self._finished_calls[module] += 1
+            self.observe(self.names[module], self._finished_calls[module], output)
+        return output
+
+    def observe(self, name: str, call: int, output: Any) -> None:
+        """Look at the output of a module's call, whose number counts from 1. By default this does nothing."""
+
+
+@contextmanager
+def dry_run(
+    model: nn.Module, device: torch.device, observer: CallObserver, training: Iterable[nn.Module] = ()
+) -> Iterator[None]:
+    """Make a model run under an observer, without dropout, adaptation or taps, and undo all that it changes.
+
+    The modules in `training` are put in training mode.
+    """
+    with (
+        suspend_taps(),
+        evaluating(model),
+        fork_rng(device),
+        restoring_attributes(model),
+        intercept_calls(observer.names, observer),
+    ):
+        for module in training:
+            module.training = True
+        yield
+
+
+def hookable_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """Return the first name of each of a model's modules that can take a hook, which TorchScript cannot."""
+    return {module: name for name, module in model.named_modules() if not compat.is_scripted(module)}
 
 
 @dataclass
-class Survey:
-    """The layouts of a model's modules and of its output. The model itself has the name ""."""
+class ModelLayouts:
+    """The layouts of a model's modules and of its output. The model itself has the empty name."""
 
-    layers: dict[str, dict[int, Layout]] = field(default_factory=dict)
-    """By name and call. A module that did not run has no calls."""
-    order: list[tuple[str, int]] = field(default_factory=list)
-    """The calls, as they ended."""
-    outputs: dict[str, Layout] = field(default_factory=dict)
-    """By the path to each tensor in the output."""
-    failure: str | None = None
+    layers: dict[str, dict[int, Layout]]
+    """The layout of each activation, by the module's name and the call's number. A module that did not run has none."""
+    order: list[tuple[str, int]]
+    """The name and number of each call, in the order in which they ended."""
+    outputs: dict[str, Layout]
+    """The layout of each tensor in the model's output, by its path."""
+    failure: str | None
     """The error at which the model stopped, if it did and that was allowed."""
 
 
-class _Call(NamedTuple):
-    shape: tuple[int, ...]
-    mark: Mark
-    in_place: bool
-    skips_hooks: bool
-
-
-def survey(
+def probe_layouts(
     model: nn.Module,
     frame: Tensor,
     channel_axis: int | None = None,
@@ -47,111 +90,150 @@ def survey(
     options: Callable[[int], Mapping[str, Any]] = lambda count: {},
     training: Sequence[nn.Module] = (),
     may_fail: bool = False,
-) -> Survey:
-    """Probe a model for [frames, ...] with copies of one frame, whose channels may be known to lie on an axis.
+) -> ModelLayouts:
+    """Find the layouts in a model for `[frames, ...]`, by running it on two copies of a frame and then on three.
 
-    Args:
-        options: Gives the model's other arguments, for a number of frames.
-        training: The modules to leave in training mode.
-        may_fail: Whether to return what was seen up to an error, and not raise it.
+    Parameters
+    ----------
+    model, frame
+        The model, and one frame without a batch axis.
+    channel_axis
+        The axis of the channels in the model's input, if it is known.
+    options
+        A function that returns the model's other arguments, given the number of frames.
+    training
+        The modules to run in training mode.
+    may_fail
+        Whether to return what was seen up to an error, and not raise it.
     """
-    with torch.inference_mode(False):  # in which no writes are counted
-        pair, triple = (torch.stack([frame.detach()] * count) for count in (2, 3))
-        for_two, output = _calls(model, pair, options(2), training, ChannelTracer(pair, channel_axis), may_fail)
-        for_three, other_output = _calls(model, triple, options(3), training, None, may_fail)
 
-    found = Survey({name: {} for name, _ in model.named_modules()}, list(for_two))
-    found.failure = next((repr(x) for x in (output, other_output) if isinstance(x, Exception)), None)
-    for (name, call), seen in for_two.items():
-        other = for_three.get((name, call), seen)
-        found.layers[name][call] = Layout(seen.shape, other.shape, seen.mark.axis, seen.in_place, seen.skips_hooks)
-    others = leaves_by_path(other_output)
-    for path, leaf in leaves_by_path(output).items():
-        if isinstance(leaf, Tensor):
-            found.outputs[path] = Layout(tuple(leaf.shape), tuple(getattr(others.get(path), "shape", leaf.shape)))
-    return found
+    def run(rows: Tensor, tracer: ChannelTracer | None) -> tuple[dict[tuple[str, int], _ObservedCall], Any]:
+        observer = _LayoutObserver(hookable_modules(model), tracer)
+        keywords = options(len(rows))
+        with dry_run(model, rows.device, observer, training), tracer or nullcontext():
+            try:
+                return observer.calls, model(rows, **keywords)
+            except Exception as error:
+                if not may_fail:
+                    raise
+                return observer.calls, error
 
+    with torch.inference_mode(False):  # In inference mode, torch counts no writes to a tensor.
+        pair = torch.stack([frame.detach()] * 2)
+        calls_for_two, output_for_two = run(pair, ChannelTracer(pair, channel_axis))
+        calls_for_three, output_for_three = run(torch.stack([frame.detach()] * 3), None)
 
-@contextmanager
-def rehearsing(
-    model: nn.Module, device: torch.device, probes: list[taps.Tap], training: Sequence[nn.Module] = ()
-) -> Iterator[None]:
-    """Within the block, the model runs with dropout and adaptation off, no taps but these, and leaves no trace."""
-    with (
-        taps.suspended(),
-        evaluating(model),
-        keeping_generators(device),
-        keeping_state(model),
-        taps.attached(probes),
-        taps.folded(0, 0, layouts={tap.layer: {} for tap in probes}, is_probe=True),
-    ):
-        for module in training:
-            module.training = True
-        yield
+    layers: dict[str, dict[int, Layout]] = {name: {} for name, _ in model.named_modules()}
+    for (name, number), call in calls_for_two.items():
+        shape_for_three = calls_for_three.get((name, number), call).shape
+        layers[name][number] = Layout(call.shape, shape_for_three, call.mark.axis, call.in_place, call.skips_hooks)
+    leaves_for_three = leaves_by_path(output_for_three)
+    outputs = {
+        path: Layout(tuple(leaf.shape), tuple(getattr(leaves_for_three.get(path), "shape", leaf.shape)))
+        for path, leaf in leaves_by_path(output_for_two).items()
+        if isinstance(leaf, Tensor)
+    }
+    errors = [repr(output) for output in (output_for_two, output_for_three) if isinstance(output, Exception)]
+    return ModelLayouts(layers, list(calls_for_two), outputs, errors[0] if errors else None)
 
 
-def hookable(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that can take a hook, by the first name of each."""
-    return {name: x for name, x in model.named_modules() if not compat.is_scripted(x)}
+class _ObservedCall(NamedTuple):
+    """What one dry run shows of one call of a module."""
+
+    shape: tuple[int, ...]
+    mark: ChannelMark
+    in_place: bool
+    skips_hooks: bool
 
 
-def _calls(
-    model: nn.Module,
-    rows: Tensor,
-    options: Mapping[str, Any],
-    training: Sequence[nn.Module],
-    tracer: ChannelTracer | None,
-    may_fail: bool,
-) -> tuple[dict[tuple[str, int], _Call], Any]:
-    calls: dict[tuple[str, int], _Call] = {}
-    counts: Counter[str] = Counter()
+class _LayoutObserver(CallObserver):
+    """An observer that notes the shape and channel axis of each activation, and how its module was called."""
 
-    def enter(name: str, arguments: tuple[Any, ...], skips_hooks: bool) -> Callable[[Any], None]:
-        given = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
-        stamp = None if given is None else compat.write_stamp(given)
+    def __init__(self, names: Mapping[nn.Module, str], tracer: ChannelTracer | None) -> None:
+        super().__init__(names)
+        self.calls: dict[tuple[str, int], _ObservedCall] = {}
+        self._tracer = tracer
+        self._inputs: dict[str, tuple[Tensor | None, float | None, bool]] = {}
 
-        def leave(output: Any) -> None:
-            counts[name] += 1
-            if found := tensors_in(output):
-                own = activation(output) if any(x.is_floating_point() for x in found) else found[0]
-                mark = Mark(None) if tracer is None else tracer.mark_of(own)
-                in_place = given is not None and output is given and compat.write_stamp(output) != stamp
-                calls[name, counts[name]] = _Call(tuple(own.shape), mark, in_place, skips_hooks)
+    def before_call(self, module: nn.Module, arguments: Arguments, *, skips_hooks: bool) -> Arguments:
+        """Note the module's first argument and its version, which will show whether the module writes to it."""
+        if module in self.names:
+            first = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
+            version = None if first is None else compat.tensor_version(first)
+            self._inputs[self.names[module]] = (first, version, skips_hooks)
+        return arguments
 
-        return leave
+    def observe(self, name: str, call: int, output: Any) -> None:
+        """Note what the call gave, if that holds a tensor. Integers count only if it holds no floats."""
+        first, version, skips_hooks = self._inputs.pop(name, (None, None, False))
+        if tensors := tensors_in(output):
+            tensor = next((x for x in tensors if x.is_floating_point()), tensors[0])
+            mark = ChannelMark(None) if self._tracer is None else self._tracer.mark_of(tensor)
+            in_place = output is first and compat.tensor_version(output) != version
+            self.calls[name, call] = _ObservedCall(tuple(tensor.shape), mark, in_place, skips_hooks)
 
-    probes = [taps.Tap(module, probe=partial(enter, name)) for name, module in hookable(model).items()]
-    with rehearsing(model, rows.device, probes, training), tracer or nullcontext():
+
+class BatchMixing(NamedTuple):
+    """Whether a model's result for one frame depends on the rest of the batch."""
+
+    always: bool
+    """Whether it does even in evaluation mode."""
+    in_training: bool
+    """Whether it does while the user's own modules are in training mode, as a hand-written batch norm does."""
+
+
+def detect_batch_mixing(model: nn.Module, layouts: ModelLayouts, names: list[str], frame: Tensor) -> BatchMixing:
+    """Find whether a model mixes its batch, by comparing its results for one frame among different neighbours.
+
+    The named modules are compared as well as the output, since that of a deep network with random weights hardly
+    depends on its input.
+    """
+    users_modules = [module for module in model.modules() if not is_torch_layer(module)]
+    uniform, varied = contrasting_batches(frame)
+    weights = _stand_ins_for_zero_weights(model)
+
+    def run(batch: Tensor, training: Sequence[nn.Module]) -> dict[Any, Tensor] | None:
+        observer = _MiddleFrameObserver({model.get_submodule(name): name for name in names}, layouts)
         try:
-            return calls, model(rows, **options)
-        except Exception as error:
-            if not may_fail:
-                raise
-            return calls, error
+            with dry_run(model, batch.device, observer, training):
+                output = torch.func.functional_call(model, weights, batch.clone()) if weights else model(batch.clone())
+        except Exception:
+            return None
+        for path, leaf in leaves_by_path(output).items():
+            observer.keep(path, leaf, layouts.outputs.get(path))
+        return observer.results
+
+    unmixed = run(uniform, ())
+    varied_in_training = run(varied, users_modules)
+    if results_agree(unmixed, varied_in_training):  # In this usual case, two runs answer for both modes.
+        return BatchMixing(always=False, in_training=False)
+    # A model that refuses these frames counts as mixing, since running frame by frame is right for any model.
+    if not users_modules:
+        return BatchMixing(always=True, in_training=False)
+    # One that refuses them only in training may just need targets.
+    in_training = varied_in_training is not None and not results_agree(run(uniform, users_modules), varied_in_training)
+    return BatchMixing(always=not results_agree(unmixed, run(varied, ())), in_training=in_training)
 
 
-_UNUSUAL_SEED = 918_273
+def contrasting_batches(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two batches of three with the same sample in the middle: one all alike, and one with other neighbours.
 
-
-def detect_batch_mixing(model: nn.Module, survey: Survey, chosen: list[str], frame: Tensor) -> tuple[bool, bool]:
-    """Return whether a frame's result depends on the rest of its batch, with dropout off and in training.
-
-    In training, only modules of the user's own count, such as a hand-written batch norm. The chosen modules are
-    compared as well as the output, since that of a deep network with random weights hardly depends on its input.
+    They hold only values that a model is likely to take, if it takes `sample`. The middle one has a narrow range, so
+    that its neighbours in the second batch change the largest and smallest values.
     """
-    own = [module for module in model.modules() if not is_torch_layer(module)]
-    alike, mixed = _batches(frame)
-    run = partial(_middle_results, model, _opened_gains(model), survey, chosen)
-    alone, mixed_in_training = run(alike, ()), run(mixed, own)
-    if _agree(alone, mixed_in_training):  # the usual case, in which two runs answer for both modes
-        return False, False
-    # If it refuses these frames, running frame by frame is right for any model. In training it may just need targets.
-    in_training = bool(own) and mixed_in_training is not None and not _agree(run(alike, own), mixed_in_training)
-    return not own or not _agree(alone, run(mixed, ())), in_training
+    if sample.is_floating_point():
+        generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
+        noise = torch.rand(2, *sample.shape, dtype=sample.dtype, device="cpu", generator=generator).to(sample.device)
+        middle = (sample + noise[0] + 1) / 4
+        last = noise[1]
+    else:
+        middle = sample if sample.dtype == torch.bool else (sample.long() // 2).to(sample.dtype)
+        last = (sample == 0).to(sample.dtype)
+    return torch.stack([middle] * 3), torch.stack([sample, middle, last])
 
 
-def _opened_gains(model: nn.Module) -> dict[str, Tensor]:
-    """Return stand-ins for the weights that are still about zero. They hide a branch, which training will open."""
+def _stand_ins_for_zero_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return larger values for the weights that are still about zero. They hide a branch that training will open."""
     return {
         name: torch.full_like(weights.detach(), 1 / weights[0].numel() if weights.dim() > 1 else 0.5)
         for name, weights in model.named_parameters()
@@ -162,72 +244,41 @@ def _opened_gains(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _batches(frame: Tensor) -> tuple[Tensor, Tensor]:
-    """Return two batches with the same frame in the middle, and no values but those that the model is likely to take.
+class _MiddleFrameObserver(CallObserver):
+    """An observer that keeps each activation for the second of three frames."""
 
-    That frame has a narrow range, so that its neighbours in the second batch change the largest and smallest values.
-    """
-    if frame.is_floating_point():
-        generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
-        noise, other = torch.rand(2, *frame.shape, dtype=frame.dtype, device="cpu", generator=generator).to(
-            frame.device
-        )
-        middle = (frame + noise + 1) / 4
-    else:
-        other = (frame == 0).to(frame.dtype)
-        middle = frame if frame.dtype == torch.bool else (frame.long() // 2).to(frame.dtype)
-    return torch.stack([middle] * 3), torch.stack([frame, middle, other])
+    def __init__(self, names: Mapping[nn.Module, str], layouts: ModelLayouts) -> None:
+        super().__init__(names)
+        self.results: dict[Any, Tensor] = {}
+        self._layouts = layouts
 
+    def observe(self, name: str, call: int, output: Any) -> None:
+        self.keep((name, call), activation(output), self._layouts.layers[name].get(call))
 
-def _middle_results(
-    model: nn.Module,
-    gains: dict[str, Tensor],
-    survey: Survey,
-    chosen: list[str],
-    batch: Tensor,
-    training: Sequence[nn.Module],
-) -> dict[Any, Tensor] | None:
-    """Return the activations and the outputs for the second of three frames, or None if the model raises."""
-    results: dict[Any, Tensor] = {}
-    calls = dict.fromkeys(chosen, 0)
-
-    def keep(key: Any, leaf: Any, layout: Layout | None) -> None:
-        if layout is not None and layout.batch_axis is not None and _has_shape(leaf, layout.for_three):
-            results[key] = leaf.select(layout.batch_axis, 1).clone()
-
-    def watch(name: str, output: Any) -> None:
-        calls[name] += 1
-        keep((name, calls[name]), activation(output), survey.layers[name].get(calls[name]))
-
-    def watcher(name: str, *_: Any) -> Callable[[Any], None]:
-        return partial(watch, name)
-
-    probes = [taps.Tap(model.get_submodule(x), probe=partial(watcher, x)) for x in chosen]
-    try:
-        with rehearsing(model, batch.device, probes, training):
-            output = torch.func.functional_call(model, gains, batch.clone()) if gains else model(batch.clone())
-    except Exception:
-        return None
-    for path, leaf in leaves_by_path(output).items():
-        keep(path, leaf, survey.outputs.get(path))
-    return results
+    def keep(self, key: Any, value: Any, layout: Layout | None) -> None:
+        """Store the middle frame of a value, if it is a tensor that has the shape and batch axis of its layout."""
+        if layout is not None and layout.batch_axis is not None and _has_shape(value, layout.shape_for_three):
+            self.results[key] = value.select(layout.batch_axis, 1).clone()
 
 
-def _agree(first: dict[Any, Tensor] | None, second: dict[Any, Tensor] | None) -> bool:
+def results_agree(first: Mapping[Any, Tensor] | None, second: Mapping[Any, Tensor] | None) -> bool:
+    """Return whether two runs gave the same tensors, up to rounding. None stands for a run that failed."""
     if first is None or second is None or first.keys() != second.keys():
         return False
     return all(_are_close(first[key], second[key]) for key in first)
 
 
-def _has_shape(leaf: Any, shape: tuple[int, ...]) -> bool:
-    return isinstance(leaf, Tensor) and leaf.shape == shape
-
-
-def _are_close(found: Any, expected: Any) -> bool:
-    """Allow for sums in another order: half of the digits must agree, relative to the largest number."""
-    if not isinstance(expected, Tensor) or not _has_shape(found, expected.shape) or found.dtype != expected.dtype:
+def _are_close(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors agree in half of their digits, which allows for sums in another order."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
-    if (is_equal := torch.equal(found, expected)) or not expected.is_floating_point():
+    is_equal = torch.equal(actual, expected)
+    if is_equal or not expected.is_floating_point():
         return is_equal
     largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(found, expected, 0, torch.finfo(expected.dtype).eps ** 0.5 * largest, equal_nan=True)
+    tolerance = torch.finfo(expected.dtype).eps ** 0.5 * largest
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape

@@ -1,458 +1,404 @@
-"""Taps watch or change what a layer passes on. `record`, the interventions and `adapt` all work through them.
+"""Taps, which observe or change what a layer passes on, and their application to modules that take sequences.
 
-A tap acts only in the thread or task that attached it, and what it remembers travels in the stream's state.
+A torch hook would take its layer off the fused kernels. So a mechanism or a network applies its own taps, through
+`call_with_taps`, and `Sequential` applies those of its layers between two kernels, through `apply_taps`.
 
-A torch hook would take its layer off the kernels. So a network runs the taps of its own layers itself, between two
-kernels. Only for a module that other people's code calls does a hook step in.
+Which taps are attached is held in a context variable, so they act only in the thread or task that attached them. What
+they remember travels in the state of a stream, so its chunks give what the whole sequence would.
 """
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from divnorm._hooks import hooking
-from divnorm._hooks.carry import Carry, Memories, split_memories, with_memories
-from divnorm._hooks.layouts import Layout
+from divnorm._hooks.carry import Carry, StoredMemories, add_tap_memories, remove_tap_memories
 from divnorm._hooks.outputs import change_activation, last_frame
-from divnorm._kernels import Frames, compat
+from divnorm._kernels import Frames
+
+_Setting = TypeVar("_Setting")
 
 Respond = Callable[[Tensor, Carry], Tensor]
-_Value = TypeVar("_Value")
-
-SITE = "_adapted_as"
-"""The attribute that marks a module which a mechanism follows, and holds its name."""
+"""A function that runs a mechanism on a drive `[batch, time, ...]`, from the state in a carry."""
+ChannelSummary = Literal["means", "magnitudes"]
+"""The mean, or the mean absolute value, of each channel. A kernel can sum either as it goes."""
 
 _serials = itertools.count(1)
 
 
+class CallFilter(NamedTuple):
+    """A choice among the calls of a module that runs more than once for each frame. By default it takes them all."""
+
+    number: int | None = None
+    """The one call to take, counted from 1 within the chosen place, or None for every call there."""
+    places: tuple[nn.Module, ...] = ()
+    """The layers of a `Sequential` that are the module or contain it, in order, if there are several."""
+    place: int = 0
+    """The index in `places` of the one to take."""
+
+
+ALL_CALLS = CallFilter()
+
+
 @dataclass
-class Memory:
-    """What a tap knows of one call of its layer. `seen` and `kept` last from one chunk of a sequence to the next."""
+class TapMemory:
+    """What a tap knows of one call of its layer. `first_frame` and `kept` last from one chunk to the next."""
 
     call: int
-    """Which call this is, from 1, if the layer runs at several places."""
-    seen: int = 0
-    """The number of the first frame of this chunk. It is negative during a `lead_in`."""
+    """Which of the layer's calls this is, from 1."""
+    first_frame: int = 0
+    """The number in its sequence of this chunk's first frame. It is negative during a `warm_up`."""
     kept: Tensor | None = None
-    """Anything else, as [batch, ...]."""
+    """Anything else that the tap wants to remember, as `[batch, ...]`."""
     channel_axis: int | None = None
-    """The axis of the channels in the layer's [frames, ...], if the tap `needs_channels` and anything tells."""
-    lead_in: int = 0
-    """The serial number of the last `lead_in` that `seen` allows for."""
+    """The axis of the channels in the layer's rows, if the tap `needs_channels` and the axis is known."""
+    warm_up_serial: int = 0
+    """The latest `warm_up` whose frames have been subtracted from `first_frame`."""
 
 
 @dataclass(eq=False)
 class Tap:
+    """A request to observe or change a layer. One with neither `output` nor `around` only has its calls counted."""
+
     layer: nn.Module
-    call: int | None = None
-    """The one call to act on, or None for all."""
-    output: Callable[[Frames, Memory], Frames] | None = None
-    """Gives what the next layer will get."""
-    around: Callable[[Respond, Memory, Tensor, Carry], Tensor] | None = None
-    """Stands in for a mechanism, given the way to call it."""
-    probe: Callable[[tuple[Any, ...], bool], Callable[[Any], None]] | None = None
-    """Sees a call's arguments and whether it skips the hooks, and returns a function that sees its output."""
-    content_with: Literal["means", "magnitudes"] | None = None
-    """Set if `output` changes nothing, and would do as well with each channel's mean, as a map of one unit."""
+    calls: CallFilter = ALL_CALLS
+    """The calls of the layer to act on."""
+    output: Callable[[Frames, TapMemory], Frames] | None = None
+    """A function that gets the layer's activation, and returns what the next layer will get."""
+    around: Callable[[Respond, TapMemory, Tensor, Carry], Tensor] | None = None
+    """A function that runs in place of a mechanism. Its first argument runs the mechanism itself."""
+    summary: ChannelSummary | None = None
+    """What `output` may be given in place of the activation, as maps of one unit. It must then change nothing."""
     needs_channels: bool = False
+    """Whether the network must find the layer's channel axis, which may take probing."""
     remembers: bool = False
-    """Whether its `Memory` must go into the state of a stream."""
-    has_run: bool = False
+    """Whether the tap's memory must go into the state of a stream."""
+    frames_seen: float = -math.inf
+    """The length of the longest sequence that it has seen. A stream, which may go on, counts as endless."""
     serial: int = field(default_factory=partial(next, _serials))
-
-
-@dataclass
-class Fold:
-    """One call of other people's code, on [batch × time, ...]."""
-
-    batch: int
-    time: int
-    own: nn.Module | None = None
-    """The layer whose output its network will tap."""
-    layouts: Mapping[nn.Module, Mapping[int, Layout]] = field(default_factory=dict)
-    """Those of the inner modules that have taps, by call."""
-    sites: Mapping[nn.Module, Tap] = field(default_factory=dict)
-    """The taps of an adapted network, which act before any others."""
-    is_probe: bool = False
-    calls: Counter[nn.Module] = field(default_factory=Counter)
-    entered: set[nn.Module] = field(default_factory=set)
-    overwritten: dict[nn.Module, Tensor] = field(default_factory=dict)
-    watchers: dict[nn.Module, list[Callable[[Any], None]]] = field(default_factory=dict)
+    """The number by which a stream's state refers to this tap."""
 
 
 @dataclass(eq=False)
-class _Block:
+class TapBlock:
+    """The taps that one `with` block has attached, by layer."""
+
     taps: dict[nn.Module, list[Tap]] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict)
+    is_excused: bool = False
+    """Whether it is no mistake if the taps never act, because `excuse_taps` said so."""
+    called_inside: set[nn.Module] = field(default_factory=set)
+    """The tapped modules that have been called where the block's taps act."""
+    called_outside: set[nn.Module] = field(default_factory=set)
+    """The tapped modules that have been called where they do not: in another thread, or with taps suspended."""
 
 
 @dataclass
-class _Pass:
-    """One chunk's way through the outermost module that takes sequences."""
+class _ChunkRun:
+    """The progress of one chunk through the outermost module that takes sequences, and everything inside it."""
 
-    memories: dict[tuple[int, int], Memory]
-    calls: Counter[nn.Module] = field(default_factory=Counter)
+    memories: dict[tuple[int, int], TapMemory]
+    """The memories by the serial number of their tap and the number of their call."""
+    is_stream: bool
+    finished_calls: Counter[nn.Module]
+    """How often each tapped module has run."""
+    tap_calls: Counter[Tap] = field(default_factory=Counter)
+    """How often each tap's layer has run at the place that the tap has chosen."""
     channel_axes: dict[nn.Module, int | None] = field(default_factory=dict)
-    inside: nn.Module | None = None
+    running: nn.Module | None = None
+    """The innermost module that `call_with_taps` is running."""
+    tapped_by_caller: nn.Module | None = None
+    """The layer that a `Sequential` is running, and whose output it will pass to `apply_taps` itself."""
 
 
-OPEN: set[int] = set()
-"""Empty unless some thread has taps attached. Unlike the context, `torch.compile` can read this."""
-_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("blocks", default=())
-_pass: ContextVar[_Pass | None] = ContextVar("pass", default=None)
-_fold: ContextVar[Fold | None] = ContextVar("fold", default=None)
-_lead_in: ContextVar[tuple[int, int]] = ContextVar("lead_in", default=(0, 0))
+OPEN_BLOCKS: set[TapBlock] = set()
+"""The blocks that are open in any thread. Unlike a context variable, `torch.compile` can see that this is empty."""
+_blocks: ContextVar[tuple[TapBlock, ...]] = ContextVar("blocks", default=())
+_run: ContextVar[_ChunkRun | None] = ContextVar("run", default=None)
+_warm_up: ContextVar[tuple[int, int]] = ContextVar("warm_up", default=(0, 0))
 
 
 @contextmanager
-def attached(taps: Iterable[Tap]) -> Iterator[None]:
-    """Within the block, and in this context alone, these act after any that were attached before."""
-    block = _Block()
+def open_block(taps: Iterable[Tap]) -> Iterator[TapBlock]:
+    """Make the taps known in this context, after any earlier ones, until the block ends. No hook is installed."""
+    block = TapBlock()
     for tap in taps:
         block.taps.setdefault(tap.layer, []).append(tap)
-    with ExitStack() as stack:
-        for layer in block.taps:
-            if not getattr(layer, "runs_own_taps", False):
-                stack.enter_context(hooking.installed(layer, _add_hook))
-        OPEN.add(id(block))
-        _blocks.set((*_blocks.get(), block))
-        try:
-            yield
-        finally:
-            block.taps = {}  # a task that began in the block has a copy of the context, and may live on
-            block.cache = {}
-            _blocks.set(tuple(other for other in _blocks.get() if other is not block))
-            OPEN.discard(id(block))
+        for place in tap.calls.places:
+            block.taps.setdefault(place, [])
+    for module, module_taps in block.taps.items():
+        if not module_taps:  # Its calls must be counted, to tell which place is running.
+            module_taps.append(Tap(module))
+    OPEN_BLOCKS.add(block)
+    _blocks.set((*_blocks.get(), block))
+    try:
+        yield block
+    finally:
+        # A task that began in the block has a copy of the context, and may outlive the block.
+        block.taps = {}
+        block.cache = {}
+        _blocks.set(tuple(other for other in _blocks.get() if other is not block))
+        OPEN_BLOCKS.discard(block)
 
 
 @contextmanager
-def suspended() -> Iterator[None]:
-    """Within the block, the taps that are attached in this context do nothing."""
-    with _setting(_blocks, ()), _setting(_pass, None), _setting(_fold, None):
+def suspend_taps() -> Iterator[None]:
+    """Turn off the taps that are attached in this context, until the block ends."""
+    with set_in_context(_blocks, ()), set_in_context(_run, None):
         yield
 
 
-def lead_in(frames: int) -> AbstractContextManager[None]:
-    """Within the block, the next so many frames of each stream come before its frame 0."""
-    return _setting(_lead_in, (next(_serials), frames))
+def excuse_taps() -> None:
+    """Say that this context's taps need not act, because a stored result stands in for work that they acted on."""
+    for block in _blocks.get():
+        block.is_excused = True
 
 
-def are_attached() -> bool:
-    return bool(OPEN) and bool(_blocks.get())
-
-
-def on(layer: nn.Module) -> list[Tap]:
-    """Return the layer's taps in this context, in the order in which they act."""
-    return [tap for block in _blocks.get() for tap in block.taps.get(layer, ())] if OPEN else []
-
-
-def block_cache() -> dict[Any, Any]:
-    """Return a place for findings that are worth keeping until the innermost block ends."""
-    return _blocks.get()[-1].cache
-
-
-def stands_in_for(layer: nn.Module) -> bool:
-    return any(tap.around for tap in on(layer))
-
-
-def content_with(layer: nn.Module) -> str | None:
-    """What would do for all of a layer's taps in place of its output, if anything."""
-    wishes = {tap.content_with for tap in on(layer)}
-    return wishes.pop() if len(wishes) == 1 else None
-
-
-def channel_axes() -> dict[nn.Module, int | None]:
-    """Return the table in which networks note, for the taps, where each layer has its channels."""
-    now = _pass.get()
-    return {} if now is None else now.channel_axes
-
-
-def tap_output(layer: nn.Module, frames: Frames) -> Frames:
-    """Pass one call's output through the layer's taps."""
-    if (now := _pass.get()) is not None:
-        for tap, memory in _due(layer, now):
-            if tap.output:
-                frames = tap.output(frames, memory)
-                memory.seen += frames.time
-        now.calls[layer] += 1
-    return frames
-
-
-def is_bypassed(layer: nn.Module) -> bool:
-    """Return whether the layer's `forward` was called directly, and must still go `through` its taps."""
-    return are_attached() and ((now := _pass.get()) is None or now.inside is not layer)
-
-
-def through(layer: nn.Module, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call a module that takes sequences, with its taps."""
-    carry: Carry | None = options.get("carry")
-    outer = None if carry is not None and carry.is_stream else _pass.get()
-    stored: Memories = {}
-    if outer is None and carry is not None:
-        carry.state, stored = split_memories(carry.state)
-        carry.is_stream = False  # the module may hand this carry on to a part of itself
-    if not are_attached():
-        return call(*arguments, **options)
-
-    now = replace(outer or _Pass(_recalled(stored)), inside=layer)
-    is_tapped_by_caller = (fold := _fold.get()) is not None and fold.own is layer
-    with _setting(_pass, now), _setting(_fold, None):
-        if not on(layer):
-            output = call(*arguments, **options)
-        else:
-            last = options.pop("last", False)
-            respond = partial(_around, layer, now, call) if stands_in_for(layer) else call
-            output = respond(*arguments, **options)
-            if not is_tapped_by_caller:
-                output = change_activation(output, partial(_tapped_sequence, layer))
-            output = last_frame(output) if last else output
-    if outer is None and carry is not None and carry.wanted:
-        sequence = next(x for x in (*arguments, *options.values()) if isinstance(x, Tensor))
-        carry.state = with_memories(carry.state, _stored(now, len(sequence)))
-    return output
-
-
-def folded(
-    batch: int,
-    time: int,
-    own: nn.Module | None = None,
-    *,
-    more: bool = False,
-    more_frames: bool = False,
-    **details: Any,
-) -> AbstractContextManager[None]:
-    """Within the block, ordinary modules get [batch × time, ...]. If `more` frames follow, the same calls recur.
-
-    The `details` are the other fields of `Fold`.
-    """
-    if not details.get("sites") and not details.get("is_probe") and not are_attached():
-        return nullcontext()
-    return _folding(Fold(batch, time, own, **details), more or more_frames)
-
-
-def mark_site(module: nn.Module, name: str, layouts: Iterable[Layout]) -> None:
-    """Hook a module for good, so that it is an error to run it without the tap that adapts it."""
-    _add_hook(module)
-    _add_pre_hook(module)
-    if any(layout.skips_hooks for layout in layouts):
-        _add_relay(module)
-    setattr(module, SITE, name)
-
-
-def before(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The pre-hook of a module that is a site, works in place, or is also called by its `forward`."""
-    fold = _fold.get()
-    if fold is not None:
-        fold.entered.add(layer)
-    return _enter(layer, arguments, fold, skips_hooks=False)
-
-
-def hook(layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
-    """The hook of every ordinary module that has a tap."""
-    fold, taps = _fold.get(), on(layer)
-    if fold is not None and fold.own is layer:
-        return output
-    if fold is not None and fold.is_probe:
-        for watcher in fold.watchers.pop(layer, ()):
-            watcher(output)
-        return output
-    site = None if fold is None else fold.sites.get(layer)
-    if site is None and not any(tap.output for tap in taps):
-        for tap in taps:
-            tap.has_run = True
-        return output
-    if fold is None or layer not in fold.layouts:
-        raise TypeError(
-            f"Nothing tells which axis of this {type(layer).__name__}'s output is time. Choose a mechanism, or "
-            "a layer within a dn.Sequential or a model from dn.adapt."
-        )
-
-    fold.calls[layer] += 1
-    changed = change_activation(output, partial(_tapped_rows, layer, fold, site, bool(taps)))
-    target = fold.overwritten.pop(layer, None)
-    if target is None or output is not arguments[0]:
-        return changed
-    return target.copy_(changed)  # which costs nothing if it is there already
-
-
-class _Relay:
-    """Stands in for a module's `forward`, and runs the hooks above if the caller has skipped them."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
-        self.replaced = vars(layer).get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or type(self.layer).forward.__get__(self.layer)
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        fold = _fold.get()
-        if fold is not None and self.layer in fold.entered:
-            fold.entered.remove(self.layer)
-            return self.__wrapped__(*arguments, **options)
-        arguments = _enter(self.layer, arguments, fold, skips_hooks=True)
-        output = self.__wrapped__(*arguments, **options)
-        return output if fold is None else hook(self.layer, arguments, output)
-
-
-def _enter(layer: nn.Module, arguments: tuple[Any, ...], fold: Fold | None, *, skips_hooks: bool) -> tuple[Any, ...]:
-    if fold is not None and fold.is_probe:
-        fold.watchers[layer] = [tap.probe(arguments, skips_hooks) for tap in on(layer) if tap.probe]
-        return arguments
-    if SITE in vars(layer) and (fold is None or layer not in fold.sites):
-        raise RuntimeError(
-            f"{getattr(layer, SITE)} adapts, and was called outside its network, or in another thread. Call what "
-            "dn.adapt returned, and turn gradient checkpointing off."
-        )
-    layout = None if fold is None else fold.layouts.get(layer, {}).get(fold.calls[layer] + 1)
-    if fold is None or layout is None or not layout.in_place or not arguments:
-        return arguments
-    # The caller of an in-place module may ignore what it returns, so the result must go into its input.
-    fold.overwritten[layer] = arguments[0]
-    if torch.is_grad_enabled():  # the backward pass needs what the module itself made
-        return arguments[0].clone(), *arguments[1:]
-    return arguments
-
-
-def _tapped_rows(layer: nn.Module, fold: Fold, site: Tap | None, has_taps: bool, activation: Tensor) -> Tensor:
-    call = fold.calls[layer]
-    name = getattr(layer, SITE, f"This {type(layer).__name__}")
-    if (layout := fold.layouts[layer].get(call)) is None:
-        raise RuntimeError(
-            f"{name} runs more often than it did when its axes were probed, with dropout off, so nothing is known of "
-            f"its call {call}. Choose a module that runs equally often for every input and in training."
-        )
-    frames = given = Frames(layout.rows(activation, fold.batch * fold.time, name), fold.batch, fold.time)
-    if site is not None and site.output is not None:
-        frames = site.output(frames, Memory(call, channel_axis=layout.channel_axis))
-    if has_taps:
-        channel_axes()[layer] = layout.channel_axis
-        frames = tap_output(layer, frames).every_frame()
-    return activation if frames is given else layout.restored(frames.rows, activation)
+def warm_up(frames: int) -> AbstractContextManager[None]:
+    """Return a block within which the next `frames` frames of each sequence count as coming before its frame 0."""
+    return set_in_context(_warm_up, (next(_serials), frames))
 
 
 @contextmanager
-def _folding(fold: Fold, more: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(_setting(_fold, fold))
-        if fold.is_probe or (fold.layouts and are_attached()):
-            stack.enter_context(hooking.without_compiler())
-        if more and (now := _pass.get()) is not None:
-            stack.enter_context(_setting(_pass, replace(now, calls=now.calls.copy())))
-        for layer, layouts in fold.layouts.items():
-            if SITE in vars(layer) and not fold.is_probe:
-                continue
-            needs_relay = fold.is_probe or any(layout.skips_hooks for layout in layouts.values())
-            if layer in fold.sites:
-                stack.enter_context(hooking.installed(layer, _add_hook))
-            if needs_relay or any(layout.in_place for layout in layouts.values()):
-                stack.enter_context(hooking.installed(layer, _add_pre_hook))
-            if needs_relay:
-                stack.enter_context(hooking.installed(layer, _add_relay))
-        yield
-
-
-def _add_hook(layer: nn.Module) -> Callable[[], None]:
-    """A site has the hook already, and so has a copy that was made inside a block."""
-    return (lambda: None) if hook in compat.hooks_of(layer) else layer.register_forward_hook(hook).remove
-
-
-def _add_pre_hook(layer: nn.Module) -> Callable[[], None]:
-    return (lambda: None) if before in compat.hooks_of(layer) else layer.register_forward_pre_hook(before).remove
-
-
-def _add_relay(layer: nn.Module) -> Callable[[], None]:
-    if isinstance(vars(layer).get("forward"), _Relay):
-        return lambda: None
-    relay = vars(layer)["forward"] = _Relay(layer)
-
-    def remove() -> None:
-        if relay.replaced is None:
-            del vars(layer)["forward"]
-        else:
-            vars(layer)["forward"] = relay.replaced
-
-    return remove
-
-
-def _around(layer: nn.Module, now: _Pass, call: Any, /, drive: Tensor, carry: Carry | None = None) -> Tensor:
-    def innermost(drive: Tensor, carry: Carry) -> Tensor:
-        return call(drive, carry=carry)
-
-    def counted(tap: Any, inner: Respond, memory: Memory, drive: Tensor, carry: Carry) -> Tensor:
-        response = tap.around(inner, memory, drive, carry)
-        memory.seen += drive.shape[1]
-        return response
-
-    respond: Respond = innermost
-    for tap, memory in _due(layer, now):
-        if tap.around:
-            respond = partial(counted, tap, respond, memory)
-    return respond(drive, carry or Carry(wanted=False))
-
-
-def _tapped_sequence(layer: nn.Module, sequence: Tensor) -> Tensor:
-    if not any(tap.output for tap in on(layer)):
-        tap_output(layer, Frames(sequence, 0, 0))  # which only counts the call
-        return sequence
-    return tap_output(layer, Frames.of(sequence)).sequence()
-
-
-def _due(layer: nn.Module, now: _Pass) -> list[tuple[Tap, Memory]]:
-    call = now.calls[layer] + 1
-    lead_in, early_frames = _lead_in.get()
-    due = []
-    for tap in on(layer):
-        if tap.call in (None, call):
-            tap.has_run = True
-            memory = now.memories.setdefault((tap.serial, call), Memory(call))
-            memory.channel_axis = now.channel_axes.get(layer)
-            if lead_in and memory.lead_in != lead_in:
-                memory.lead_in = lead_in
-                memory.seen -= early_frames
-            due.append((tap, memory))
-    return due
-
-
-def _stored(now: _Pass, batch: int) -> Memories:
-    """Return the memories as tensors that start with the batch axis, like every other part of a state."""
-    serials = {tap.serial for block in _blocks.get() for taps in block.taps.values() for tap in taps if tap.remembers}
-    return {
-        (serial, call, memory.lead_in): (
-            torch.full((batch,), memory.seen, device="cpu"),
-            *([] if memory.kept is None else [memory.kept]),
-        )
-        for (serial, call), memory in now.memories.items()
-        if serial in serials
-    }
-
-
-def _recalled(stored: Memories) -> dict[tuple[int, int], Memory]:
-    memories = {}
-    for (serial, call, lead_in), (seen, *kept) in stored.items():
-        counts = set(seen.tolist()) or {0}
-        if len(counts) > 1:
-            raise ValueError(
-                f"The sequences in this state are at different frames, {sorted(counts)[:4]}, and an intervention "
-                "counts frames for a whole batch. Stream them apart."
-            )
-        memories[serial, call] = Memory(call, int(counts.pop()), kept[0] if kept else None, lead_in=lead_in)
-    return memories
-
-
-@contextmanager
-def _setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+def set_in_context(variable: ContextVar[_Setting], value: _Setting) -> Iterator[None]:
+    """Give a context variable a value until the block ends."""
     token = variable.set(value)
     try:
         yield
     finally:
         variable.reset(token)
+
+
+def taps_are_attached() -> bool:
+    """Return whether any tap is attached in this context."""
+    return bool(OPEN_BLOCKS) and bool(_blocks.get())
+
+
+def taps_on(layer: nn.Module) -> list[Tap]:
+    """Return the layer's taps in this context, in the order in which they act."""
+    return [tap for block in _blocks.get() for tap in block.taps.get(layer, ())] if OPEN_BLOCKS else []
+
+
+def has_around_tap(layer: nn.Module) -> bool:
+    """Return whether a tap runs in place of this mechanism, which therefore cannot share a kernel with other layers."""
+    return any(tap.around for tap in taps_on(layer))
+
+
+def has_output_tap(layer: nn.Module) -> bool:
+    """Return whether a tap needs to see the layer's activation."""
+    return any(tap.output for tap in taps_on(layer))
+
+
+def summary_for_taps(layer: nn.Module) -> ChannelSummary | None:
+    """Return the summary of each channel that all of a layer's taps accept in place of its activation, if any."""
+    summaries = {tap.summary for tap in taps_on(layer)}
+    return summaries.pop() if len(summaries) == 1 else None
+
+
+def block_cache() -> dict[Any, Any]:
+    """Return a dict for results that are worth keeping until the innermost block of taps ends."""
+    return _blocks.get()[-1].cache
+
+
+def channel_axes() -> dict[nn.Module, int | None]:
+    """Return the dict in which networks note, for the taps, the channel axis of each layer's rows."""
+    run = _run.get()
+    return {} if run is None else run.channel_axes
+
+
+def note_call(module: nn.Module) -> None:
+    """Tell each open block that taps a module that it is being called, and whether the block applies to the call."""
+    for block in list(OPEN_BLOCKS):
+        if module in block.taps:
+            calls = block.called_inside if block in _blocks.get() else block.called_outside
+            calls.add(module)
+
+
+def running_layer(layer: nn.Module | None, *, more_frames: bool) -> AbstractContextManager[None]:
+    """Return a block in which a network runs a layer whose taps it will apply itself.
+
+    With `more_frames`, the same calls will recur for later frames of the chunk, and so they are not counted yet.
+    """
+    run = _run.get()
+    if run is None:
+        return nullcontext()
+    run = replace(run, tapped_by_caller=layer)
+    if more_frames:
+        run.finished_calls = run.finished_calls.copy()
+        run.tap_calls = run.tap_calls.copy()
+    return set_in_context(_run, run)
+
+
+def is_tapped_by_caller(layer: nn.Module) -> bool:
+    """Return whether the network that is running this layer will apply the layer's taps itself."""
+    run = _run.get()
+    return run is not None and run.tapped_by_caller is layer
+
+
+def taps_were_bypassed(layer: nn.Module) -> bool:
+    """Return whether the layer's `forward` was called directly, and must still go through `call_with_taps`."""
+    if not taps_are_attached():
+        return False
+    run = _run.get()
+    return run is None or run.running is not layer
+
+
+def apply_taps(layer: nn.Module, frames: Frames) -> Frames:
+    """Pass the activation of one call of a layer through its taps, and count that call."""
+    run = _run.get()
+    if run is None:
+        return frames
+    for tap, memory in _due_taps(layer, run):
+        if tap.output:
+            _note_length(tap, memory.first_frame + frames.time, run)
+            frames = tap.output(frames, memory)
+            memory.first_frame += frames.time
+    count_call(layer)
+    return frames
+
+
+def count_call(layer: nn.Module) -> None:
+    """Count one finished call of a tapped layer, so that the next has the next number."""
+    run = _run.get()
+    if run is not None:
+        run.tap_calls.update(tap for tap in taps_on(layer) if _is_at_place(tap.calls, run))
+        run.finished_calls[layer] += 1
+
+
+def call_with_taps(layer: nn.Module, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Run `call`, which is the forward pass of a module that takes sequences, with the taps on and in that module.
+
+    The outermost such call, and any stream inside it, takes the taps' memories out of the state that it is given, and
+    puts them into the state that it leaves.
+    """
+    note_call(layer)
+    carry: Carry | None = options.get("carry")
+    outer_run = _run.get()
+    is_stream = carry is not None and carry.is_stream
+    if outer_run is not None and not is_stream:
+        return _call_in_run(layer, outer_run, call, arguments, options)
+
+    stored: StoredMemories = {}
+    if carry is not None:
+        carry.state, stored = remove_tap_memories(carry.state)
+        carry.is_stream = False  # The module may hand this carry on to a part of itself.
+    if not taps_are_attached():
+        return call(*arguments, **options)
+    if outer_run is None:
+        run = _ChunkRun(_restored_memories(stored), is_stream, Counter())
+    else:
+        run = _ChunkRun(_restored_memories(stored), outer_run.is_stream, outer_run.finished_calls.copy())
+    output = _call_in_run(layer, run, call, arguments, options)
+    if carry is not None and carry.keep_state:
+        sequence = next(x for x in (*arguments, *options.values()) if isinstance(x, Tensor))
+        carry.state = add_tap_memories(carry.state, _stored_memories(run, len(sequence)))
+    return output
+
+
+def _call_in_run(
+    layer: nn.Module, run: _ChunkRun, call: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    """Run a module as a part of a chunk's run, and apply its taps unless its caller will."""
+    with set_in_context(_run, replace(run, running=layer, tapped_by_caller=None)):
+        if not taps_on(layer):
+            return call(*arguments, **options)
+        only_last = options.pop("last", False)  # The taps need every frame.
+        if has_around_tap(layer):
+            call = partial(_call_around_taps, layer, run, call)
+        output = call(*arguments, **options)
+        if run.tapped_by_caller is not layer:
+            if has_output_tap(layer):
+                output = change_activation(output, lambda sequence: apply_taps(layer, Frames.of(sequence)).sequence())
+            else:
+                count_call(layer)
+        return last_frame(output) if only_last else output
+
+
+def _call_around_taps(
+    layer: nn.Module, run: _ChunkRun, call: Callable[..., Tensor], /, drive: Tensor, carry: Carry | None = None
+) -> Tensor:
+    """Run a mechanism inside its `around` taps. The tap that was attached first is the innermost."""
+
+    def call_mechanism(drive: Tensor, carry: Carry) -> Tensor:
+        return call(drive, carry=carry)
+
+    def call_tap(tap: Tap, memory: TapMemory, inner: Respond, drive: Tensor, carry: Carry) -> Tensor:
+        assert tap.around is not None
+        _note_length(tap, memory.first_frame + drive.shape[1], run)
+        response = tap.around(inner, memory, drive, carry)
+        memory.first_frame += drive.shape[1]
+        return response
+
+    respond: Respond = call_mechanism
+    for tap, memory in _due_taps(layer, run):
+        if tap.around:
+            respond = partial(call_tap, tap, memory, respond)
+    return respond(drive, carry or Carry(keep_state=False))
+
+
+def _due_taps(layer: nn.Module, run: _ChunkRun) -> list[tuple[Tap, TapMemory]]:
+    """Return the taps that have chosen the layer's present call, each with its memory of that call."""
+    warm_up_serial, warm_up_frames = _warm_up.get()
+    due = []
+    for tap in taps_on(layer):
+        call = run.tap_calls[tap] + 1
+        if tap.calls.number in (None, call) and _is_at_place(tap.calls, run):
+            memory = run.memories.setdefault((tap.serial, call), TapMemory(call))
+            memory.channel_axis = run.channel_axes.get(layer)
+            if warm_up_serial and memory.warm_up_serial != warm_up_serial:
+                memory.warm_up_serial = warm_up_serial
+                memory.first_frame -= warm_up_frames
+            due.append((tap, memory))
+    return due
+
+
+def _is_at_place(calls: CallFilter, run: _ChunkRun) -> bool:
+    """Return whether the chosen place is the one that is running. Places run in order, so it is enough to count."""
+    if not calls.places:
+        return True
+    finished = sum(run.finished_calls[module] for module in set(calls.places))
+    return finished % len(calls.places) == calls.place
+
+
+def _note_length(tap: Tap, frames: int, run: _ChunkRun) -> None:
+    """Note that a tap has come to a sequence with at least this many frames."""
+    tap.frames_seen = math.inf if run.is_stream else max(tap.frames_seen, frames)
+
+
+def _stored_memories(run: _ChunkRun, batch: int) -> StoredMemories:
+    """Return the memories that must last, as tensors that start with the batch axis like every part of a state."""
+    lasting = {tap.serial for block in _blocks.get() for taps in block.taps.values() for tap in taps if tap.remembers}
+    stored: StoredMemories = {}
+    for (serial, call), memory in run.memories.items():
+        if serial in lasting:
+            first_frames = torch.full((batch,), memory.first_frame, device="cpu")
+            kept = () if memory.kept is None else (memory.kept,)
+            stored[serial, call, memory.warm_up_serial] = (first_frames, *kept)
+    return stored
+
+
+def _restored_memories(stored: StoredMemories) -> dict[tuple[int, int], TapMemory]:
+    """Convert the tensors that a state holds back into the taps' memories."""
+    memories = {}
+    for (serial, call, warm_up_serial), (first_frames, *kept) in stored.items():
+        distinct = sorted(set(first_frames.tolist())) or [0]
+        if len(distinct) > 1:
+            raise ValueError(
+                f"The sequences in this state are at different frames, {distinct[:4]}, and an intervention "
+                "counts frames for a whole batch. Stream them apart."
+            )
+        memories[serial, call] = TapMemory(
+            call, int(distinct[0]), kept[0] if kept else None, warm_up_serial=warm_up_serial
+        )
+    return memories
+
+
+content_with = summary_for_taps  # SHIM

@@ -1,212 +1,444 @@
-"""Changes to a running model. Each is a `with` block, and they act in the order in which they were entered.
+"""Temporary changes to a running model, each of which acts within a `with` block.
 
-They change what a layer passes on, and leave its state alone, except for `freeze`. `layer` is a name, a pattern or a
-list of them. A mask is over one frame of that layer's units, as `receptive_fields` gives. `start` and `stop` count
-frames from the beginning of the sequence, or of the part of a stream that is inside the block.
+They change what a layer passes on, and leave its state alone, except for `freeze`.
 """
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator, ExitStack
 from functools import partial
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from divnorm._hooks import taps
-from divnorm._hooks.carry import Carry
-from divnorm._hooks.layouts import channel_axis
-from divnorm._kernels import Frames, joined
+from divnorm._hooks import Carry, Respond, Tap, TapMemory, attach_taps, resolve_channel_axis
+from divnorm._hooks.taps import TapBlock
+from divnorm._kernels import Frames, concat_time
 from divnorm._kernels.compat import uncompiled
 from divnorm.devices import as_tensor
-from divnorm.lab.fields import mask_of
-from divnorm.lab.reductions import by_place, magnitudes
-from divnorm.temporal.names import Layer, find, listed, mechanisms_in
+from divnorm.lab.fields import MaskLike, as_mask
+from divnorm.lab.recorder import by_position, magnitudes
+from divnorm.temporal.names import Layer, LayerNames, LayerTable, as_name_list
 
-Names = str | Iterable[str]
-Block = AbstractContextManager[None]
-_Change = Callable[[Tensor, Layer, taps.Memory], Tensor]
+_Change = Callable[[Tensor, Layer, TapMemory], Tensor]
+"""A function that returns what a layer should pass on in place of some frames, `[batch, time, ...]`."""
+
+
+class Intervention(ContextDecorator):
+    """A change to a model that acts within a `with` block. `rescale`, `ablate`, `swap`, `clamp` and `freeze` make one.
+
+    Blocks nest, act in the order in which they were entered, and pass gradients. A block acts only in the thread or
+    asyncio task that entered it. Frames are counted from the beginning of each sequence, or from the first frame of a
+    stream that the intervention sees. It can be entered again once it has ended, and a stream's count then goes on.
+
+    Raises
+    ------
+    ValueError
+        On leaving the block, if nothing was changed: a named layer never ran, or every sequence ended before `start`.
+        A stream is not refused for that, since it may go on.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.ReLU())
+    >>> silence = dn.lab.ablate(net, "0", start=2)
+    >>> silence
+    <Intervention: ablate 0 from frame 2>
+    >>> for length in 3, 4:
+    ...     with silence:
+    ...         print(net(torch.ones(1, length)).tolist())
+    [[1.0, 1.0, 0.0]]
+    [[1.0, 1.0, 0.0, 0.0]]
+    """
+
+    def __init__(self, verb: str, model: nn.Module, taps_by_name: dict[str, list[Tap]], start: int) -> None:
+        self._verb = verb
+        self._model = uncompiled(model)
+        self._taps_by_name = taps_by_name
+        self._start = start
+        self._block: TapBlock | None = None
+        self._cleanup = ExitStack()
+
+    def __repr__(self) -> str:
+        return f"<Intervention: {self._verb} {', '.join(self._taps_by_name)} from frame {self._start}>"
+
+    def __enter__(self) -> None:
+        if self._block is not None:
+            raise RuntimeError(f"This intervention is already acting. For a second block, call lab.{self._verb} again.")
+        taps = dict.fromkeys(tap for named_taps in self._taps_by_name.values() for tap in named_taps)
+        for tap in taps:
+            tap.frames_seen = -math.inf
+        self._block = self._cleanup.enter_context(attach_taps([*taps, Tap(self._model)]))
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        block = self._block
+        self._block = None
+        self._cleanup.close()
+        if error_type is None and block is not None and not block.is_excused:
+            self._check_acted(block)
+
+    def _check_acted(self, block: TapBlock) -> None:
+        """Raise an error if the change never acted within a block, since it would pass for one that has no effect."""
+        if self._model in block.called_outside and self._model not in block.called_inside:
+            return  # It ran only where interventions do not act by design, such as another thread.
+        for name, named_taps in self._taps_by_name.items():
+            frames = max(tap.frames_seen for tap in named_taps)
+            if frames == -math.inf:
+                raise ValueError(
+                    f"The layer {name} never ran, so nothing was changed. Run the model that lab.{self._verb} was "
+                    "given inside the block, and name a layer that it calls."
+                )
+            if self._start and frames <= self._start:
+                raise ValueError(
+                    f"The layer {name} was not changed: `start` is {self._start}, and the longest sequence in the "
+                    f"block had {max(frames, 0)} frames, which count from 0. Start earlier, or show more frames."
+                )
 
 
 def rescale(
-    model: nn.Module, layer: Names, factor: float, *, where: Any = None, start: int = 0, stop: int | None = None
-) -> Block:
-    """Multiply the layer's output, or the units `where` a mask is true, by a factor."""
+    model: nn.Module,
+    layer: LayerNames,
+    factor: float,
+    *,
+    where: MaskLike | None = None,
+    start: int = 0,
+    stop: int | None = None,
+) -> Intervention:
+    """Multiply a layer's output, or some of its units, by a factor.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
+    layer : str or list of str
+        Names or patterns, as for `dn.record`.
+    factor : float
+        Any finite number.
+    where : mask or None
+        The units to change, as a boolean mask that broadcasts to one frame of the layer, or as slices of its last
+        axes. `receptive_fields` gives such masks. By default, all units.
+    start, stop : int
+        The first frame to change, and the first after that to leave alone. By default every frame is changed.
+
+    Returns
+    -------
+    Intervention
+        A context manager, within which the change acts.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.ReLU())
+    >>> with dn.lab.rescale(net, "0", 3, start=1, stop=3):
+    ...     net(torch.ones(1, 4))
+    tensor([[1., 3., 3., 1.]])
+    """
     if not math.isfinite(factor):
-        raise ValueError(f"The factor must be finite, not {factor}.")
+        raise ValueError(f"`factor` must be finite, not {factor}.")
 
-    def change(x: Tensor, *_: Any) -> Tensor:
-        return x * factor if where is None else torch.where(_mask(where, x), x * factor, x)
+    def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
+        scaled = activity * factor
+        return scaled if where is None else torch.where(_unit_mask(where, activity), scaled, activity)
 
-    return _changing(model, layer, change, start, stop)
+    return _change_output("rescale", model, layer, change, start, stop)
 
 
 def ablate(
     model: nn.Module,
-    layer: Names,
+    layer: LayerNames,
     *,
-    where: Any = None,
-    channels: Any = None,
+    where: MaskLike | None = None,
+    channels: ArrayLike | slice | None = None,
     start: int = 0,
     stop: int | None = None,
-) -> Block:
-    """Silence the layer, or only its units that are both `where` a mask is true and among some `channels`."""
-    chosen = None if channels is None else _channel_choice(channels)
+) -> Intervention:
+    """Silence a layer, or only its units that are both in a mask and among some channels.
 
-    def change(x: Tensor, own: Layer, memory: taps.Memory) -> Tensor:
-        silent = _mask(True if where is None else where, x)
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
+    layer : str or list of str
+        Names or patterns, as for `dn.record`.
+    where : mask or None
+        The units to silence, as for `rescale`. By default, all units.
+    channels : list of int, boolean mask, slice or None
+        The channels to silence, on whichever axis the layer has them. By default, all channels.
+    start, stop : int
+        The first frame to change, and the first after that to leave alone. By default every frame is changed.
+
+    Returns
+    -------
+    Intervention
+        A context manager, within which the change acts.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.ReLU())
+    >>> with dn.lab.ablate(net, "0", channels=[0, 2]):
+    ...     net(torch.ones(1, 1, 4))
+    tensor([[[0., 1., 0., 1.]]])
+    """
+    chosen = None if channels is None else _as_channel_choice(channels)
+
+    def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
+        silent = _unit_mask(True if where is None else where, activity)
         if chosen is not None:
-            if x.dim() < 3:
-                raise ValueError(f"The layer {own.name} has a single unit, and no channels.")
-            axis = 1 + channel_axis(model, own.module, x.dim() - 1, memory.channel_axis)
-            is_chosen = _channel_mask(chosen, x.shape[axis], own.name).to(x.device)
-            silent = silent & is_chosen.view(-1, *[1] * (x.dim() - 1 - axis))
-        return x.masked_fill(silent, 0)
+            if activity.dim() < 3:
+                raise ValueError(f"The layer {named.name} has a single unit, and no channels.")
+            axis = 1 + resolve_channel_axis(model, named.module, activity.dim() - 1, memory.channel_axis)
+            is_chosen = _channel_mask(chosen, activity.shape[axis], named.name).to(activity.device)
+            silent = silent & is_chosen.view(-1, *[1] * (activity.dim() - 1 - axis))
+        return activity.masked_fill(silent, 0)
 
-    return _changing(model, layer, change, start, stop, needs_channels=chosen is not None)
+    return _change_output("ablate", model, layer, change, start, stop, needs_channels=chosen is not None)
 
 
 def swap(
     model: nn.Module,
-    layer: Names,
-    first: Any,
-    second: Any,
+    layer: LayerNames,
+    first: MaskLike,
+    second: MaskLike,
     *,
     by_channel: bool = True,
     start: int = 0,
     stop: int | None = None,
-) -> Block:
-    """Give each of two sets of places the other's mean magnitude, in every sample, frame and channel.
+) -> Intervention:
+    """Give each of two sets of positions in a layer the other's mean magnitude, in every sequence and frame.
 
-    Each keeps its pattern. One that is silent stays so, and silences the other. Without `by_channel`, one
-    factor serves all channels, so that each also keeps its mix of features.
+    Each set keeps its pattern of activity, so this tests whether a decision rests on magnitude alone. A set that is
+    silent stays so, and silences the other.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
+    layer : str or list of str
+        Names or patterns, as for `dn.record`.
+    first, second : mask
+        The two sets, as for `where` in `rescale`. They must not be empty or overlap, and must treat all channels alike.
+    by_channel : bool
+        Whether each channel is swapped on its own. Otherwise one factor serves all channels, so that each set also
+        keeps its mix of features.
+    start, stop : int
+        The first frame to change, and the first after that to leave alone. By default every frame is changed.
+
+    Returns
+    -------
+    Intervention
+        A context manager, within which the change acts.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.ReLU())
+    >>> with dn.lab.swap(net, "0", slice(0, 2), slice(2, 4)):
+    ...     net(torch.tensor([[[1.0, 3.0, 8.0, 8.0]]]))
+    tensor([[[ 4., 12.,  2.,  2.]]])
     """
 
-    def change(x: Tensor, own: Layer, memory: taps.Memory) -> Tensor:
-        axis = channel_axis(model, own.module, x.dim() - 1, memory.channel_axis)
-        masks = by_place(torch.stack([_mask(first, x), _mask(second, x)]), axis)
+    def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
+        axis = resolve_channel_axis(model, named.module, activity.dim() - 1, memory.channel_axis)
+        masks = by_position(torch.stack([_unit_mask(first, activity), _unit_mask(second, activity)]), axis)
         inside = masks[..., 0]
         if (masks != masks[..., :1]).any() or inside.all(0).any() or not inside.any(1).all():
             raise ValueError("A swap needs two masks that are not empty, do not overlap, and treat all channels alike.")
-        rows = by_place(x.flatten(0, 1), axis).to(torch.promote_types(x.dtype, torch.float32))
-        shares = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
-        means = (shares[:2] / inside.sum(1, keepdim=True)) @ magnitudes(rows)
-        means = means if by_channel else means.mean(-1, keepdim=True)
-        is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # or the ratio would overflow
+        rows = by_position(activity.flatten(0, 1), axis).to(torch.promote_types(activity.dtype, torch.float32))
+        # Each position belongs to the first set, the second, or a third whose factor is 1.
+        membership = torch.cat([inside, ~inside.any(0, keepdim=True)]).to(rows)
+        means = (membership[:2] / inside.sum(1, keepdim=True)) @ magnitudes(rows)
+        if not by_channel:
+            means = means.mean(-1, keepdim=True)
+        is_silent = means < torch.finfo(rows.dtype).tiny ** 0.5  # Below this, the ratio would overflow.
         ratios = (means.flip(1) / means.masked_fill(is_silent, 1)).masked_fill(is_silent, 1)
-        swapped = (rows * (shares.T @ functional.pad(ratios, (0, 0, 0, 1), value=1))).to(x.dtype)
-        return swapped.view(x.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
+        swapped = (rows * (membership.T @ functional.pad(ratios, (0, 0, 0, 1), value=1))).to(activity.dtype)
+        return swapped.view(activity.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
 
-    return _changing(model, layer, change, start, stop, needs_channels=True)
+    return _change_output("swap", model, layer, change, start, stop, needs_channels=True)
 
 
-def clamp(model: nn.Module, layer: Names, *, start: int = 0, stop: int | None = None) -> Block:
-    """Rescale each frame of the layer's output to the mean magnitude that it had at `start`, in every sample."""
+def clamp(model: nn.Module, layer: LayerNames, *, start: int = 0, stop: int | None = None) -> Intervention:
+    """Rescale each frame of a layer's output to the mean magnitude that it had at frame `start`, in every sequence.
 
-    def change(x: Tensor, _: Layer, memory: taps.Memory) -> Tensor:
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        size = magnitudes(precise).mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else precise.abs()
-        wanted = memory.kept = size[:, :1] if memory.kept is None else memory.kept.to(size)
+    This takes away the overall fall or rise of the response, and keeps the changes in its pattern.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
+    layer : str or list of str
+        Names or patterns, as for `dn.record`.
+    start, stop : int
+        The first frame to change, and the first after that to leave alone. By default every frame is changed.
+
+    Returns
+    -------
+    Intervention
+        A context manager, within which the change acts.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.ReLU())
+    >>> with dn.lab.clamp(net, "0"):
+    ...     net(torch.tensor([[[4.0, 4.0], [1.0, 3.0]]]))[0].tolist()
+    [[4.0, 4.0], [2.0, 6.0]]
+    """
+
+    def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
+        precise = activity.to(torch.promote_types(activity.dtype, torch.float32))
+        unit_axes = tuple(range(2, activity.dim()))
+        size = magnitudes(precise).mean(unit_axes, keepdim=True) if unit_axes else precise.abs()
+        memory.kept = size[:, :1] if memory.kept is None else memory.kept.to(size)
         # Dividing first keeps a response that has all but vanished from overflowing the ratio.
-        return (precise / size.masked_fill(size == 0, 1)).mul_(wanted).to(x.dtype)
+        return (precise / size.masked_fill(size == 0, 1)).mul_(memory.kept).to(activity.dtype)
 
-    return _changing(model, layer, change, start, stop, keeps=True)
+    return _change_output("clamp", model, layer, change, start, stop, keeps_first_frame=True)
 
 
-def freeze(model: nn.Module, layer: Names | None = None, *, start: int = 0) -> Block:
-    """Hold the state of the mechanisms in a layer, or of all, as it was before the frame `start`.
+def freeze(model: nn.Module, layer: LayerNames | None = None, *, start: int = 0) -> Intervention:
+    """Hold the state of the mechanisms in a layer, or in the whole model, as it was before frame `start`.
 
-    From frame 0, every frame finds them at rest: this is the model without its adaptation.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
+    layer : str, list of str or None
+        Names or patterns of mechanisms, or of modules that contain some. By default every mechanism is frozen.
+    start : int
+        The first frame that no longer changes the state. From frame 0, every frame finds the mechanisms at rest,
+        which is the model without its adaptation.
+
+    Returns
+    -------
+    Intervention
+        A context manager, within which the change acts.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> layer = dn.Additive(alpha=0.5, beta=0.8)
+    >>> with dn.lab.freeze(layer):
+    ...     layer(torch.ones(1, 4)).tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
     """
     _check_span(start, None)
-    if not (frozen := mechanisms_in(model, None if layer is None else find(model, layer))):
-        raise ValueError(f"{'The model' if layer is None else f'The layer {layer}'} has no state to freeze.")
+    table = LayerTable(model)
 
-    def around(respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
+    def hold_state(respond: Respond, memory: TapMemory, drive: Tensor, carry: Carry) -> Tensor:
         _check_not_checkpointed()
-        (batch, time), own = drive.shape[:2], Carry(carry.state)
-        free = min(max(int(start) - memory.seen, 0), time) if start else 0
-        responses = [respond(drive[:, :free], own)] if free or (own.state is None and carry.wanted) else []
-        if (held := time - free) and own.state is None:  # each frame is a sequence of its own
-            responses.append(
-                respond(drive.flatten(0, 1)[:, None], Carry(wanted=False))[:, 0].unflatten(0, (batch, held))
-            )
-        elif held:
-            responses += [respond(frame, Carry(own.state, wanted=False)) for frame in drive[:, free:].split(1, 1)]
-        carry.state = own.state if carry.wanted else None
-        return joined(responses) if len(responses) > 1 else responses[0]
+        batch, time = drive.shape[:2]
+        free_frames = min(max(int(start) - memory.first_frame, 0), time) if start else 0
+        held = Carry(carry.state)
+        responses = []
+        # A call with no frames gives the state of rest, if the caller needs that.
+        if free_frames or not time or (held.state is None and carry.keep_state):
+            responses.append(respond(drive[:, :free_frames], held))
+        if free_frames < time and held.state is None:  # At rest, each frame is a sequence of its own.
+            rested = respond(drive.flatten(0, 1)[:, None], Carry(keep_state=False))
+            responses.append(rested[:, 0].unflatten(0, (batch, time)))
+        elif free_frames < time:
+            later = drive[:, free_frames:].split(1, 1)
+            responses += [respond(frame, Carry(held.state, keep_state=False)) for frame in later]
+        carry.state = held.state if carry.keep_state else None
+        return concat_time(responses) if len(responses) > 1 else responses[0]
 
-    places = dict.fromkeys((x.module, x.call) for x in frozen)
-    holding = [taps.Tap(module, call, around=around, remembers=start > 0) for module, call in places]
-    return _acting(model, {str(layer or "A mechanism"): holding})
+    if layer is None:
+        mechanisms = table.mechanisms()
+        frozen = {", ".join(mechanism.name for mechanism in mechanisms): mechanisms}
+    else:
+        frozen = {name: table.mechanisms(layers) for name, layers in _find_each(table, layer).items()}
+    if not any(frozen.values()):
+        raise ValueError(f"{'The model' if layer is None else f'The layer {layer}'} has no state to freeze.")
+    make_tap = partial(Tap, around=hold_state, remembers=start > 0)
+    taps = {(x.module, x.calls): make_tap(x.module, x.calls) for layers in frozen.values() for x in layers}
+    taps_by_name = {name: [taps[x.module, x.calls] for x in layers] for name, layers in frozen.items() if layers}
+    return Intervention("freeze", model, taps_by_name, start)
 
 
-def _changing(
+def _change_output(
+    verb: str,
     model: nn.Module,
-    layers: Names,
+    names: LayerNames,
     change: _Change,
     start: int,
     stop: int | None,
     *,
     needs_channels: bool = False,
-    keeps: bool = False,
-) -> Block:
-    """A change from frame 0 also acts on a `taps.lead_in` before it, unless it `keeps` something of its first frame."""
-    _check_span(start, stop)
-    span = start if start or keeps else -math.inf, math.inf if stop is None else stop
+    keeps_first_frame: bool = False,
+) -> Intervention:
+    """Return an intervention that applies a change to the named layers' output, from frame `start` up to `stop`.
 
-    def output(layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
-        first, last = (int(min(max(x - memory.seen, 0), frames.time)) for x in span)
-        if first == last:
+    A change from frame 0 also acts on a protocol's warm-up before that, unless it keeps something of its first frame.
+    """
+    _check_span(start, stop)
+    first_frame = start if start or keeps_first_frame else -math.inf
+    end_frame = math.inf if stop is None else stop
+
+    def change_span(layer: Layer, frames: Frames, memory: TapMemory) -> Frames:
+        first, end = (int(min(max(x - memory.first_frame, 0), frames.time)) for x in (first_frame, end_frame))
+        if first == end:
             return frames
         _check_not_checkpointed()
         sequence = frames.sequence()
-        changed = change(sequence[:, first:last], layer, memory)
-        if last - first < frames.time:
-            changed, part = sequence.clone(), changed
-            changed[:, first:last] = part
-        return Frames.of(changed)
+        changed = change(sequence[:, first:end], layer, memory)
+        if end - first == frames.time:
+            return Frames.of(changed)
+        sequence = sequence.clone()
+        sequence[:, first:end] = changed
+        return Frames.of(sequence)
 
-    names = listed(layers)
-    tap = partial(taps.Tap, needs_channels=needs_channels, remembers=span != (-math.inf, math.inf))
-    # A layer that several names stand for is changed once.
-    made = {(x.module, x.call): tap(x.module, x.call, output=partial(output, x)) for x in find(model, names)}
-    made |= {(module, call): taps.Tap(module, call) for module, call in made if call and (module, None) in made}
-    return _acting(model, {name: [made[x.module, x.call] for x in find(model, name)] for name in names})
-
-
-@contextmanager
-def _acting(model: nn.Module, by_name: dict[str, list[taps.Tap]]) -> Iterator[None]:
-    """A change to a layer that never runs would pass for a change that has no effect."""
-    whole = taps.Tap(uncompiled(model))
-    with taps.attached([*dict.fromkeys(tap for own in by_name.values() for tap in own), whole]):
-        yield
-    for name, own in by_name.items():
-        if whole.has_run and not any(tap.has_run for tap in own):
-            raise ValueError(f"{name} never ran, so nothing was changed. Name a layer that the model calls.")
+    layers_by_name = _find_each(LayerTable(model), names)
+    layers = {(layer.module, layer.calls): layer for named in layers_by_name.values() for layer in named}
+    counts_frames = math.isfinite(first_frame) or math.isfinite(end_frame)
+    taps = {}
+    for (module, calls), layer in layers.items():
+        # A call that several names stand for is changed once, so `relu#2` beside `relu` is only watched.
+        is_covered = calls.number is not None and (module, calls._replace(number=None)) in layers
+        output = (lambda frames, memory: frames) if is_covered else partial(change_span, layer)
+        taps[module, calls] = Tap(module, calls, output, needs_channels=needs_channels, remembers=counts_frames)
+    taps_by_name = {name: [taps[x.module, x.calls] for x in named] for name, named in layers_by_name.items()}
+    return Intervention(verb, model, taps_by_name, start)
 
 
-def _mask(where: Any, sequence: Tensor) -> Tensor:
-    return mask_of(where, sequence.shape[2:], "The set of units").to(sequence.device)
+def _find_each(table: LayerTable, names: LayerNames) -> dict[str, list[Layer]]:
+    """Return the layers that each name or pattern stands for. There must be at least one name."""
+    names = as_name_list(names)
+    if not names:
+        raise ValueError("The list of layers is empty. Name at least one.")
+    return {name: table.find(name) for name in names}
 
 
-def _channel_choice(channels: Any) -> Tensor | slice:
-    """Return channels as their numbers, a mask or a slice."""
+def _unit_mask(where: MaskLike, activity: Tensor) -> Tensor:
+    """Return a choice of units as a boolean mask over one frame of a layer's activity, on its device."""
+    return as_mask(where, activity.shape[2:], "The set of units").to(activity.device)
+
+
+def _as_channel_choice(channels: ArrayLike | slice) -> Tensor | slice:
+    """Return a choice of channels as a tensor of their numbers, a boolean mask or a slice."""
     if isinstance(channels, slice):
         return channels
-    is_listed = isinstance(channels, Iterable) and not hasattr(channels, "shape")
-    chosen = as_tensor(list(channels) if is_listed else channels, device="cpu").flatten()
+    values = list(channels) if isinstance(channels, Iterable) and not hasattr(channels, "shape") else channels
+    chosen = as_tensor(values, device="cpu").flatten()
     if chosen.is_floating_point() and (chosen % 1 != 0).any():
-        raise ValueError(f"channels takes whole numbers or a boolean mask, not {chosen.tolist()}.")
+        raise ValueError(f"`channels` takes whole numbers or a boolean mask, not {chosen.tolist()}.")
     return chosen.clone() if chosen.dtype == torch.bool else chosen.to(torch.int64, copy=True)
 
 
 def _channel_mask(chosen: Tensor | slice, count: int, layer: str) -> Tensor:
+    """Return a choice of channels as a boolean mask over the `count` channels of the named layer."""
     if isinstance(chosen, slice):
-        return mask_of(chosen, torch.Size([count]), f"The choice of channels in the layer {layer}")
+        return as_mask(chosen, torch.Size([count]), f"The choice of channels in the layer {layer}")
     if chosen.dtype == torch.bool:
         if len(chosen) != count:
             raise ValueError(f"The layer {layer} has {count} channels, and the mask of channels has {len(chosen)}.")
@@ -217,11 +449,11 @@ def _channel_mask(chosen: Tensor | slice, count: int, layer: str) -> Tensor:
 
 
 def _check_not_checkpointed() -> None:
-    """Checkpointing runs a layer again in the backward pass, which may be after the block or in another thread."""
+    """Raise an error under gradient checkpointing, which may run the layer again outside the block."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            reentrant = frame.f_locals.get("ctx")  # that kind turns gradients off for the forward pass
-            if torch.is_grad_enabled() or any(getattr(reentrant, "needs_input_grad", ())):
+            reentrant_context = frame.f_locals.get("ctx")  # The reentrant form turns gradients off for this pass.
+            if torch.is_grad_enabled() or any(getattr(reentrant_context, "needs_input_grad", ())):
                 raise RuntimeError(
                     "Gradient checkpointing would run this layer again without the intervention, and so give wrong "
                     "gradients. Turn it off."
@@ -229,5 +461,6 @@ def _check_not_checkpointed() -> None:
 
 
 def _check_span(start: int, stop: int | None) -> None:
+    """Raise an error unless `start` is the number of a frame, and `stop` is that of a later one or None."""
     if start % 1 or start < 0 or (stop is not None and (stop % 1 or stop <= start)):
-        raise ValueError(f"start must be a frame from 0, and stop a later one or None, not {start} and {stop}.")
+        raise ValueError(f"`start` must be a frame from 0, and `stop` a later one or None, not {start} and {stop}.")

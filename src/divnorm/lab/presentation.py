@@ -1,4 +1,4 @@
-"""Shows a model many sequences made of a few images. Where they begin alike, that part is computed once."""
+"""Shows a model many sequences made of a few images. Where sequences begin alike, that part is computed once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,161 +8,211 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from divnorm._hooks import taps
-from divnorm._hooks.carry import Carry, map_state
-from divnorm._hooks.isolation import keeping_generators
+from divnorm._hooks import Carry, TapMemory, fork_rng, map_state, warm_up
 from divnorm._kernels import Frames
 from divnorm.devices import as_tensor, device_of
-from divnorm.lab.recorder import Model, Names, Recorder
-from divnorm.lab.reductions import Reduce, check_reduce
-from divnorm.temporal.names import Layer
+from divnorm.lab.recorder import Recorder, Reduce, SequenceModel, check_reduce, concat
+from divnorm.temporal.names import Layer, LayerNames
 
 Script = Sequence[int]
-"""The number of the image at each frame."""
+"""The number of the image to show at each frame."""
 Recording = dict[str, Tensor]
+"""Each layer's responses to one script, by the layer's name."""
 Summarize = Callable[[str, Tensor, slice], Tensor]
-"""Gives [trials, time] for a named layer's [trials, time, ...], and is told which trials those are."""
+"""A function that reduces a named layer's `[trials, time, ...]` to `[trials, time]`, given which trials those are."""
 
-_USUAL_STRETCH = 8  # frames between two forks
+_USUAL_CHUNK = 8  # Scripts typically share about this many frames before they differ again.
+_SHORTEST_CHUNK_LIMIT = 20  # A chunk may always have this many frames, however many trials it holds.
 
 
 class Start(NamedTuple):
-    """A blank that the model has seen for some frames before each script."""
+    """The condition from which a model starts each script: it has seen a blank for some frames, by default none."""
 
     blank: Tensor
+    """The blank, as one frame."""
     frames: int = 0
+    """The number of frames for which the blank was shown."""
     state: Any = None
-    """What that left in a model that streams, for one sequence. Any other model is shown the blank each time."""
+    """The state that this left in a model that streams, for one sequence. Any other model sees the blank each time."""
     seed: int | None = None
-    """Only for a model that draws noise. Scripts of one length get the same noise, so that it cancels between them."""
+    """The seed of a noisy model's noise. Scripts of one length get the same noise, so that it cancels between them."""
 
     def reseeded(self, key: int) -> "Start":
         """Return the same start with other noise to follow, which the key decides."""
         return self if self.seed is None else self._replace(seed=hash((self.seed, key)) % 2**32)
 
-    def drawing_noise(self, model: Model) -> AbstractContextManager[None]:
-        return nullcontext() if self.seed is None else keeping_generators(device_of(model), self.seed)
+    def drawing_noise(self, model: SequenceModel) -> AbstractContextManager[None]:
+        """Return a block in which the model draws its noise from this start's seed, if there is one."""
+        return nullcontext() if self.seed is None else fork_rng(device_of(model), self.seed)
 
-    def before(self, sequences: Tensor) -> Tensor:
-        """Return [batch, time, ...] with the blank frames ahead of it."""
+    def prepend_blank(self, sequences: Tensor) -> Tensor:
+        """Return sequences `[batch, time, ...]` with the blank frames ahead of them."""
         blanks = self.blank.expand(len(sequences), self.frames, *self.blank.shape)
         return torch.cat([blanks, sequences], 1) if self.frames else sequences
 
-    prepend_blank = before
-
     def state_for(self, sequences: int) -> Any:
+        """Return the state after the blank, repeated for a batch of this many sequences."""
         return self.state if sequences == 1 else map_state(lambda x: torch.cat([x] * sequences), self.state)
 
 
 class Summarizer(Recorder):
-    """Keeps one number for each frame of a layer, which may depend on the trial. No unit leaves the model's device."""
+    """A recorder that keeps one number for each trial and frame of a layer, computed on the model's device."""
 
-    def __init__(self, model: Model, layers: Names, summarize: Summarize) -> None:
+    def __init__(self, model: SequenceModel, layers: LayerNames | None, summarize: Summarize) -> None:
         super().__init__(model, layers, torch.clone)
         self.summarize = summarize
         self.trials = slice(None)
+        """The trials that are being shown."""
 
-    def _keep(self, layer: Layer, memory: taps.Memory, part: str, frames: Frames) -> None:
-        super()._keep(layer, memory, part, Frames.of(self.summarize(layer.name, frames.sequence(), self.trials)))
+    def _keep(self, layer: Layer, memory: TapMemory, suffix: str, frames: Frames) -> None:
+        super()._keep(layer, memory, suffix, Frames.of(self.summarize(layer.name, frames.sequence(), self.trials)))
 
 
 def present(
-    model: Model,
-    images: Tensor,
+    model: SequenceModel,
+    images: Tensor | ArrayLike,
     scripts: Sequence[Script],
-    layers: Names,
+    layers: LayerNames | None,
     reduce: Reduce = "magnitude",
     *,
     last: bool = False,
 ) -> list[Recording]:
-    """For each script, each layer's [trials, time, ...], or with `last` its [trials, ...] at the last frame.
+    """Show a model several sequences that are made of a few images, and return its layers' responses to each.
 
-    `images` is [trials, images, ...]: every trial plays the same scripts with images of its own. The model starts
-    at rest, and nothing is subtracted.
+    Use it to write a protocol of your own. Where scripts begin alike, that part is computed only once. The model
+    starts each script from rest, and no baseline is subtracted.
+
+    Parameters
+    ----------
+    model : torch.nn.Module or callable
+        Anything that takes `[batch, time, ...]`.
+    images : Tensor or array
+        The images, `[trials, images, ...]`. Every trial plays the same scripts with images of its own.
+    scripts : list of list of int
+        For each sequence, the number of the image to show at each frame. They may differ in length.
+    layers : str, list of str or None
+        Names or patterns, as for `dn.record`. None means every mechanism.
+    reduce : str, callable or None
+        What to keep of each frame, as for `dn.record`. By default it is the mean magnitude of the units.
+    last : bool
+        Whether to keep only the last frame of each script.
+
+    Returns
+    -------
+    list of dict of str to Tensor
+        For each script, each layer's responses as `[trials, time, ...]`, or with `last` as `[trials, ...]`.
+
+    Examples
+    --------
+    Image 1 gets a smaller response after itself than after a blank, which is image 0.
+
+    >>> import torch
+    >>> import divnorm as dn
+    >>> images = torch.stack([torch.zeros(3), torch.ones(3)])[None]
+    >>> layer = dn.Additive(alpha=0.5, beta=0.8)
+    >>> responses = dn.lab.present(layer, images, [[0, 1], [1, 1]], "output", last=True)
+    >>> [round(response["output"].item(), 2) for response in responses]
+    [1.0, 0.6]
     """
-    check_reduce(reduce, by_region=False)
+    check_reduce(reduce)
     images = as_tensor(images)
     if images.dim() < 2 or not images.numel():
-        raise ValueError(f"images must be [trials, images, ...] and not empty, but its shape is {list(images.shape)}.")
-    numbers = [list(script) for script in scripts]
-    if not all(script and all(x in range(images.shape[1]) for x in script) for script in numbers):
+        raise ValueError(f"`images` must be [trials, images, ...] and not empty, but has shape {list(images.shape)}.")
+    scripts = [list(script) for script in scripts]
+    if not all(script and all(number in range(images.shape[1]) for number in script) for script in scripts):
         raise ValueError(f"Each script must be a list of one or more image numbers from 0 to {images.shape[1] - 1}.")
-    numbers = [[int(x) for x in script] for script in numbers]
-    return play(Recorder(model, layers, reduce), images, numbers, Start(images[0, 0]), last=last)
+    scripts = [[int(number) for number in script] for script in scripts]
+    return play(Recorder(model, layers, reduce), images, scripts, Start(images[0, 0]), last=last)
 
 
 def play(
     recorder: Recorder, images: Tensor, scripts: Sequence[Script], start: Start, *, last: bool = False
 ) -> list[Recording]:
-    """Do as `present` does, from any start."""
-    stretch = _USUAL_STRETCH + (0 if recorder.streams else start.frames)
-    count, span = recorder.shape_of_chunks(images[0, 0].numel(), stretch)
-    groups = [scripts] if start.seed is None else [[script] for script in scripts]
-    parts: list[list[Recording]] = []
-    with recorder.running(), keeping_generators(device_of(recorder.module)):
-        for first in range(0, len(images), count):
-            trials = slice(first, first + count)
+    """Return the responses to each script, as `present` does, but from any start and with any recorder."""
+    usual_length = _USUAL_CHUNK if recorder.streams else _USUAL_CHUNK + start.frames
+    group_size, most_frames = recorder.chunk_shape(images[0, 0].numel(), usual_length)
+    # Scripts that shared a beginning would not get the same noise after it.
+    script_sets = [scripts] if start.seed is None else [[script] for script in scripts]
+    groups: list[list[Recording]] = []
+    with recorder.running(), fork_rng(device_of(recorder.module)):
+        if scripts and len(images) > group_size and recorder.mixes_sequences(images[0, list(max(scripts, key=len))]):
+            group_size = len(images)
+        chunk_length = max(most_frames // group_size, _SHORTEST_CHUNK_LIMIT)
+        for first in range(0, len(images), group_size):
+            trials = slice(first, first + group_size)
             if isinstance(recorder, Summarizer):
                 recorder.trials = trials
             show = partial(_show, recorder, images[trials], start)
             state = start.state_for(len(images[trials])) if recorder.streams else None
-            parts.append([])
-            for group in groups:
+            recordings = []
+            for script_set in script_sets:
                 with start.reseeded(first).drawing_noise(recorder.module):
                     if recorder.streams:
-                        parts[-1] += _play_forks(show, group, state, max(span // count, 20), last)
+                        recordings += _play_tree(show, script_set, state, chunk_length, last)
                     else:
-                        parts[-1] += [_finished([show(script, Carry(wanted=False))], last) for script in group]
-    return [{name: _joined([x[name] for x in own], 0) for name in own[0]} for own in zip(*parts, strict=True)]
+                        recordings += [_join([show(script, Carry(keep_state=False))], last) for script in script_set]
+            groups.append(recordings)
+    by_script = zip(*groups, strict=True)
+    return [{name: concat([part[name] for part in parts], 0) for name in parts[0]} for parts in by_script]
 
 
 def _show(recorder: Recorder, images: Tensor, start: Start, script: Script, carry: Carry) -> Recording:
+    """Play one chunk of a script. A model that does not stream sees the blank first, which is not recorded."""
     chunk = images[:, list(script)]
     if recorder.streams or not start.frames:
         return recorder.play(chunk, carry)
-    with taps.lead_in(start.frames):
-        played = recorder.play(start.before(chunk), carry)
-    return {name: x[:, start.frames :] for name, x in played.items()}
+    with warm_up(start.frames):
+        recording = recorder.play(start.prepend_blank(chunk), carry)
+    return {name: responses[:, start.frames :] for name, responses in recording.items()}
 
 
-def _play_forks(
-    show: Callable[[Script, Carry], Recording], scripts: Sequence[Script], state: Any, span: int, last: bool
+class _Branch(NamedTuple):
+    """Some scripts that are alike up to and including a frame that has yet to be shown."""
+
+    numbers: list[int]
+    """The scripts' places in the list of all scripts."""
+    frame: int
+    state: Any
+    """The model's state before that frame."""
+    past: list[Recording]
+    """The recordings of the chunks before that frame."""
+
+
+def _play_tree(
+    show: Callable[[Script, Carry], Recording], scripts: Sequence[Script], state: Any, chunk_length: int, last: bool
 ) -> list[Recording]:
+    """Stream each script from a state. A beginning that several share is shown once, and its state is used again."""
     results: dict[int, Recording] = {}
     numbers = list(range(len(scripts)))
-    pending: list[tuple[list[int], int, object, list[Recording]]] = [
-        (group, 0, state, []) for group in _forks(scripts, numbers, 0)
-    ]
+    pending = [_Branch(group, 0, state, []) for group in _group_by_image(scripts, numbers, 0)]
     while pending:
-        group, start, state, past = pending.pop()
-        frames = zip(*(scripts[number][start : start + span] for number in group), strict=False)
-        shared = [own[0] for own in takewhile(lambda own: len(set(own)) == 1, frames)]
-        end = start + len(shared)
-        unfinished = [number for number in group if len(scripts[number]) > end]
-        carry = Carry(state, wanted=bool(unfinished))
-        past = [*past, show(shared, carry)]
-        for number in set(group) - set(unfinished):
-            results[number] = _finished(past, last)
-        pending += [(fork, end, carry.state, [] if last else past) for fork in _forks(scripts, unfinished, end)]
+        branch = pending.pop()
+        upcoming = [scripts[number][branch.frame : branch.frame + chunk_length] for number in branch.numbers]
+        shared = [shown[0] for shown in takewhile(lambda shown: len(set(shown)) == 1, zip(*upcoming, strict=False))]
+        end = branch.frame + len(shared)
+        unfinished = [number for number in branch.numbers if len(scripts[number]) > end]
+        carry = Carry(branch.state, keep_state=bool(unfinished))
+        past = [*branch.past, show(shared, carry)]
+        for number in set(branch.numbers) - set(unfinished):
+            results[number] = _join(past, last)
+        for group in _group_by_image(scripts, unfinished, end):
+            pending.append(_Branch(group, end, carry.state, [] if last else past))
     return [results[number] for number in numbers]
 
 
-def _finished(pieces: list[Recording], last: bool) -> Recording:
-    return {
-        name: x[:, -1].clone() if last else _joined([piece[name] for piece in pieces], 1)
-        for name, x in pieces[-1].items()
-    }
-
-
-def _forks(scripts: Sequence[Script], numbers: list[int], frame: int) -> list[list[int]]:
-    """The scripts by their image at this frame. The largest group is played last, so that few states are held."""
-    forks = defaultdict(list)
+def _group_by_image(scripts: Sequence[Script], numbers: list[int], frame: int) -> list[list[int]]:
+    """Group some scripts by their image at a frame. The largest comes first, to be played last: that saves states."""
+    groups = defaultdict(list)
     for number in numbers:
-        forks[scripts[number][frame]].append(number)
-    return sorted(forks.values(), key=len, reverse=True)
+        groups[scripts[number][frame]].append(number)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
-def _joined(parts: list[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+def _join(chunks: list[Recording], last: bool) -> Recording:
+    """Return the recordings of a script's chunks as one, or with `last` only its last frame."""
+    if last:
+        return {name: responses[:, -1].clone() for name, responses in chunks[-1].items()}
+    return {name: concat([chunk[name] for chunk in chunks], 1) for name in chunks[-1]}

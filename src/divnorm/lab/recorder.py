@@ -1,90 +1,109 @@
-"""Shows a model one chunk of frames, and collects what its layers did. Every recording goes through this."""
+"""Shows a model one chunk of frames, and collects what its layers did. Every recording goes through `Recorder`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from inspect import signature
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from divnorm._hooks import taps
-from divnorm._hooks.carry import Carry
-from divnorm._hooks.layouts import channel_axis
-from divnorm._hooks.outputs import activation
-from divnorm._kernels import Frames, joined
+from divnorm import _hooks
+from divnorm._hooks import Carry, Respond, Tap, TapMemory
+from divnorm._hooks.probing import contrasting_batches, results_agree
+from divnorm._kernels import Frames, concat_time, without_autocast
 from divnorm._kernels.compat import uncompiled
 from divnorm.devices import CPU, as_tensor, device_of
-from divnorm.lab.reductions import Reduce, Reduction
-from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal, evaluating
-from divnorm.temporal import layers as kinds
-from divnorm.temporal.names import OUTPUT, Layer, find, has_state, mechanisms_in
+from divnorm.temporal import Adapted, Mechanism, Sequential, Temporal
+from divnorm.temporal.layers import uses_batch_statistics
+from divnorm.temporal.names import OUTPUT, Layer, LayerNames, LayerTable, has_state
 
-Model = Callable[[Tensor], Any]
-"""Anything that takes [batch, time, ...]."""
-SequenceModel = Model
-Names = str | Iterable[str] | None
+SequenceModel = Callable[[Tensor], Any]
+"""A module or a function that takes `[batch, time, ...]`."""
+Reduce = Literal["mean", "magnitude", "channels"] | Callable[[Tensor], Tensor] | None
+"""What to keep of each frame of a layer, as `record` describes."""
 
-_NUMBERS_AT_A_TIME = 1 << 19  # of input
-_MORE_ON_A_GPU = 8  # times, or it would wait for the host
-_FEWEST_FRAMES = 32  # with fewer, passing the state on would cost more than the frames themselves
+_NUMBERS_AT_A_TIME = 1 << 19  # A chunk holds about this many numbers of input.
+_GPU_FACTOR = 8  # A GPU gets chunks this many times larger, or it would wait for the host.
+_FEWEST_FRAMES = 32  # With fewer in a chunk, passing the state on would cost more than the frames themselves.
+_PROBE_FRAMES = 16  # This many frames are used to see whether a model mixes its sequences.
 _SUMMARIES: dict[Any, Any] = {"mean": "means", "channels": "means", "magnitude": "magnitudes"}
+_SPATIAL_AXES = ("z", "y", "x")
+# These layers of torch's work along the first axis under some settings.
+_MAY_MIX_BATCH = (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.MultiheadAttention, nn.RNNBase)
 
 
 class Recorder:
-    """With no `layers`, it records every mechanism, or the output of a model that has none."""
+    """A recorder of some layers of a model. By default it takes every mechanism, or the output if there are none.
+
+    `reduce` and `state` are as for `record`. `fields` holds, for each layer, a mask of the units in each region.
+    """
 
     def __init__(
         self,
-        model: Model,
-        layers: Names,
+        model: SequenceModel,
+        layers: LayerNames | None,
         reduce: Reduce,
         *,
         state: bool = False,
         fields: Mapping[str, Mapping[str, Tensor]] | None = None,
     ) -> None:
-        self.model = uncompiled(model)  # taps would only make torch.compile start again
+        self.model = uncompiled(model)  # Taps would only make torch.compile start again.
         self.module = self.model if isinstance(self.model, nn.Module) else nn.Identity()
-        chosen = mechanisms_in(self.module) if layers is None else find(self.module, layers)
-        self.layers = chosen or find(self.module, OUTPUT)
+        """The model if it is a module, and otherwise a stand-in that the name "output" leads to."""
+        table = LayerTable(self.module)
+        self.layers = (table.mechanisms() or table.find(OUTPUT)) if layers is None else table.find(layers)
         if state and not any(has_state(layer.module) for layer in self.layers):
-            raise ValueError("None of these layers has a state. Name a mechanism, or leave out state=True.")
-        self.reduce, self.state, self.fields = reduce, state, fields
-        self.streams = isinstance(self.model, Temporal) and _takes_carry(self.model)
-        self.reductions: dict[str, Reduction] = {}
-        self._pieces: dict[tuple[str, int, str], list[Tensor]] = defaultdict(list)
+            raise ValueError("None of these layers has a state. Name a mechanism, or leave out `state=True`.")
+        self.reduce = reduce
+        self.state = state
+        self.fields = fields
+        # A subclass's own `forward` may not pass a state on.
+        self.streams = isinstance(self.model, Temporal) and "carry" in signature(self.model.forward).parameters
+        """Whether the model can be given a sequence in several chunks."""
+        self.axis_names: dict[str, list[str]] = {}
+        """The names of the axes after batch and time, for each recording that `play` has returned."""
+        self._reductions: dict[tuple[str, int], _Reduction] = {}
+        self._pieces: dict[str, dict[tuple[int, str], list[Tensor]]] = {}
         self._output_axis: int | None = None
+        self._mixes_sequences: bool | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Attach the taps and put the model in evaluation mode until the block ends. `play` needs this."""
         summary = None if self.fields or callable(self.reduce) else _SUMMARIES.get(self.reduce)
-        tap = partial(taps.Tap, needs_channels=bool(self.fields) or self.reduce in (None, "channels"))
-        watching = [
-            tap(x.module, x.call, output=partial(self._on_output, x), content_with=summary)
-            for x in self._inner_layers()
+        make_tap = partial(Tap, needs_channels=bool(self.fields) or self.reduce in (None, "channels"))
+        taps = [
+            make_tap(layer.module, layer.calls, output=partial(self._on_output, layer), summary=summary)
+            for layer in self.layers
+            if layer.module is not self.module
         ]
-        if isinstance(self.module, Sequential | Adapted) and len(watching) < len(self.layers):
-            watching.append(tap(self.module, output=self._note_output_axis))
+        if self.records_output and isinstance(self.module, Sequential | Adapted):
+            taps.append(make_tap(self.module, output=self._note_output_axis))
         if self.state:
-            with_state = [layer for layer in self.layers if has_state(layer.module)]
-            watching += [tap(x.module, x.call, around=partial(self._on_call, x)) for x in with_state]
-        with evaluating(self.model), taps.attached(watching):
+            mechanisms = [layer for layer in self.layers if has_state(layer.module)]
+            taps += [Tap(layer.module, layer.calls, around=partial(self._on_call, layer)) for layer in mechanisms]
+        with _hooks.evaluating(self.model), _hooks.attach_taps(taps):
             yield
 
-    def shape_of_chunks(self, frame_size: int, time: int) -> tuple[int, int]:
-        """How many sequences and frames to show at a time."""
-        numbers = _NUMBERS_AT_A_TIME * (1 if device_of(self.module) == CPU else _MORE_ON_A_GPU)
+    @property
+    def records_output(self) -> bool:
+        """Return whether one of the recorded layers is the model itself."""
+        return any(layer.module is self.module for layer in self.layers)
+
+    def chunk_shape(self, frame_size: int, time: int) -> tuple[int, int]:
+        """Return how many sequences and frames to show at once, given the size of a frame and a sequence's length."""
+        numbers = _NUMBERS_AT_A_TIME * (1 if device_of(self.module) == CPU else _GPU_FACTOR)
         frames = max(numbers // max(frame_size, 1), 1)
         return max(frames // time, 1), max(frames, _FEWEST_FRAMES) if self.streams else time
 
-    chunk_shape = shape_of_chunks
-
     def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
-        """Each recording as [batch, time, ...], on the CPU."""
-        chunk = self._prepared(chunk)
-        self._pieces.clear()
+        """Show a chunk, from the carry's state, and return each recording as `[batch, time, ...]` on the CPU."""
+        chunk = self._as_input(chunk)
+        self._pieces = {layer.name: defaultdict(list) for layer in self.layers}
         try:
             output = self.model(chunk, carry=carry) if self.streams else self.model(chunk)
         except (RuntimeError, ValueError) as error:
@@ -95,97 +114,213 @@ class Recorder:
             if not chunk.is_floating_point():
                 error.add_note(f"The frames are {chunk.dtype}. For a model that takes 0 to 1, divide video by 255.")
             raise
+        recordings: dict[str, Tensor] = {}
         for layer in self.layers:
             if layer.module is self.module:
-                sequence = activation(_as_tensors(output))
-                check_output(sequence, chunk)
-                self._keep(layer, taps.Memory(1, channel_axis=self._output_axis), "", Frames.of(sequence))
-        return dict(self._collected(chunk.shape[:2]))
+                frames = Frames.of(_output_sequence(output, chunk))
+                self._keep(layer, TapMemory(1, channel_axis=self._output_axis), "", frames)
+            recordings.update(self._collect(layer, *chunk.shape[:2]))
+        return recordings
 
-    def output_for(self, chunk: Tensor) -> Tensor:
-        """Return the model's own activation for a whole sequence."""
-        return activation(_as_tensors(self.model(self._prepared(chunk))))
+    def mixes_sequences(self, sequence: Tensor) -> bool:
+        """Return whether a sequence's response depends on the rest of its batch, which must then not be split.
 
-    def mixes_sequences(self) -> bool:
-        """Return whether a sequence's response depends on the rest of its batch, as far as can be told."""
-        adapted = [part for part in self.module.modules() if isinstance(part, Adapted)]
-        return kinds.uses_batch_statistics(self.module) or any(part.mixes_frames() for part in adapted)
+        Where the model's parts do not tell, it is tried on variations of this one sequence, `[time, ...]`.
+        """
+        if self._mixes_sequences is None:
+            adapted = [module for module in self.module.modules() if isinstance(module, Adapted)]
+            if uses_batch_statistics(self.module) or any(network.mixes_frames() for network in adapted):
+                self._mixes_sequences = True
+            else:
+                self._mixes_sequences = _may_mix_batch(self.model) and self._differs_with_neighbours(sequence)
+        return self._mixes_sequences
 
-    def _prepared(self, chunk: Tensor) -> Tensor:
+    def check_output_axes(self, frames: Tensor) -> None:
+        """Try a user's own model on other lengths, since axes of its output may match the batch and time by chance."""
+        if isinstance(self.model, Temporal) or not self.records_output:
+            return
+        other = frames[:1, [0] * (3 if frames.shape[1] == 2 else 2)]
+        try:
+            with self._dry_run():
+                output = self.model(self._as_input(other))
+        except Exception:  # It may take sequences of one length only.
+            return
+        _output_sequence(output, other)
+
+    def _differs_with_neighbours(self, sequence: Tensor) -> bool:
+        """Return whether the layers answer one sequence differently in two batches, or the model refuses those."""
+        probe = Recorder(self.model, [layer.name for layer in self.layers], None)
+
+        def middle_responses(batch: Tensor) -> dict[str, Tensor]:
+            with self._dry_run(), probe.running():
+                return {name: responses[1] for name, responses in probe.play(batch, Carry(keep_state=False)).items()}
+
+        for length in _PROBE_FRAMES, len(sequence):  # It may take sequences of one length only.
+            with suppress(Exception):
+                return not results_agree(*map(middle_responses, contrasting_batches(sequence[:length].detach())))
+        return True
+
+    @contextmanager
+    def _dry_run(self) -> Iterator[None]:
+        """Let the model run without interventions, and undo what it does to itself and to the random generators."""
+        with _hooks.suspend_taps(), _hooks.fork_rng(device_of(self.module)), _hooks.restoring_attributes(self.module):
+            yield
+
+    def _as_input(self, chunk: Tensor) -> Tensor:
         """Return the chunk on the model's device, and in its weights' precision. Integers stay integers."""
         weights = next((x for x in self.module.parameters() if x.dim() > 1 and x.is_floating_point()), chunk)
-        spares_input = type(self.model) in (Sequential, Adapted) or isinstance(self.model, Mechanism)
+        never_overwrites = type(self.model) in (Sequential, Adapted) or isinstance(self.model, Mechanism)
         dtype = weights.dtype if chunk.is_floating_point() else chunk.dtype
-        return chunk.to(device_of(self.module, chunk.device), dtype, copy=not spares_input)
+        return chunk.to(device_of(self.module, chunk.device), dtype, copy=not never_overwrites)
 
-    def _note_output_axis(self, frames: Frames, memory: taps.Memory) -> Frames:
+    def _note_output_axis(self, frames: Frames, memory: TapMemory) -> Frames:
         self._output_axis = memory.channel_axis
         return frames
 
-    def _inner_layers(self) -> list[Layer]:
-        return [layer for layer in self.layers if layer.module is not self.module]
-
-    def _on_output(self, layer: Layer, frames: Frames, memory: taps.Memory) -> Frames:
+    def _on_output(self, layer: Layer, frames: Frames, memory: TapMemory) -> Frames:
         self._keep(layer, memory, "", frames)
         return frames
 
-    def _on_call(self, layer: Layer, respond: taps.Respond, memory: taps.Memory, drive: Tensor, carry: Carry) -> Tensor:
-        """A kernel gives only the last state, so this goes frame by frame."""
-        own, responses = Carry(carry.state), []
+    def _on_call(self, layer: Layer, respond: Respond, memory: TapMemory, drive: Tensor, carry: Carry) -> Tensor:
+        """Run a mechanism frame by frame and record each state, since a kernel would give only the last."""
+        frame_carry = Carry(carry.state)
+        responses = []
         for frame in drive.split(1, 1):
-            responses.append(respond(frame, own))
-            for part, value in _parts(own.state):
-                self._keep(layer, memory, part, Frames(value, len(value), 1))
-        carry.state = own.state
-        return joined(responses)
+            responses.append(respond(frame, frame_carry))
+            for suffix, variable in _state_variables(frame_carry.state):
+                self._keep(layer, memory, suffix, Frames(variable, len(variable), 1))
+        carry.state = frame_carry.state
+        return concat_time(responses)
 
-    def _keep(self, layer: Layer, memory: taps.Memory, part: str, frames: Frames) -> None:
-        call = memory.call
-        if (key := f"{layer.name}#{call}") not in self.reductions:
-            fields = self.fields and (self.fields.get(key) or self.fields[layer.name])
-            axis = channel_axis(self.module, layer.module, frames.rows.dim(), memory.channel_axis)
-            self.reductions[key] = Reduction(self.reduce, axis, fields or None)
-        reduced = frames._replace(rows=self.reductions[key](frames.rows).cpu())
-        self._pieces[layer.name, call, part].append(reduced.sequence())
+    def _keep(self, layer: Layer, memory: TapMemory, suffix: str, frames: Frames) -> None:
+        """Reduce and store some frames of a layer's output, or of the state variable that `suffix` names."""
+        key = (layer.name, memory.call)
+        if key not in self._reductions:
+            masks = None
+            if self.fields:
+                masks = self.fields.get(f"{layer.name}#{memory.call}") or self.fields[layer.name]
+            axis = _hooks.resolve_channel_axis(self.module, layer.module, frames.rows.dim(), memory.channel_axis)
+            self._reductions[key] = _Reduction(self.reduce, axis, masks)
+        reduced = frames._replace(rows=self._reductions[key](frames.rows).cpu())
+        self._pieces[layer.name][memory.call, suffix].append(reduced.sequence())
 
-    def _collected(self, shape: torch.Size) -> Iterator[tuple[str, Tensor]]:
-        for layer in self.layers:
-            own = sorted((key for key in self._pieces if key[0] == layer.name), key=lambda key: (key[1], bool(key[2])))
-            if not own:
-                raise ValueError(f"The layer {layer.name} did not run. Choose one that does.")
-            for key in own:
-                (_, call, part), pieces = key, self._pieces[key]
-                if {len(x) for x in pieces} != {shape[0]} or sum(x.shape[1] for x in pieces) != shape[1]:
-                    raise ValueError(
-                        f"The layer {layer.name} does not get each frame once. Give each place in the model a "
-                        "mechanism of its own."
-                    )
-                name = f"{layer.name}#{call}" if layer.call is None and own[-1][1] > 1 else layer.name
-                self.reductions[name + part] = self.reductions[f"{layer.name}#{call}"]
-                yield name + part, pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+    def _collect(self, layer: Layer, batch: int, time: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield a layer's recordings of a chunk by name: for each of its calls, the output and then the state."""
+        stored = self._pieces[layer.name]
+        if not stored:
+            raise ValueError(f"The layer {layer.name} did not run. Choose one that does.")
+        has_several_calls = layer.calls.number is None and any(call > 1 for call, _ in stored)
+        for call, suffix in sorted(stored, key=lambda key: (key[0], key[1] != "")):
+            pieces = stored[call, suffix]
+            if {len(piece) for piece in pieces} != {batch} or sum(piece.shape[1] for piece in pieces) != time:
+                raise ValueError(
+                    f"The layer {layer.name} does not get each frame once. Give each place in the model a "
+                    "mechanism of its own."
+                )
+            name = f"{layer.name}#{call}{suffix}" if has_several_calls else layer.name + suffix
+            self.axis_names[name] = self._reductions[layer.name, call].axis_names(pieces[0].dim() - 2)
+            yield name, concat(pieces, 1)
 
 
-def check_output(sequence: Tensor, chunk: Tensor) -> None:
+@dataclass
+class _Reduction:
+    """The function that reduces one layer's rows, `[frames, ...]`, to what is recorded of them."""
+
+    reduce: Reduce
+    channel_axis: int
+    """The axis of the channels in the rows."""
+    masks: Mapping[str, Tensor] | None
+    """The units of each region, if means are taken by region."""
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        if callable(self.reduce):
+            reduced = self.reduce(rows.clone())  # It may work in place.
+            if not isinstance(reduced, Tensor) or reduced.shape[:1] != rows.shape[:1]:
+                raise ValueError("`reduce` gets [frames, ...], and must return a tensor that keeps the first axis.")
+            return reduced.clone()
+        if self.reduce == "magnitude":
+            rows = magnitudes(rows)
+        if self.masks is not None:
+            with without_autocast(rows):
+                means = self._region_weights.to(rows) @ by_position(rows, self.channel_axis)
+            return means if self.reduce == "channels" else means.mean(-1)
+        if self.reduce is None or rows.dim() == 1:
+            return rows.clone()  # The next layer may work in place.
+        if self.reduce == "channels":
+            return rows.clone() if rows.dim() == 2 else by_position(rows, self.channel_axis).mean(1)
+        return rows.mean(tuple(range(1, rows.dim())))
+
+    def axis_names(self, rank: int) -> list[str]:
+        """Return the names of the axes of a reduced frame that has `rank` of them."""
+        if self.masks is not None:
+            return ["region", "channel"][:rank]
+        if callable(self.reduce) or rank > len(_SPATIAL_AXES) + 1:
+            return [f"axis{number}" for number in range(rank)]
+        if rank < 2:
+            return ["channel"][:rank]
+        names = ["token"] if self.channel_axis == rank == 2 else list(_SPATIAL_AXES[1 - rank :])
+        names.insert(self.channel_axis - 1, "channel")
+        return names
+
+    @cached_property
+    def _region_weights(self) -> Tensor:
+        """Return the matrix `[regions, positions]` that averages over the positions in each region."""
+        assert self.masks is not None
+        inside = by_position(torch.stack([*self.masks.values()]), self.channel_axis).any(-1)
+        return inside.double() / inside.sum(1, keepdim=True)
+
+
+def check_reduce(reduce: Reduce) -> None:
+    """Raise an error unless `reduce` is a function, None, or the name of a reduction."""
+    if not callable(reduce) and reduce not in (None, "mean", "magnitude", "channels"):
+        raise ValueError(f"`reduce` must be 'mean', 'magnitude', 'channels', a function or None, not {reduce!r}.")
+
+
+def magnitudes(x: Tensor) -> Tensor:
+    """Return abs(x), without a copy if x is on the CPU, needs no gradient and is non-negative."""
+    return x if x.is_cpu and x.numel() and not x.requires_grad and x.amin() >= 0 else x.abs()
+
+
+def by_position(rows: Tensor, channel_axis: int) -> Tensor:
+    """Return rows as `[frames, positions, channels]`. Units on a single axis count as positions of one channel."""
+    if rows.dim() < 3:
+        return rows.reshape(len(rows), -1, 1)
+    return rows.movedim(channel_axis, -1).flatten(1, -2)
+
+
+def concat(tensors: list[Tensor], axis: int) -> Tensor:
+    """Join tensors along an axis, without a copy if there is only one."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+
+
+def _may_mix_batch(model: object) -> bool:
+    """Return whether a model has any part that is not known to treat the samples of a batch independently."""
+    if not isinstance(model, nn.Module) or "forward" in vars(model) or isinstance(model, _MAY_MIX_BATCH):
+        return True
+    if not _hooks.is_torch_layer(model) and not type(model).__module__.startswith("divnorm."):
+        return True
+    parts = model.adaptation if isinstance(model, Adapted) else model  # `adapt` has tested the rest.
+    return any(_may_mix_batch(child) for child in parts.children())
+
+
+def _output_sequence(output: Any, chunk: Tensor) -> Tensor:
+    """Return the activation in a model's output for a chunk, which must have the chunk's batch and time."""
+    if hasattr(output, "__array__"):  # A plain function may answer in NumPy.
+        output = as_tensor(output)
+    sequence = _hooks.activation(output)
     if sequence.shape[:2] != chunk.shape[:2]:
         raise ValueError(
             f"The model must give [batch, time, ...], and gave {list(sequence.shape)} for "
             f"{list(chunk.shape)}. Put a model for single frames in dn.Sequential, or use dn.adapt."
         )
+    return sequence
 
 
-def _takes_carry(model: nn.Module) -> bool:
-    """A subclass's own `forward` may not pass a state on."""
-    return "carry" in signature(model.forward).parameters
-
-
-def _parts(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def _state_variables(state: Any, suffix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in a state, with the suffix that names it in a recording, such as `.feedback`."""
     if isinstance(state, Tensor):
-        yield prefix, state
+        yield suffix, state
     else:
         for name, part in zip(getattr(state, "_fields", range(len(state))), state, strict=True):
-            yield from _parts(part, f"{prefix}.{name}")
-
-
-def _as_tensors(output: Any) -> Any:
-    """A plain function may answer in NumPy."""
-    return as_tensor(output) if hasattr(output, "__array__") else output
+            yield from _state_variables(part, f"{suffix}.{name}")

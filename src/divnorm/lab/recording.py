@@ -1,105 +1,107 @@
-"""`dn.record`: responses and state, by layer and time."""
+"""`dn.record`, which returns the responses and states of a model's layers as labelled arrays."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from divnorm._hooks import taps
-from divnorm._hooks.carry import Carry
-from divnorm._hooks.isolation import keeping_generators, keeping_state
+from divnorm._hooks import Carry, fork_rng
 from divnorm.devices import device_of
-from divnorm.lab.fields import receptive_fields
-from divnorm.lab.recorder import Model, Names, Recorder, check_output
-from divnorm.lab.reductions import Reduce, check_reduce
+from divnorm.lab.fields import MaskLike, receptive_fields
+from divnorm.lab.recorder import Recorder, Reduce, SequenceModel, check_reduce
 from divnorm.stimuli import Task, batches
-from divnorm.temporal import Temporal
 from divnorm.temporal.base import check_sequence
-from divnorm.temporal.names import listed
+from divnorm.temporal.names import LayerNames, as_name_list
 
 MOST_BYTES = 16 << 30
+"""The size of the largest recording that `record` will make."""
 
 
 def record(
-    model: Model,
+    model: SequenceModel,
     frames: Tensor | Task,
-    layers: Names = None,
+    layers: LayerNames | None = None,
     *,
     reduce: Reduce = None,
-    regions: Mapping[str, Any] | None = None,
+    regions: Mapping[str, MaskLike] | None = None,
     state: bool = False,
     seed: int | None = None,
 ) -> dict[str, xr.DataArray]:
-    """What layers do, as arrays by (batch, time, ...), with dropout off. The model sees a few frames at a time.
+    """Record what a model's layers do at each frame of some sequences.
 
-    Args:
-        frames: [batch, time, ...], or a task, which gives a sequence for each of its images.
-        layers: Names or patterns, where "output" is the model's. By default, every mechanism.
-        reduce: What to keep of each frame: the "mean" of its units, their mean "magnitude", the mean of each of its
-            "channels", or what a function makes of [frames, ...]. By default, all.
-        regions: Parts of the image by name, as for `receptive_fields`. Means are then over each one's units.
-        state: Also record each mechanism's state after every frame, as in `name.feedback`.
-        seed: That of a task (0 by default), and of any noise that the model draws. Without it, such noise is the
-            next that the global generators would give. They are left as they were.
+    The model runs in evaluation mode, a few frames at a time, and each frame is reduced at once. So memory holds
+    little but the result. The model and the global random generators are left as they were.
+
+    Parameters
+    ----------
+    model : torch.nn.Module or callable
+        Anything that takes `[batch, time, ...]`: a mechanism, a `Sequential`, a network from `adapt`, or your own.
+    frames : Tensor or Task
+        The input, `[batch, time, ...]`, or a task, which gives a sequence for each of its images.
+    layers : str, list of str or None
+        Names or patterns with `*`, where `"output"` is the model's own output. By default, every mechanism, or the
+        output of a model that has none.
+    reduce : str, callable or None
+        What to keep of each frame: the `"mean"` of its units, their mean `"magnitude"`, the mean of each of its
+        `"channels"`, or what a function makes of `[frames, ...]`. By default every unit is kept.
+    regions : mapping or None
+        Parts of the image by name, as boolean masks `[height, width]` or pairs of slices. Means are then over the
+        units whose receptive fields are centred in each.
+    state : bool
+        Whether also to record each mechanism's state after every frame, under names such as `"1.feedback"`.
+    seed : int or None
+        The seed of a task (0 by default), and of any noise that the model draws. Without it, such noise is the next
+        that the global generators would give.
+
+    Returns
+    -------
+    dict of str to xarray.DataArray
+        An array for each layer, with the dimensions `batch`, `time` and then those of a reduced frame, such as
+        `channel`, `y` and `x`. A module that runs several times gives `name#1`, `name#2` and so on.
+
+    Raises
+    ------
+    ValueError
+        If a layer does not exist or does not run, or if the result would take more than 16 GiB.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import divnorm as dn
+    >>> net = dn.Sequential(torch.nn.Flatten(), dn.Additive(alpha=0.5, beta=0.8))
+    >>> activity = dn.record(net, torch.ones(2, 4, 3, 3), "1", reduce="mean")["1"]
+    >>> activity.dims
+    ('batch', 'time')
+    >>> activity.sel(batch=0).values.round(2)
+    array([1.  , 0.6 , 0.56, 0.56], dtype=float32)
     """
-    check_reduce(reduce, by_region=regions is not None)
-    layers = None if layers is None else listed(layers)
-    with keeping_generators(device_of(model), seed):
-        count, parts = _parts(frames, seed or 0, device_of(model))
-        first = next(parts)
-        fields = None if regions is None else _filled_fields(model, first, regions, layers)
+    check_reduce(reduce)
+    if callable(reduce) and regions is not None:
+        raise ValueError("With `regions`, `reduce` must be 'mean', 'magnitude' or 'channels'.")
+    layers = None if layers is None else as_name_list(layers)
+    with fork_rng(device_of(model), seed):
+        count, inputs = _input_batches(frames, seed or 0, device_of(model))
+        first = next(inputs)
+        fields = None if regions is None else _non_empty_fields(model, first, regions, layers)
         recorder = Recorder(model, layers, reduce, state=state, fields=fields)
         with recorder.running():
-            results = _played(recorder, chain([first], parts), count)
-            _check_output_axes(recorder, first)
+            results = _record_batches(recorder, chain([first], inputs), count)
+            recorder.check_output_axes(first)
 
-    labels = {
-        "batch": np.arange(count),
-        "time": np.arange(first.shape[1]),
-        **({"region": [*regions]} if regions else {}),
-    }
+    coordinates: dict[str, object] = {"batch": np.arange(count), "time": np.arange(first.shape[1])}
+    if regions:
+        coordinates["region"] = list(regions)
     return {
-        name: xr.DataArray(x.numpy(), labels, ["batch", "time", *recorder.reductions[name].axes(x.dim() - 2)], name)
-        for name, x in results.items()
+        name: xr.DataArray(values.numpy(), coordinates, ["batch", "time", *recorder.axis_names[name]], name)
+        for name, values in results.items()
     }
 
 
-def _played(recorder: Recorder, parts: Iterable[Tensor], count: int) -> dict[str, Tensor]:
-    results: dict[str, Tensor] = {}
-    done = 0
-    for part in parts:
-        time = part.shape[1]
-        sequences, span = recorder.shape_of_chunks(part[0, 0].numel(), time)
-        for some in [part] if recorder.mixes_sequences() else part.split(sequences):
-            carry = Carry()
-            for start in range(0, time, span):
-                carry.wanted = start + span < time
-                played = recorder.play(some[:, start : start + span], carry)
-                results = results or _allocated(played, count, time)
-                for name, values in played.items():
-                    results[name][done : done + len(some), start : start + span] = values
-            done += len(some)
-    return results
-
-
-def _check_output_axes(recorder: Recorder, frames: Tensor) -> None:
-    """A model of the user's own may give axes that are as long as the batch and time by chance. Try other lengths."""
-    if isinstance(recorder.model, Temporal) or all(x.module is not recorder.module for x in recorder.layers):
-        return
-    other = frames[:1, [0] * (3 if frames.shape[1] == 2 else 2)]
-    try:
-        with taps.suspended(), keeping_generators(device_of(recorder.module)), keeping_state(recorder.module):
-            output = recorder.output_for(other)
-    except Exception:  # it may take sequences of one length only
-        return
-    check_output(output, other)
-
-
-def _parts(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:
+def _input_batches(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:
+    """Return the number of sequences in a tensor or a task, and the batches that hold them."""
     if hasattr(frames, "images") and not isinstance(frames, Tensor):
         return len(frames.images), (batch.frames for batch in batches(frames, seed=seed, device=device))
     check_sequence(frames)
@@ -108,23 +110,49 @@ def _parts(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int,
     return len(frames), iter([frames])
 
 
-def _filled_fields(
-    model: Model, frames: Tensor, regions: Mapping[str, Any], layers: Names
+def _non_empty_fields(
+    model: SequenceModel, frames: Tensor, regions: Mapping[str, MaskLike], layers: LayerNames | None
 ) -> dict[str, dict[str, Tensor]]:
+    """Return each layer's mask of the units in each region. An empty mask is an error, since it has no mean."""
     fields = receptive_fields(model, frames, regions, layers)
-    for layer, own in fields.items():
-        for region in (region for region, units in own.items() if not units.any()):
-            raise ValueError(
-                f"No unit of the layer {layer} is centred in the region {region}. Record an earlier layer, whose units "
-                "see less than the whole image, or a larger region."
-            )
+    for layer, masks in fields.items():
+        for region, mask in masks.items():
+            if not mask.any():
+                raise ValueError(
+                    f"No unit of the layer {layer} is centred in the region {region}. Record an earlier layer, whose "
+                    "units see less than the whole image, or a larger region."
+                )
     return fields
 
 
-def _allocated(played: dict[str, Tensor], count: int, time: int) -> dict[str, Tensor]:
-    if (size := count * time * sum(x[0, 0].nbytes for x in played.values())) > MOST_BYTES:
+def _record_batches(recorder: Recorder, inputs: Iterable[Tensor], count: int) -> dict[str, Tensor]:
+    """Play batches that hold `count` sequences in all, in chunks, and return each recording as `[count, time, ...]`."""
+    results: dict[str, Tensor] = {}
+    done = 0
+    for batch in inputs:
+        time = batch.shape[1]
+        group_size, chunk_length = recorder.chunk_shape(batch[0, 0].numel(), time)
+        if len(batch) > group_size and recorder.mixes_sequences(batch[0]):
+            group_size = len(batch)
+        for group in batch.split(group_size):
+            carry = Carry()
+            for start in range(0, time, chunk_length):
+                stop = start + chunk_length
+                carry.keep_state = stop < time
+                recordings = recorder.play(group[:, start:stop], carry)
+                results = results or _allocate(recordings, count, time)
+                for name, values in recordings.items():
+                    results[name][done : done + len(group), start:stop] = values
+            done += len(group)
+    return results
+
+
+def _allocate(first_chunk: dict[str, Tensor], count: int, time: int) -> dict[str, Tensor]:
+    """Return empty tensors for the whole of each recording, given that of its first chunk."""
+    size = count * time * sum(values[0, 0].nbytes for values in first_chunk.values())
+    if size > MOST_BYTES:
         raise ValueError(
             f"This recording would take {size / 2**30:,.0f} GiB, and the limit is {MOST_BYTES >> 30}. "
-            "Pass reduce='mean' or reduce='channels', or record fewer layers or sequences."
+            "Pass `reduce='mean'` or `reduce='channels'`, or record fewer layers or sequences."
         )
-    return {name: torch.empty(count, time, *x.shape[2:], dtype=x.dtype, device="cpu") for name, x in played.items()}
+    return {name: values.new_empty(count, time, *values.shape[2:]) for name, values in first_chunk.items()}

@@ -1,182 +1,291 @@
-"""`dn.adapt`: learns from an example where a model's activations are, and gives each a mechanism."""
+"""`dn.adapt`, which copies a model, learns from an example where its activations are, and gives each a mechanism."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from divnorm._hooks import layouts, probing, taps
-from divnorm._hooks.isolation import keeping_generators
-from divnorm._hooks.outputs import activation
+from divnorm import _hooks
+from divnorm._hooks import ModelLayouts
+from divnorm._hooks.outputs import leaves_by_path, tensors_in
+from divnorm._hooks.probing import CallObserver, dry_run, hookable_modules, results_agree
 from divnorm._kernels import compat
-from divnorm.temporal import verifying
-from divnorm.temporal.adapted import Adapted, Findings, Site, check_mechanism, check_positive
+from divnorm.temporal.adapted import OUTPUT, Adapted, ModelProfile, Site, check_mechanism, check_non_negative
 from divnorm.temporal.base import Temporal, check_sequence
 from divnorm.temporal.copying import Copier
 from divnorm.temporal.mechanism import Mechanism
-from divnorm.temporal.names import OUTPUT, matching
+from divnorm.temporal.names import match_names
 
-Choice = str | type[nn.Module]
+ModuleChoice = str | type[nn.Module]
+"""A module's name, a pattern of names with `*`, or a type of module."""
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_HOW_TO_SEPARATE = (
+    "The model reaches it in a way that copying cannot follow, such as a global variable in a class's method, or a "
+    "__deepcopy__ of its own. Make it use its own attributes."
+)
 
 
 def adapt(
     model: nn.Module,
     mechanism: Mechanism | Callable[..., Mechanism],
     *,
-    after: Choice | Iterable[Choice] = nn.ReLU,
+    after: ModuleChoice | Iterable[ModuleChoice] = nn.ReLU,
     example: Tensor,
     rectify: bool | None = None,
 ) -> Adapted:
-    """A copy of a model for images that takes [batch, time, ...], and adapts after some of its modules.
+    """Return a copy of a model for single images that takes sequences, and adapts after some of its modules.
 
-    It is an error unless, on the example, the copy runs every chosen module, uses no part of the original, and gives
-    the original's output with adaptation off.
+    The original model, the example and the global random generators are left as they were.
 
-    Args:
-        mechanism: Each call of each chosen module gets a copy of this one. Or a class or function, which is called
-            with `channels=` for each, to give every channel its own parameters.
-        after: Module types, names, or patterns with `*`.
-        example: A sequence, [batch, time, ...]. The model is run on its first frame to find the calls.
-        rectify: What to do with negative activations: False keeps their sign, and True sets them to zero.
-            By default they are an error.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Any model for `[batch, ...]` that has no mechanism in it yet.
+    mechanism : Mechanism or callable
+        Each call of each chosen module gets its own copy of this mechanism. A class or a function is instead called
+        with `channels=` for each, which gives every channel its own parameters.
+    after : type, str, or a list of them
+        The modules to adapt after, as types, names, or patterns with `*`. By default, every `nn.ReLU`.
+    example : Tensor
+        Any sequence that the model takes, `[batch, time, ...]`. Its first frame is run to find the calls and axes.
+    rectify : bool or None
+        What to do with negative activations. False keeps their sign, and True sets them to zero. By default they
+        are an error.
+
+    Returns
+    -------
+    Adapted
+        A network for `[batch, time, ...]`, whose outputs have a time axis too.
+
+    Raises
+    ------
+    ValueError
+        If, on the example, the copy leaves out a chosen module, uses a part of the original, or does not give the
+        original's output with adaptation off.
+
+    Examples
+    --------
+    The response to a steady input starts as the original's, and then falls.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> import divnorm as dn
+    >>> model = nn.Sequential(nn.Flatten(), nn.ReLU())
+    >>> frames = torch.ones(1, 4, 2, 2)
+    >>> net = dn.adapt(model, dn.Additive(alpha=0.5, beta=0.8), after=nn.ReLU, example=frames)
+    >>> [round(response, 2) for response in net(frames)[0, :, 0].tolist()]
+    [1.0, 0.6, 0.56, 0.56]
     """
-    if not isinstance(model, nn.Module) or any(isinstance(part, Temporal) for part in model.modules()):
+    if not isinstance(model, nn.Module) or any(isinstance(module, Temporal) for module in model.modules()):
         raise TypeError("dn.adapt takes a torch module for single frames, with no mechanism or dn.Sequential in it.")
-    if any(taps.SITE in vars(part) for part in model.modules()):
+    if any(_hooks.is_site(module) for module in model.modules()):
         raise TypeError("This model is a part of an adapted network. Give dn.adapt the original.")
     if rectify not in (None, True, False):
-        raise TypeError(f"rectify must be True, False or None, not {rectify!r}.")
+        raise TypeError(f"`rectify` must be True, False or None, not {rectify!r}.")
     check_sequence(example)
     if not example.numel():
         raise ValueError(f"The example has shape {list(example.shape)}. It needs at least one frame.")
-    with torch.inference_mode(False), keeping_generators(example.device):
-        return _adapt(
-            compat.uncompiled(model), mechanism, after, example.detach(), None if rectify is None else bool(rectify)
+    rectify = None if rectify is None else bool(rectify)
+    original = compat.uncompiled(model)
+
+    with torch.inference_mode(False), _hooks.fork_rng(example.device):
+        frame = example.detach()[0, 0]
+        names = _chosen_names(original, after)
+        twin, computed_tensors = _copy_model(original)
+        layouts = _probe_example(twin, frame)
+        minima = _run_copy(original, twin, computed_tensors, names, frame)
+        _check_all_ran(names, layouts)
+
+        mechanisms = {}
+        for name, call in layouts.order:
+            if name in names:
+                site = _make_site(twin, name, call, layouts, minima[name, call].device)
+                mechanisms[site] = _make_mechanism(site, mechanism, rectify)
+                if rectify is None and mechanisms[site].rectify:
+                    check_non_negative(site.name, minima[name, call])
+        profile = ModelProfile(
+            sequence_rank=example.dim(),
+            growth=max(math.prod(site.frame) for site in mechanisms) / frame.numel(),
+            layouts=layouts,
+            mixing=_hooks.detect_batch_mixing(twin, layouts, names, frame),
         )
+        return Adapted(twin, mechanisms, profile, rectify)
 
 
-def _adapt(
-    original: nn.Module, mechanism: Any, after: Choice | Iterable[Choice], example: Tensor, rectify: bool | None
-) -> Adapted:
-    chosen = _chosen(original, after)
-    model, computed = _copied(original)
-    survey = _survey(model, example)
-
-    lowest: dict[str, list[Tensor]] = defaultdict(list)
-    probes = [taps.Tap(model.get_submodule(name), probe=partial(_note_lowest, lowest[name])) for name in chosen]
-    verifying.check_equals_original(original, model, computed, torch.stack([example[0, 0]] * 2), probes)
-    _check_reached(chosen, survey)
-
-    mechanisms = {}
-    for name, call in survey.order:
-        if name in chosen:
-            site = _site(model, name, call, survey, lowest[name][0].device)
-            own = mechanisms[site] = _mechanism_for(site, mechanism, rectify)
-            if rectify is None and own.rectify:
-                check_positive(site.name, lowest[name][call - 1])
-    mixes, mixes_in_training = verifying.mixes_frames(model, survey, chosen, example[0, 0])
-    findings = Findings(
-        rank=example.dim(),
-        growth=max(math.prod(site.frame) for site in mechanisms) / example[0, 0].numel(),
-        survey=survey,
-        mixes_frames=mixes,
-        mixes_frames_in_training=mixes_in_training,
-    )
-    return Adapted(model, mechanisms, findings, rectify)
-
-
-def _chosen(model: nn.Module, after: Choice | Iterable[Choice]) -> list[str]:
-    """Return the first name of each chosen module, since one that has several is still one."""
+def _chosen_names(model: nn.Module, after: ModuleChoice | Iterable[ModuleChoice]) -> list[str]:
+    """Return the first name of each module that `after` chooses, since one that has several names is still one."""
     modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
-    modules = modules or {OUTPUT: model}
-    picked: set[nn.Module] = set()
-    for choice in after if isinstance(after, Iterable) and not isinstance(after, str | nn.Module) else [after]:
-        if isinstance(choice, str):
-            matches = [modules[name] for name in matching(choice, modules)]
-            picked.update([x for x in matches if type(x) not in _CONTAINERS] or matches)
-        elif not isinstance(choice, type):
-            raise TypeError(f"after takes module types, such as nn.ReLU, and names, not {choice!r}.")
-        elif found := [module for module in modules.values() if _is_of_type(module, choice)]:
-            picked.update(found)
-        else:
-            types = Counter(type(module).__name__ for module in modules.values() if not [*module.children()])
-            raise ValueError(
-                f"The model has no {choice.__name__}. Its layers are of the types {', '.join(types)}. If it calls "
-                "its activation as a function, name the module before that, and pass rectify=True."
-            )
-    if not picked:
-        raise ValueError("after is empty. Give it a module type or a name.")
-    names = [name for name, module in model.named_modules() if module in picked]
+    choices = after if isinstance(after, Iterable) and not isinstance(after, str | nn.Module) else [after]
+    chosen = {module for choice in choices for module in _modules_for(choice, modules or {OUTPUT: model})}
+    if not chosen:
+        raise ValueError("`after` is empty. Give it a module type or a name.")
+    names = [name for name, module in model.named_modules() if module in chosen]
     if scripted := [name for name in names if compat.is_scripted(model.get_submodule(name))]:
         raise ValueError(f"{scripted[0]} is TorchScript, which takes no hooks. Adapt the model before it is scripted.")
     return names
 
 
-def _is_of_type(module: nn.Module, kind: type) -> bool:
-    is_scripted = compat.is_scripted(module)
-    return module.original_name == kind.__name__ if is_scripted else isinstance(module, kind)
+def _modules_for(choice: object, modules: dict[str, nn.Module]) -> list[nn.Module]:
+    """Return the modules that one name, pattern or type chooses. A pattern passes over lists, which never run."""
+    if isinstance(choice, str):
+        matches = [modules[name] for name in match_names(choice, modules)]
+        return [module for module in matches if type(module) not in _CONTAINERS] or matches
+    if not isinstance(choice, type):
+        raise TypeError(f"`after` takes module types, such as nn.ReLU, and names, not {choice!r}.")
+    if matches := [module for module in modules.values() if _has_type(module, choice)]:
+        return matches
+    types = Counter(type(module).__name__ for module in modules.values() if not [*module.children()])
+    raise ValueError(
+        f"The model has no {choice.__name__}. Its layers are of the types {', '.join(types)}. If it calls "
+        "its activation as a function, name the module before that, and pass `rectify=True`."
+    )
 
 
-def _copied(original: nn.Module) -> tuple[nn.Module, list[Tensor]]:
+def _has_type(module: nn.Module, cls: type) -> bool:
+    """Return whether a module is of a class, or was before it was compiled to TorchScript."""
+    return module.original_name == cls.__name__ if compat.is_scripted(module) else isinstance(module, cls)
+
+
+def _copy_model(original: nn.Module) -> tuple[nn.Module, list[Tensor]]:
+    """Return a copy that shares no part with a model, and its tensors that had been computed from the weights."""
     copier = Copier()
     try:
-        model = copier.copy(original)
+        twin = copier.copy(original)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
             f"dn.adapt works on a copy, and this model cannot be copied: {error}. Take that attribute off the "
             "model, or give its class a __getstate__ that leaves it out."
         ) from error
-    verifying.check_shares_nothing(original, model)
-    return model, copier.computed
+    copied = {id(part) for part in (*twin.modules(), *twin.parameters(), *twin.buffers())}
+    for name, part in (*original.named_modules(), *original.named_parameters(), *original.named_buffers()):
+        if id(part) in copied:
+            raise ValueError(f"A copy of the model shares {name or 'its outermost module'} with it. {_HOW_TO_SEPARATE}")
+    return twin, copier.computed_tensors
 
 
-def _survey(model: nn.Module, example: Tensor) -> probing.Survey:
+def _probe_example(model: nn.Module, frame: Tensor) -> ModelLayouts:
+    """Return a model's layouts for the example's first frame. An error gains a note on how the example was read."""
     try:
-        return probing.survey(model, example[0, 0])
+        return _hooks.probe_layouts(model, frame)
     except Exception as error:
         error.add_note(
-            f"dn.adapt took the example for [batch, time, ...], and gave the model {example.dtype} frames of shape "
-            f"{list(example.shape[2:])}. For a batch of images x, pass example=x[:, None]."
+            f"dn.adapt took the example for [batch, time, ...], and gave the model {frame.dtype} frames of shape "
+            f"{list(frame.shape)}. For a batch of images x, pass example=x[:, None]."
         )
         raise
 
 
-def _note_lowest(found: list[Tensor], *_: Any) -> Callable[[Any], None]:
-    return lambda output: found.append(activation(output).amin())
+def _run_copy(
+    original: nn.Module, twin: nn.Module, computed_tensors: list[Tensor], names: list[str], frame: Tensor
+) -> dict[tuple[str, int], Tensor]:
+    """Return the least value of each call of the named modules, when the copy of a model runs on a frame.
 
+    It is an error if the copy then uses a part of the original or a computed tensor, or gives another output.
+    """
+    forbidden = {
+        id(tensor): f"A copy of the model still uses the original's {name}. {_HOW_TO_SEPARATE}"
+        for name, tensor in (*original.named_parameters(), *original.named_buffers())
+    }
+    for tensor in computed_tensors:
+        forbidden[id(tensor)] = (
+            f"The model uses a tensor of shape {list(tensor.shape)} that it computed earlier, with gradients, and "
+            "kept. A copy would not train through it. Compute it in forward, or detach it."
+        )
+    rows = torch.stack([frame] * 2)
+    originals = hookable_modules(original)
+    observer = _CopyObserver({twin.get_submodule(name): name for name in names}, originals)
+    with dry_run(twin, frame.device, observer), _ForbiddenTensors(forbidden):
+        output = twin(rows.clone())
+    if any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in original.modules()):
+        return observer.minima  # The original has no weights yet, and running it would make them.
 
-def _check_reached(chosen: list[str], survey: probing.Survey) -> None:
-    missed = [name for name in chosen if not survey.layers[name]]
-    listed = ", ".join(missed[:5]) + (f" and {len(missed) - 5} more" if len(missed) > 5 else "")
-    if missed == chosen:
-        raise ValueError(f"None of {listed} ran for the example. Choose modules that do.")
-    if missed:
+    # Under the same hooks and mode, torch's attention layers take the same path.
+    with dry_run(original, frame.device, CallObserver(originals)), _ForbiddenTensors({}):
+        expected = original(rows.clone())
+    if not results_agree(_tensors_by_path(output), _tensors_by_path(expected)):
         raise ValueError(
-            f"{listed} did not run for the example, with dropout off, and would go without adaptation. The model may "
-            "use a module only in training, or use only its weights. Give after the names of the others, or patterns."
+            "With adaptation off, a copy of the model does not give the original's output for the example. "
+            "The model may keep something outside its attributes, or draw noise from a source of its own. "
+            "Make copy.deepcopy(model) behave like the model."
+        )
+    return observer.minima
+
+
+def _tensors_by_path(output: Any) -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in leaves_by_path(output).items() if isinstance(leaf, Tensor)}
+
+
+class _CopyObserver(CallObserver):
+    """An observer that notes the least value of each chosen activation, and refuses any call into the original."""
+
+    def __init__(self, chosen: Mapping[nn.Module, str], originals: Mapping[nn.Module, str]) -> None:
+        super().__init__({**originals, **chosen})
+        self.minima: dict[tuple[str, int], Tensor] = {}
+        self._originals = originals
+
+    def before_call(self, module: nn.Module, arguments: tuple[Any, ...], *, skips_hooks: bool) -> tuple[Any, ...]:
+        if module in self._originals:
+            name = self._originals[module] or "outermost module"
+            raise ValueError(f"A copy of the model still calls the original's {name}. {_HOW_TO_SEPARATE}")
+        return arguments
+
+    def observe(self, name: str, call: int, output: Any) -> None:
+        self.minima[name, call] = _hooks.activation(output).amin()
+
+
+class _ForbiddenTensors(TorchFunctionMode):
+    """A block in which computing with certain tensors is an error. It takes the message for each by its id."""
+
+    def __init__(self, messages: dict[int, str]) -> None:
+        super().__init__()
+        self._messages = messages
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **(options or {}))
+        for tensor in tensors_in((arguments, options)):
+            if id(tensor) in self._messages and tensors_in(result):  # To read its shape or dtype is harmless.
+                raise ValueError(self._messages[id(tensor)])
+        return result
+
+
+def _check_all_ran(names: list[str], layouts: ModelLayouts) -> None:
+    """Raise an error if any of the named modules did not run when the model was probed."""
+    idle = [name for name in names if not layouts.layers[name]]
+    subject = ", ".join(idle[:5]) + (f" and {len(idle) - 5} more" if len(idle) > 5 else "")
+    if idle == names:
+        raise ValueError(f"None of {subject} ran for the example. Choose modules that do.")
+    if idle:
+        raise ValueError(
+            f"{subject} did not run for the example, with dropout off, and would go without adaptation. The model may "
+            "use a module only in training, or use only its weights. Give `after` the names of the others, or patterns."
         )
 
 
-def _site(model: nn.Module, name: str, call: int, survey: probing.Survey, device: torch.device) -> Site:
-    label = f"{name or OUTPUT}#{call}" if len(survey.layers[name]) > 1 else name or OUTPUT
-    layout = survey.layers[name][call]
-    frame = layout.frame(label)
-    axis = layouts.channel_axis(model, model, len(frame) + 1, layout.channel_axis)
-    return Site(label, name, call, frame, -1 if axis == len(frame) > 1 else axis + 1, device)
+def _make_site(model: nn.Module, name: str, call: int, layouts: ModelLayouts, device: torch.device) -> Site:
+    """Describe one call of a named module as a site, with the shape and channel axis that probing found."""
+    site_name = name or OUTPUT
+    if len(layouts.layers[name]) > 1:
+        site_name += f"#{call}"
+    layout = layouts.layers[name][call]
+    frame = layout.frame_shape(site_name)
+    row_axis = _hooks.resolve_channel_axis(model, model, len(frame) + 1, layout.channel_axis)
+    has_channels_last = len(frame) > 1 and row_axis == len(frame)
+    return Site(site_name, name, call, frame, -1 if has_channels_last else row_axis + 1, device)
 
 
-def _mechanism_for(site: Site, given: Any, rectify: bool | None) -> Mechanism:
-    if isinstance(given, nn.Module) or not callable(given):
-        mechanism = Copier().copy(given)
-    else:  # only a first one can tell its channel_dim
-        check_mechanism(trial := given(channels=1))
-        mechanism = given(channels=site.count_channels(trial.channel_dim))
+def _make_mechanism(site: Site, template: Any, rectify: bool | None) -> Mechanism:
+    """Return a new mechanism for a site: a copy of the template, or what that makes for the site's channels."""
+    if isinstance(template, nn.Module) or not callable(template):
+        mechanism = Copier().copy(template)
+    else:
+        trial = template(channels=1)  # Only an instance can tell its `channel_dim`.
+        check_mechanism(trial)
+        mechanism = template(channels=site.count_channels(trial.channel_dim))
     check_mechanism(mechanism)
     if rectify and not mechanism.rectify:
         raise ValueError("The mechanism has rectify=False, and dn.adapt was given rectify=True. Leave one of them out.")

@@ -1,141 +1,195 @@
-"""Finds a model's layers by the names that users give."""
+"""Finds a model's layers by the names and patterns that users give."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import nn
 
+from divnorm._hooks import ALL_CALLS, CallFilter
 from divnorm._kernels.compat import uncompiled
+from divnorm.errors import ArgumentError
+from divnorm.temporal.adapted import OUTPUT as OUTPUT
 from divnorm.temporal.adapted import Adapted
 from divnorm.temporal.base import Temporal
 
-OUTPUT = "output"
-"""Names the model itself, unless one of its layers is called so."""
+LayerNames = str | Iterable[str]
+"""One name or pattern with `*`, or several."""
 
 
 class Layer(NamedTuple):
+    """A named part of a model: a module, and those of its calls that the name stands for."""
+
     name: str
     module: nn.Module
-    call: int | None = None
-    """Which of the module's calls is meant, from 1, or None for all."""
-    calls = property(lambda self: self.call)  # type: ignore
+    calls: CallFilter = ALL_CALLS
 
 
-def layers_of(model: nn.Module) -> dict[str, list[Layer]]:
-    """What each name stands for. In a model from `adapt`, that of an adapted module stands for its mechanisms."""
-    model = uncompiled(model)
-    walked = list(_walk(model, "", in_order=True))
-    places: dict[nn.Module, list[tuple[str, bool]]] = {}
-    for name, module, in_order in walked:
-        places.setdefault(module, []).append((name, in_order))
+class LayerTable:
+    """The layers of a model by name. The model is walked once, however many names are looked up.
 
-    found: dict[str, list[Layer]] = {}
-    for name, module, _ in walked:
-        own = places[module]
-        is_told_apart = len(own) > 1 and all(in_order for _, in_order in own)  # by its places in Sequentials
-        found[name] = [Layer(name, module, own.index((name, True)) + 1 if is_told_apart else None)]
-        if (stem := name.partition("#")[0]) != name and stem in found:
-            found[stem] = [*(layer for layer in found[stem] if "#" in layer.name), *found[name]]
-    found.setdefault(OUTPUT, [Layer(OUTPUT, model)])
-    return found
+    A model from `adapt` has two sets of names. The usual ones are the original model's, and there the name of an
+    adapted module stands for its mechanisms. The aliases are those of `named_modules()`, such as `model.layer1`.
+    """
 
+    def __init__(self, model: nn.Module) -> None:
+        self.model: nn.Module = uncompiled(model)
+        self._modules = dict(self.model.named_modules(remove_duplicate=False))
 
-def listed(names: str | Iterable[str]) -> list[str]:
-    """Return one name or several as a list. A number names that layer of a `Sequential`."""
-    if isinstance(names, nn.Module | type):
-        raise TypeError("Choose layers by name, as named_modules() gives them, and not by the module or its type.")
-    return [str(name) for name in names] if isinstance(names, Iterable) and not isinstance(names, str) else [str(names)]
+    @cached_property
+    def by_name(self) -> dict[str, list[Layer]]:
+        """Return the layers that each usual name stands for. Those of `relu` may be `relu#1` and `relu#2`."""
+        table: dict[str, list[Layer]] = {}
+        for name, module in _usual_names(self.model):
+            table[name] = [self._layer(name, module)]
+            stem = name.partition("#")[0]
+            if stem != name and stem in table:
+                table[stem] = [layer for layer in table[stem] if "#" in layer.name] + table[name]
+        table.setdefault(OUTPUT, [Layer(OUTPUT, self.model)])
+        return table
 
+    def find(self, names: LayerNames) -> list[Layer]:
+        """Return the layers with these names or patterns, each once. `name#2` is the second call of a module."""
+        layers = {layer.name: layer for name in as_name_list(names) for layer in self._look_up(name)}
+        if not layers:
+            raise ArgumentError("The list of layers is empty. Name at least one.")
+        return list(layers.values())
 
-def find(model: nn.Module, names: str | Iterable[str]) -> list[Layer]:
-    """The layers with these names or patterns. `name#2` is the second call of a module that runs at several places."""
-    own = layers_of(model)
-    found: dict[str, Layer] = {}
-    for name in listed(names):
+    def mechanisms(self, within: Iterable[Layer] | None = None) -> list[Layer]:
+        """Return the layers that have a state of their own: all, or those that are or lie `within` some layers."""
+        every = {x.name: x for layers in self.by_name.values() for x in layers if has_state(x.module)}
+        if within is None:
+            return list(every.values())
+        chosen: list[Layer] = []
+        for outer in within:
+            if has_state(outer.module):
+                chosen.append(outer)
+            elif outer.module is self.model:
+                chosen += every.values()
+            else:
+                table = self.by_name if outer.name in self.by_name else self._aliases
+                inner = (x for layers in table.values() for x in layers if x.name.startswith(f"{outer.name}."))
+                inside = {(x.module, x.calls) for x in inner}
+                chosen += [x for x in every.values() if (x.module, x.calls) in inside]
+        return list(dict.fromkeys(chosen))
+
+    def _look_up(self, name: str) -> list[Layer]:
+        """Return the layers that one name or pattern stands for. An alias counts only where no usual name fits."""
         stem, _, call = name.partition("#")
-        known = own if _fitting(stem, own) or name in own else _aliases(model) | own
-        if name not in known and call.isdecimal() and len(known.get(stem, ())) == 1:
-            layers = [Layer(name, known[stem][0].module, int(call))]
-        else:
-            layers = [
-                layer for match in matching(name, known if _fitting(name, known) else own) for layer in known[match]
-            ]
-        found |= {layer.name: layer for layer in layers}
-    if not found:
-        raise ValueError("The list of layers is empty. Name at least one.")
-    return list(found.values())
+        table = self.by_name
+        if name not in table and not _matches(stem, table):
+            table = self._aliases | table
+        if name not in table and call.isdecimal() and len(table.get(stem, ())) == 1:
+            (layer,) = table[stem]
+            return [Layer(name, layer.module, layer.calls._replace(number=int(call)))]
+        matches = _matches(name, table) or match_names(name, self.by_name)
+        return [layer for match in matches for layer in table[match]]
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[Layer]]:
+        """Return the layers that each name of `named_modules()` stands for."""
+        mechanisms_after: dict[nn.Module, dict[str, nn.Module]] = defaultdict(dict)
+        for network in self._modules.values():
+            if isinstance(network, Adapted):
+                for site in network.sites:
+                    suffix = site.name.removeprefix(site.module or OUTPUT)
+                    mechanisms_after[network.model.get_submodule(site.module)][suffix] = network.mechanisms[site.name]
+        aliases = {}
+        for name, module in self._modules.items():
+            meant = mechanisms_after.get(module, {"": module})
+            aliases[name] = [self._layer(name + suffix, part) for suffix, part in meant.items()]
+            aliases |= {layer.name: [layer] for layer in aliases[name]}
+        return aliases
+
+    def _layer(self, name: str, module: nn.Module) -> Layer:
+        """Return a module as a layer. If it runs at several places of a `Sequential`, the name picks one of them."""
+        places = self._places[module]
+        if len(places) == 1:
+            return Layer(name, module)
+        holders = tuple(self._modules[place] for place in places)
+        # The running place is found by counting the holders' calls, so they must not run anywhere else.
+        runs_elsewhere = any(self._modules[place] is not x for x in holders for place in self._places[x])
+        # A plain `nn.Sequential` gives each mechanism in it a run of its own, with a new count.
+        counts_restart = not isinstance(self.model, Temporal) and any(isinstance(x, Temporal) for x in holders)
+        if runs_elsewhere or counts_restart:
+            return Layer(name, module)
+        return Layer(name, module, CallFilter(places=holders, place=places.index(self._place_of(name))))
+
+    @cached_property
+    def _places(self) -> dict[nn.Module, list[str]]:
+        """Return, for each module, the places of the model's `Sequential` at which it or a module around it runs."""
+        places: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, module in self._modules.items():
+            place = self._place_of(name)
+            if place not in places[module]:
+                places[module].append(place)
+        return places
+
+    def _place_of(self, name: str) -> str:
+        """Return the start of a name that leads only through `Sequential`s, whose layers run once and in order."""
+        place = ""
+        for step in name.split("."):
+            if not isinstance(self._modules[place], nn.Sequential):
+                break
+            place = f"{place}.{step}" if place else step
+        return place
+
+
+def find_layers(model: nn.Module, names: LayerNames) -> list[Layer]:
+    """Return the layers of a model that have these names or fit these patterns."""
+    return LayerTable(model).find(names)
+
+
+def layers_by_name(model: nn.Module) -> dict[str, list[Layer]]:
+    """Return the layers that each of a model's names stands for."""
+    return LayerTable(model).by_name
 
 
 def mechanisms_in(model: nn.Module, within: Iterable[Layer] | None = None) -> list[Layer]:
-    """The layers that have a state of their own: all, or those in and `within` some layers."""
-    known = layers_of(model)
-    every = {x.name: x for layers in known.values() for x in layers if has_state(x.module)}
-    if within is None:
-        return list(every.values())
-    found: dict[str, Layer] = {}
-    for outer in within:
-        if outer.name in known and outer.module is not uncompiled(model):
-            inside = [x for x in every.values() if x.name.startswith(f"{outer.name}.")]
-        else:
-            held = {
-                x.module for layers in _aliases(model).values() for x in layers if x.name.startswith(f"{outer.name}.")
-            }
-            inside = [x for x in every.values() if x.module in held or outer.module is uncompiled(model)]
-        found |= {x.name: x for x in ([outer] if has_state(outer.module) else inside)}
-    return list(found.values())
+    """Return a model's layers that have a state of their own: all, or those that are or lie `within` some layers."""
+    return LayerTable(model).mechanisms(within)
 
 
 def has_state(module: nn.Module) -> bool:
-    is_network = isinstance(module, nn.Sequential) or any(isinstance(x, Temporal) for x in [*module.modules()][1:])
-    return isinstance(module, Temporal) and not is_network
+    """Return whether a module has a state of its own, as a mechanism does and a network of mechanisms does not."""
+    if not isinstance(module, Temporal) or isinstance(module, nn.Sequential):
+        return False
+    return not any(isinstance(part, Temporal) for part in module.modules() if part is not module)
 
 
-def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """The name itself, or those that fit it as a pattern with `*`. It is an error if there are none."""
-    if found := _fitting(pattern, names):
-        return found
-    holding = sorted((name for name in names if pattern.lower() in name.lower()), key=len)[:3]
-    near = list(dict.fromkeys([*holding, *difflib.get_close_matches(pattern, names, 5, 0.5)]))[:5]
+def as_name_list(names: LayerNames) -> list[str]:
+    """Return one name or several as a list. A number names that layer of a `Sequential`."""
+    if isinstance(names, nn.Module | type):
+        raise TypeError("Choose layers by name, as named_modules() gives them, and not by the module or its type.")
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        return [str(name) for name in names]
+    return [str(names)]
+
+
+def match_names(pattern: str, names: Collection[str]) -> list[str]:
+    """Return the names that fit a name or a pattern with `*`. If there are none, the error suggests near ones."""
+    if matches := _matches(pattern, names):
+        return matches
+    containing = sorted((name for name in names if pattern.lower() in name.lower()), key=len)[:3]
+    near = list(dict.fromkeys([*containing, *difflib.get_close_matches(pattern, names, 5, 0.5)]))[:5]
     hint = f"The nearest names are {', '.join(near)}" if near else f"The first names are {', '.join([*names][:8])}"
-    raise ValueError(f"The model has no layer called {pattern!r}. {hint}.")
+    raise ArgumentError(f"The model has no layer called {pattern!r}. {hint}.")
 
 
-def _fitting(pattern: str, names: Collection[str]) -> list[str]:
+def _matches(pattern: str, names: Collection[str]) -> list[str]:
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
-def _aliases(model: nn.Module) -> dict[str, list[Layer]]:
-    """Return what the names of `named_modules()` stand for. They differ within a model from `adapt`."""
-    modules = dict(uncompiled(model).named_modules(remove_duplicate=False))
-    following: dict[nn.Module, list[tuple[str, nn.Module]]] = {}
-    for network in dict.fromkeys(modules.values()):
-        if isinstance(network, Adapted):
-            for site in network.sites:
-                suffix = site.name.removeprefix(site.module or OUTPUT)
-                adapted = network.model.get_submodule(site.module)
-                following.setdefault(adapted, []).append((suffix, network.mechanisms[site.name]))
-    aliases = {}
-    for name, module in modules.items():
-        aliases[name] = [Layer(name + suffix, x) for suffix, x in following.get(module, [("", module)])]
-        aliases |= {layer.name: [layer] for layer in aliases[name]}
-    return aliases
-
-
-def _walk(module: nn.Module, prefix: str, in_order: bool) -> Iterator[tuple[str, nn.Module, bool]]:
-    """Each inner module, with whether the order of its names is that of its calls."""
+def _usual_names(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield each inner module with its name. An adapted network yields its model's, and then its mechanisms."""
     if isinstance(module, Adapted):
-        yield from _walk(module.model, prefix, in_order=False)
-        yield from ((prefix + name, mechanism, False) for name, mechanism in module.mechanisms.items())
+        yield from _usual_names(module.model, prefix)
+        yield from ((prefix + name, mechanism) for name, mechanism in module.mechanisms.items())
         return
-    in_order = in_order and isinstance(module, nn.Sequential)
-    for name, child in module.named_modules(remove_duplicate=False):
+    for name, child in module.named_modules(remove_duplicate=False):  # `named_children` would skip a repeated one.
         if name and "." not in name:
-            yield prefix + name, child, in_order
-            yield from _walk(child, f"{prefix}{name}.", in_order)
-
-
-LayerNames = str | Iterable[str]
-find_layers = find
-layers_by_name = layers_of
+            yield prefix + name, child
+            yield from _usual_names(child, f"{prefix}{name}.")
