@@ -10,6 +10,7 @@ import torch
 
 import divnorm as dn
 from divnorm.cli import main
+from divnorm.lab.audit import procedure
 from divnorm.store.models import SHIPPED
 from divnorm.studies import adaptation_depth, object_study, pretrained, resensitization
 from divnorm.studies.novel_object import measurements as novel_object
@@ -32,8 +33,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _few_images_for_each_probe(monkeypatch):
-    monkeypatch.setattr("divnorm.lab.audit.procedure.LAYER_SEQUENCES", 2)
-    monkeypatch.setattr("divnorm.lab.audit.procedure.CONTEST_SEQUENCES", 8)
+    monkeypatch.setattr(procedure, "LAYER_SEQUENCES", 2)
+    monkeypatch.setattr(procedure, "CONTEST_SEQUENCES", 8)
     monkeypatch.setattr("divnorm.studies.models.AUDIT_SEQUENCES", 8)
     monkeypatch.setattr(novel_object, "ACTIVITY_IMAGES", 4)
     monkeypatch.setattr(novel_object, "PROBE_IMAGES", 6)

@@ -33,7 +33,7 @@ with (
     patch.dict(RECIPES, {{"noise-suppression": replace(RECIPES["noise-suppression"], epoch_size=1920)}}),
     patch("divnorm.studies.noise_suppression.study.QUICK_TEST_IMAGES", 64),
     patch("divnorm.lab.audit.procedure.LAYER_SEQUENCES", 4),
-    patch("divnorm.temporal.mechanism._FEWEST_FUSED", 0),
+    patch("divnorm.temporal.dispatch.MAX_LOOP_UNITS", 0),
 ):
     assert main(["run", "noise-suppression", "--quick", "--dataset", "digits", "--epochs", "2", "--out", {out!r}]) == 0
 """

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from divnorm.errors import RunError
-from divnorm.store.files import remove_partials, write_atomically
-from divnorm.store.locks import exclusively
+from divnorm.store.writing import exclusively, remove_partials, write_atomically
 
 FORMAT = 1
 _MAX_DIFFERENCES = 4
@@ -55,6 +54,3 @@ def _read_configuration(manifest: Path) -> dict[str, Any]:
     except (ValueError, LookupError, TypeError) as error:
         raise RunError(f"{manifest} is damaged, or is not divnorm's. Give `out` another folder.") from error
     raise RunError(f"{manifest} has format {content['format']}, and this divnorm reads {FORMAT}. Upgrade divnorm.")
-
-
-differences = describe_differences  # SHIM

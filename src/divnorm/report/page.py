@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import divnorm
-from divnorm.store.files import write_atomically
+from divnorm.store.writing import write_atomically
 
 _FORMULA_PREFIXES = tuple("=+-@\t\r")
 
@@ -81,7 +81,28 @@ class Claim:
 
 
 class CaptionedFigure(NamedTuple):
-    """A matplotlib figure with its title and caption. A report saves it as `figures/<name>.png` and `.pdf`."""
+    """A figure of a report, with its title and caption.
+
+    Parameters
+    ----------
+    name : str
+        The report saves the figure as `figures/<name>.png` and `figures/<name>.pdf`.
+    title : str
+        The heading above the figure.
+    caption : str
+        The text under the figure.
+    figure : matplotlib.figure.Figure
+        The figure itself. It shows as a picture in a notebook.
+
+    Examples
+    --------
+    >>> import divnorm as dn
+    >>> from matplotlib.figure import Figure
+    >>> recovery = dn.CaptionedFigure("recovery", "Recovery", "The response recovers over ten frames.", Figure())
+    >>> recovery.figure.savefig(f"{recovery.name}.png")
+    >>> recovery.title
+    'Recovery'
+    """
 
     name: str
     title: str
@@ -115,9 +136,11 @@ class Findings:
     Examples
     --------
     >>> import divnorm as dn
-    >>> (findings,) = dn.run_study("transistor", "runs/transistor", quick=True)
-    >>> all(claim.holds for claim in findings.claims)
-    True
+    >>> (findings,) = dn.run_study("dynamics", "runs/dynamics")
+    >>> [figure.name for figure in findings.figures]
+    ['dynamics', 'dynamics-parameters']
+    >>> float(findings.tables["dynamics"].query("k == 5 and sigma == 1").response.max())
+    5.0
     """
 
     title: str
@@ -128,10 +151,6 @@ class Findings:
     claims: list[Claim] = field(default_factory=list)
     remarks: dict[str, list[str]] = field(default_factory=dict)
     overview: pd.DataFrame | None = None
-    plates: list[CaptionedFigure] = field(default_factory=list)  # SHIM
-
-    def __post_init__(self) -> None:  # SHIM
-        self.plates = self.figures = self.figures or self.plates  # SHIM
 
 
 def write_report(folder: Path, title: str, sections: Sequence[Findings]) -> None:

@@ -86,5 +86,4 @@ class _NotebookProgress(Progress):
         self.update(task_id, advance=advance)
 
 
-tracked = track_items  # SHIM
 share_done = track_fraction  # SHIM

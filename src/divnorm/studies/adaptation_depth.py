@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from divnorm import lab
 from divnorm.report import plots
@@ -20,8 +19,8 @@ from divnorm.studies.object_study import (
     ObjectOptions,
     ObjectStudy,
     busiest_sequence,
+    draw_task,
     four_object_claims,
-    task_figure,
     training_figure,
     training_table,
 )
@@ -96,34 +95,18 @@ class AdaptationDepth(ObjectStudy):
         return [findings]
 
     def _figures(self, task: SceneTask, tables: Tables) -> list[CaptionedFigure]:
+        """Return the study's figures, in the order of its report."""
         return [
             CaptionedFigure(
                 "depth-task",
                 "The task and the network (Figure 3.4a, b)",
                 "At each frame, every object is rotated, moved, scaled, sheared, made noisy, and changed in brightness "
                 "and contrast. Each adaptation layer has parameters of its own.",
-                task_figure(task, self.networks["additive"], self.data, self.seed),
+                draw_task(task, self.networks["additive"], self.data, self.seed),
             ),
-            CaptionedFigure(
-                "depth-accuracy",
-                "Accuracy (Figure 3.4c)",
-                "Bands are 95% intervals, and the dotted line is chance.",
-                _accuracy_figure(tables),
-            ),
-            CaptionedFigure(
-                "depth-maps",
-                "One feature map of each layer (Figure 3.4d)",
-                "Each row shows, on one colour scale, the layer's map that varies most over space after adaptation.",
-                _maps_figure(self.networks, task, self.seed),
-            ),
-            CaptionedFigure(
-                "depth-activity",
-                "Activity by layer (Figure 3.4e–h)",
-                "The networks see one augmented object. Activity is a layer's mean, relative to its first frame. In g "
-                "and h, each layer in turn is clamped to the magnitude of its first frame while the next is recorded, "
-                "so any fall that remains is not inherited.",
-                _activity_figure(self.networks["additive"], tables["activity"]),
-            ),
+            _accuracy_figure(tables),
+            _maps_figure(self.networks, task, self.seed),
+            _activity_figure(self.networks["additive"], tables["activity"]),
             training_figure(tables["training"]),
         ]
 
@@ -159,7 +142,7 @@ def _claims(tables: Tables, model: str) -> Iterator[Claim]:
     quantity = "Their mean fall less layer 0's, points"
     yield Claim("later-layers", "fades further in its later layers.", quantity, np.mean(falls[1:]) - falls[0], low=0)
     quantity = "Least step in the fall, points"
-    yield Claim("every-step", "fades further in each layer than in the last.", quantity, np.diff(falls).min(), low=0)
+    yield Claim("every-step", "fades more in each layer than in the one before.", quantity, np.diff(falls).min(), low=0)
     quantity = "Fall with the layer before clamped, %"
     for layer, fall in enumerate(_falls(tables["activity"], model, clamped=True)):
         if layer < 2:
@@ -176,17 +159,19 @@ def _falls(activity: pd.DataFrame, model: str, *, clamped: bool) -> list[float]:
     ]
 
 
-def _accuracy_figure(tables: Tables) -> Figure:
+def _accuracy_figure(tables: Tables) -> CaptionedFigure:
+    """Draw accuracy by frame and by the number of objects in sight."""
     figure, (by_frame, by_objects) = plots.panels(1, 2, height=3.4)
     diagrams.plot_by_model(by_frame, tables["by-frame"], "frame")
     diagrams.format_accuracy_axes(by_frame, "c  By frame")
     diagrams.plot_by_model(by_objects, tables["by-objects"], "objects", marker="o")
     diagrams.format_accuracy_axes(by_objects, "c  By the objects in sight", "Objects")
     plots.legend(figure, by_frame)
-    return figure
+    caption = "Bands are 95% intervals, and the dotted line is chance."
+    return CaptionedFigure("depth-accuracy", "Accuracy (Figure 3.4c)", caption, figure)
 
 
-def _maps_figure(networks: Networks, task: SceneTask, seed: int) -> Figure:
+def _maps_figure(networks: Networks, task: SceneTask, seed: int) -> CaptionedFigure:
     """Draw one sequence, and under it one feature map from each layer of each adapting network."""
     frames = busiest_sequence(task, seed).frames
     figure = diagrams.blank_figure(9)
@@ -199,10 +184,11 @@ def _maps_figure(networks: Networks, task: SceneTask, seed: int) -> Figure:
             row = rows.pop(0)
             diagrams.draw_pictures(row, maps[_DRAWN_FRAMES, maps.std((2, 3)).mean(0).argmax()])
             row[0].set_ylabel(f"{MODELS[name].label}\nlayer {depth}", size="small")
-    return figure
+    caption = "Each row shows, on one colour scale, the layer's map that varies most over space after adaptation."
+    return CaptionedFigure("depth-maps", "One feature map of each layer (Figure 3.4d)", caption, figure)
 
 
-def _activity_figure(network: Sequential, table: pd.DataFrame) -> Figure:
+def _activity_figure(network: Sequential, table: pd.DataFrame) -> CaptionedFigure:
     """Draw each layer's activity without the clamp in the top row, and with it in the bottom row."""
     figure, grid = plots.panels(2, 3, height=6.8)
     diagrams.draw_network(grid[0], network, dict.fromkeys(range(len(LAYERS)), "record"))
@@ -217,4 +203,9 @@ def _activity_figure(network: Sequential, table: pd.DataFrame) -> Figure:
             axes.axhline(1, **plots.DOTTED)
             diagrams.format_activity_axes(axes, title.format(MODELS[name].label))
     plots.legend(figure, grid[1])
-    return figure
+    caption = (
+        "The networks see one augmented object. Activity is a layer's mean, relative to its first frame. In g and h, "
+        "each layer in turn is clamped to the magnitude of its first frame while the next is recorded, so any fall "
+        "that remains is not inherited."
+    )
+    return CaptionedFigure("depth-activity", "Activity by layer (Figure 3.4e–h)", caption, figure)

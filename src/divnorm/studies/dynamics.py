@@ -63,6 +63,7 @@ def time_course(k: float = K, sigma: float = SIGMA) -> pd.DataFrame:
 
 
 def _peak(course: pd.DataFrame, stimulus: range = FIRST_STIMULUS) -> float:
+    """Return the largest response during one of the two stimuli."""
     return course.response[stimulus].max()
 
 
@@ -109,6 +110,7 @@ def _format_axes(axes: Axes) -> None:
 
 
 def _response_figure(course: pd.DataFrame) -> CaptionedFigure:
+    """Draw the response and the feedback of the standard unit."""
     figure, (axes,) = plots.panels(1, 1, height=3)
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")

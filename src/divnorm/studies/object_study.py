@@ -187,7 +187,7 @@ def busiest_sequence(task: SceneTask, seed: int) -> Batch:
     return Batch(frames[busiest], labels[busiest])
 
 
-def task_figure(task: SceneTask, network: Sequential, data: Dataset, seed: int) -> Figure:
+def draw_task(task: SceneTask, network: Sequential, data: Dataset, seed: int) -> Figure:
     """Draw 20 frames of one sequence with their correct answers, beside a diagram of the network."""
     frames, labels = busiest_sequence(task, seed)
     times = range(0, len(frames), len(frames) // 20)

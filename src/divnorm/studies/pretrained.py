@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from divnorm import lab
@@ -178,7 +177,6 @@ class Pretrained(ObjectStudy):
     def _test_in_noise(self) -> Findings:
         """Test the novel-object networks on the noise task, which they were not trained on."""
         table = _noise_accuracy(self.networks, self.data.test[:PROBE_IMAGES], self.seed)
-        caption = "Solid lines are recurring noise, and dashed lines are fresh noise. Bands are 95% intervals."
         return Findings(
             "The noise task without retraining",
             "The novel-object networks see noise, a blank, and an object in noise, all in their top left quadrant. "
@@ -187,7 +185,7 @@ class Pretrained(ObjectStudy):
                 "Images": f"The test shows {table.sequences.max():,} objects, at a contrast of 0.2 or 1.",
                 "Budget": self.method()["Budget"],
             },
-            figures=[CaptionedFigure("noise-transfer", "Accuracy in Gaussian noise", caption, _noise_figure(table))],
+            figures=[_noise_figure(table)],
             tables={"noise-transfer": table},
             claims=[claim for model in ADAPTING_MODELS for claim in about_model(model, _noise_claims(table, model))],
         )
@@ -315,7 +313,8 @@ def _noise_claims(table: pd.DataFrame, model: str) -> Iterator[Claim]:
     yield Claim("noise-repeated", "does better in recurring than in fresh noise.", "Mean lead, points", lead, low=2)
 
 
-def _noise_figure(table: pd.DataFrame) -> Figure:
+def _noise_figure(table: pd.DataFrame) -> CaptionedFigure:
+    """Draw each network's accuracy against the strength of the noise."""
     figure, (axes,) = plots.panels(1, 1, height=3.6)
     table = table.assign(deviation=table.variance**0.5)
     diagrams.plot_by_model(axes, table[~table.fresh], "deviation", marker="o")
@@ -323,7 +322,8 @@ def _noise_figure(table: pd.DataFrame) -> Figure:
     diagrams.format_accuracy_axes(axes, "", "Standard deviation of the noise")
     axes.locator_params("x", integer=False)
     plots.legend(figure, axes)
-    return figure
+    caption = "Solid lines are recurring noise, and dashed lines are fresh noise. Bands are 95% intervals."
+    return CaptionedFigure("noise-transfer", "Accuracy in Gaussian noise", caption, figure)
 
 
 subject = None  # SHIM

@@ -128,6 +128,7 @@ def activation_indices(network: Sequential) -> list[int]:
 
 
 def _noise_backbone(images: LabelledImages) -> Sequential:
+    """Build the network for the noise task, whose frames have the size of one image."""
     return noise_network(None, images.pixels.shape[1:])
 
 

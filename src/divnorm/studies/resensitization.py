@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from divnorm import lab
@@ -24,7 +23,7 @@ from divnorm.studies.object_study import (
     NetworkSet,
     ObjectOptions,
     ObjectStudy,
-    task_figure,
+    draw_task,
     training_figure,
     training_table,
 )
@@ -40,6 +39,7 @@ AFTEREFFECT_GAPS = (0, 2, 6, 16)
 AFTEREFFECT_IMAGES = 500
 ADAPTER_FRAMES = 10
 CONTRAST = 0.7
+_TWINS = "Dashed lines and pale bars are the networks from the original task."
 _ADAPTER_PLACES = {"same": scenes.TOP_LEFT, "other": scenes.BOTTOM_RIGHT}
 
 
@@ -76,31 +76,16 @@ class Resensitization(ObjectStudy):
         return [findings]
 
     def _figures(self, tables: Tables) -> list[CaptionedFigure]:
-        twins = "Dashed lines and pale bars are the networks from the original task."
+        """Return the study's figures, in the order of its report."""
         return [
             CaptionedFigure(
                 "replacement-task",
                 "The task and the network",
                 "Every other frame of one sequence is shown. The answer is the class of the newest object.",
-                task_figure(ReplacementTask(self.data.test), self.networks["additive"], self.data, self.seed),
+                draw_task(ReplacementTask(self.data.test), self.networks["additive"], self.data, self.seed),
             ),
-            CaptionedFigure(
-                "replacement-accuracy",
-                "Accuracy on the new task",
-                f"{twins} No network was trained with the noise (SD 0.05) or the drifting contrast (log SD 0.3) of the "
-                "left panel. Both have a correlation of 0.9 between frames. The right panel scores the objects that "
-                "come to a place that was used before.",
-                _accuracy_figure(tables),
-            ),
-            CaptionedFigure(
-                "replacement-recovery",
-                "Recovery and the aftereffect",
-                f"{twins} The left panel shows the first layer's response to an object that it saw earlier, for "
-                f"{ADAPTER_FRAMES} frames. In the other two, an object of one class is followed by a blend of other "
-                "images from that class and from a second class. The bias is how much more often the network then "
-                "prefers the second class, so a positive bias means repulsion.",
-                _recovery_figure(tables),
-            ),
+            _accuracy_figure(tables),
+            _recovery_figure(tables),
             training_figure(tables["training"]),
         ]
 
@@ -208,7 +193,7 @@ def _plot_with_twins(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     diagrams.plot_by_model(axes, table[table.trained_on == ORIGINAL_TASK], x, y, linestyle="--", label=None)
 
 
-def _accuracy_figure(tables: Tables) -> Figure:
+def _accuracy_figure(tables: Tables) -> CaptionedFigure:
     """Draw accuracy in each condition, and by how long the newest object's place had been empty."""
     figure, (overall, by_idle) = plots.panels(1, 2, height=3.6)
     networks = dict(list(tables["accuracy"].groupby(["model", "trained_on"])))
@@ -224,10 +209,15 @@ def _accuracy_figure(tables: Tables) -> Figure:
     _plot_with_twins(by_idle, tables["by-idle"][reused], "idle", "percent")
     diagrams.format_accuracy_axes(by_idle, "In a used place", "Frames for which the place was empty")
     plots.legend(figure, by_idle)
-    return figure
+    caption = (
+        f"{_TWINS} No network was trained with the noise (SD 0.05) or the drifting contrast (log SD 0.3) of the left "
+        "panel. Both have a correlation of 0.9 between frames. The right panel scores the objects that come to a "
+        "place that was used before."
+    )
+    return CaptionedFigure("replacement-accuracy", "Accuracy on the new task", caption, figure)
 
 
-def _recovery_figure(tables: Tables) -> Figure:
+def _recovery_figure(tables: Tables) -> CaptionedFigure:
     """Draw the recovery of the response and the decay of the aftereffect, by the length of the blank."""
     figure, (recovery, same, other) = plots.panels(1, 3, height=3.6)
     _plot_with_twins(recovery, tables["recovery"], "gap", "value")
@@ -239,4 +229,10 @@ def _recovery_figure(tables: Tables) -> Figure:
     other.sharey(same)
     same.autoscale()
     plots.legend(figure, recovery)
-    return figure
+    caption = (
+        f"{_TWINS} The left panel shows the first layer's response to an object that it saw earlier, for "
+        f"{ADAPTER_FRAMES} frames. In the other two, an object of one class is followed by a blend of other images "
+        "from that class and from a second class. The bias is how much more often the network then prefers the second "
+        "class, so a positive bias means repulsion."
+    )
+    return CaptionedFigure("replacement-recovery", "Recovery and the aftereffect", caption, figure)

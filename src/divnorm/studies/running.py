@@ -125,7 +125,7 @@ def run_study(name: str, out: str | PathLike[str], **options: Any) -> list[Findi
     out : str or path
         The run's folder, which must be new, empty, or from a run with the same options. It receives `report.html`,
         `claims.json`, `figures/`, `tables/`, and the models and checkpoints if there are any.
-    **options
+    **options : Any
         Every study takes `quick=True`, to train less and test on fewer images, and `seed`, which is 0 by default.
         `divnorm run NAME --help` explains a study's other options, which have the same names here.
 

@@ -66,6 +66,7 @@ def _conditional_density(graph: Graph, z: float) -> Tensor:
 
 
 def _claims(table: pd.DataFrame) -> Iterator[Claim]:
+    """Yield the claims that z gates the correlation, and that sampling and quadrature agree."""
     exact = table.quadrature
     yield Claim("negative", "Where z is low, x and y are opposed.", "Correlation", exact.iloc[0], high=-0.05)
     yield Claim("positive", "Where z is high, x and y agree.", "Correlation", exact.iloc[-1], low=0.05)

@@ -110,6 +110,7 @@ def guided_search_figure(observers: Observers, table: pd.DataFrame) -> Captioned
 
 
 def _lattice_maps(observers: Observers, display: Display, relevance: Cue | None = None) -> xr.Dataset:
+    """Return the lattice's maps of salience, gates and attention for one display."""
     return respond(display.image, observers.lattice, progress=None, seed=observers.seed, relevance=relevance)
 
 

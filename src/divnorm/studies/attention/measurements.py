@@ -191,6 +191,7 @@ def _generators(seed: int, stream: int, count: int) -> Iterator[np.random.Genera
 
 
 def _stack_images(displays: Sequence[Display]) -> Tensor:
+    """Return the images of some displays as one batch."""
     return torch.stack([display.image for display in displays])
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
 
 from divnorm.report import plots
 from divnorm.report.page import CaptionedFigure
@@ -21,41 +20,14 @@ from divnorm.temporal import Sequential
 def draw_figures(networks: Networks, tables: Tables, data: Dataset, seed: int) -> list[CaptionedFigure]:
     """Return the study's figures, in the order of its report."""
     return [
-        CaptionedFigure(
-            "noise-task",
-            "The task and the network (Figure 3.1a, b)",
-            "Panel a shows one test image at both training contrasts. The adapter and the test frame have the same "
-            "noise. In the network, only the adaptation layer carries anything from frame to frame. The class is read "
-            "at the last frame.",
-            _task_figure(networks["additive"], data, seed),
-        ),
-        CaptionedFigure(
-            "noise-accuracy",
-            "Accuracy (Figure 3.1c–h)",
-            "Error bars and bands are 95% intervals, and the dotted line is chance. Training used the contrasts that "
-            "are shaded in d, and e to h mix the two. Dashed lines are the accuracy in the training noise, whose "
-            "variance is 0.083. In g, the test frame's noise is rolled along both axes. In h, it is drawn anew.",
-            _accuracy_figure(tables["accuracy"]),
-        ),
-        CaptionedFigure(
-            "noise-feature-maps",
-            "First-layer feature maps (Figure 3.1i)",
-            "These are all the feature maps after adaptation, at the test frame of one low-contrast sequence. The test "
-            "frame is the same on the left and on the right, and only the adapter differs. Each model has one "
-            "square-root colour scale.",
-            _feature_maps_figure(networks, data, seed),
-        ),
-        CaptionedFigure(
-            "noise-training",
-            "What the mechanisms learned (section 3.2)",
-            "After a silent blank, the additive layer subtracts its response to the adapter with the weight α(1−α)β. "
-            "At a weight of 1, the noise cancels. Dashed lines are the values that the thesis gives for CIFAR-10.",
-            _training_figure(tables["training"]),
-        ),
+        _task_figure(networks["additive"], data, seed),
+        _accuracy_figure(tables["accuracy"]),
+        _feature_maps_figure(networks, data, seed),
+        _training_figure(tables["training"]),
     ]
 
 
-def _task_figure(network: Sequential, data: Dataset, seed: int) -> Figure:
+def _task_figure(network: Sequential, data: Dataset, seed: int) -> CaptionedFigure:
     """Draw one sequence at both training contrasts, beside a diagram of the network."""
     titles = f"a  A sequence (class: {data.classes[data.test.labels[0]]})", "b  The network"
     figure, (left, right) = diagrams.split_figure(4, (3, 2), titles)
@@ -63,10 +35,15 @@ def _task_figure(network: Sequential, data: Dataset, seed: int) -> Figure:
         frames = next(batches(NoiseTask(data.test, (contrast,)), 1, seed)).frames[0]
         diagrams.draw_pictures(row, frames, ("Adapter", "Blank", f"Test, contrast {contrast:g}"), cmap="gray", vmax=1)
     diagrams.draw_network(right.subplots(), network)
-    return figure
+    caption = (
+        "Panel a shows one test image at both training contrasts. The adapter and the test frame have the same noise. "
+        "In the network, only the adaptation layer carries anything from frame to frame. The class is read at the "
+        "last frame."
+    )
+    return CaptionedFigure("noise-task", "The task and the network (Figure 3.1a, b)", caption, figure)
 
 
-def _accuracy_figure(table: pd.DataFrame) -> Figure:
+def _accuracy_figure(table: pd.DataFrame) -> CaptionedFigure:
     """Draw accuracy in each kind of test, with the panels named by their letters in the thesis."""
     table = table.assign(**{column: 100 * table[column] for column in ("accuracy", "low", "high")})
     figure, (c, d, e, f, g, h) = plots.panels(2, 3, height=6.2, sharey=True)
@@ -91,7 +68,12 @@ def _accuracy_figure(table: pd.DataFrame) -> Figure:
     for axes in figure.axes:
         axes.axhline(diagrams.CHANCE, **plots.DOTTED)
     plots.legend(figure, c)
-    return figure
+    caption = (
+        "Error bars and bands are 95% intervals, and the dotted line is chance. Training used the contrasts that are "
+        "shaded in d, and e to h mix the two. Dashed lines are the accuracy in the training noise, whose variance is "
+        "0.083. In g, the test frame's noise is rolled along both axes. In h, it is drawn anew."
+    )
+    return CaptionedFigure("noise-accuracy", "Accuracy (Figure 3.1c–h)", caption, figure)
 
 
 def _plot_bars(axes: Axes, table: pd.DataFrame, conditions: list[str]) -> None:
@@ -109,7 +91,7 @@ def _plot_levels(axes: Axes, table: pd.DataFrame, test: str, **settings: Any) ->
     axes.set(**settings)
 
 
-def _feature_maps_figure(networks: Networks, data: Dataset, seed: int) -> Figure:
+def _feature_maps_figure(networks: Networks, data: Dataset, seed: int) -> CaptionedFigure:
     """Draw each model's first-layer maps for one test frame, after an adapter with its noise and after another."""
     task = NoiseTask(data.test, (LOW_CONTRAST,))
     repeated = next(batches(task, 1, seed)).frames
@@ -127,10 +109,15 @@ def _feature_maps_figure(networks: Networks, data: Dataset, seed: int) -> Figure
             axes.set_title(f"{MODELS[name].label}: {noise} noise")
             axes.axis("off")
         figure.colorbar(image, ax=[left, right], shrink=0.8, extend="max", label="Response")
-    return figure
+    caption = (
+        "These are all the feature maps after adaptation, at the test frame of one low-contrast sequence. The test "
+        "frame is the same on the left and on the right, and only the adapter differs. Each model has one square-root "
+        "colour scale."
+    )
+    return CaptionedFigure("noise-feature-maps", "First-layer feature maps (Figure 3.1i)", caption, figure)
 
 
-def _training_figure(table: pd.DataFrame) -> Figure:
+def _training_figure(table: pd.DataFrame) -> CaptionedFigure:
     """Draw the loss and the mechanisms' parameters over the epochs, with the published values."""
     titles = {
         "loss": "Training loss",
@@ -151,4 +138,8 @@ def _training_figure(table: pd.DataFrame) -> Figure:
     for axes in grid[3:]:
         axes.set_xlabel("Epoch")
     plots.legend(figure, grid[0])
-    return figure
+    caption = (
+        "After a silent blank, the additive layer subtracts its response to the adapter with the weight α(1−α)β. At a "
+        "weight of 1, the noise cancels. Dashed lines are the values that the thesis gives for CIFAR-10."
+    )
+    return CaptionedFigure("noise-training", "What the mechanisms learned (section 3.2)", caption, figure)

@@ -44,6 +44,7 @@ def parameter_table(networks: Networks) -> pd.DataFrame:
 
 
 def _parameters(mechanism: Mechanism) -> dict[str, float]:
+    """Return a mechanism's parameters as numbers, with the subtraction weight if the mechanism is additive."""
     values = {name: value.item() for name, value in mechanism.natural_values().items()}
     _add_subtraction_weight(values)
     return values

@@ -189,6 +189,7 @@ def _claims(tables: Tables, *, on_cifar: bool) -> Iterator[Claim]:
 
 
 def _baseline_claims(model: _ModelResults) -> Iterator[Claim]:
+    """Yield the claims that the network without adaptation has the published accuracies."""
     high = model.percent("contrast", HIGH_CONTRAST)
     yield Claim("high-contrast", "is about 50% correct at high contrast.", "Accuracy, %", high, 45, 55, published=50)
     low = model.percent("contrast", LOW_CONTRAST)
@@ -196,6 +197,7 @@ def _baseline_claims(model: _ModelResults) -> Iterator[Claim]:
 
 
 def _low_contrast_claim(model: _ModelResults, baseline: _ModelResults) -> Claim:
+    """Return the claim that a model beats the network without adaptation at low contrast."""
     statement = "beats the one without adaptation at low contrast."
     return Claim("low-contrast-gain", statement, "Gain, points", model.gain_over(baseline, LOW_CONTRAST), low=10)
 

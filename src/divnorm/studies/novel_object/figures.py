@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from divnorm import lab
@@ -14,7 +13,7 @@ from divnorm.studies import diagrams
 from divnorm.studies.models import ADAPTING_MODELS, MODELS, Networks, Tables
 from divnorm.studies.novel_object import measurements
 from divnorm.studies.novel_object.measurements import FAINT, FIRST_LAYER, FULL, STANDARD_ONSET
-from divnorm.studies.object_study import LAYERS, task_figure, training_figure
+from divnorm.studies.object_study import LAYERS, draw_task, training_figure
 from divnorm.studies.recipes import CONTRASTS, ONSETS
 from divnorm.temporal import Sequential
 
@@ -30,54 +29,14 @@ def draw_figures(networks: Networks, tables: Tables, data: Dataset, seed: int) -
             "novel-object-task",
             "The task and the network (Figure 3.2a, b)",
             "The answer is the class of the newest object. Only the adaptation layer carries anything between frames.",
-            task_figure(NovelObjectTask(data.test), networks["additive"], data, seed),
+            draw_task(NovelObjectTask(data.test), networks["additive"], data, seed),
         ),
-        CaptionedFigure(
-            "novel-object-accuracy",
-            "Accuracy (Figure 3.2c–e)",
-            "Bands are 95% intervals, and the dotted line is chance. Panels c show the task by frame and by the number "
-            "of objects in sight. In d, one object stays in view. In e, a second object comes at the dashed line, and "
-            "is the answer from then on.",
-            _accuracy_figure(tables),
-        ),
-        CaptionedFigure(
-            "novel-object-fading",
-            "A lone object fades (Figure 3.3a, b)",
-            "Panel a shows the first-layer map that varies most over space, on one colour scale for each model. Panel "
-            "b shows the layer's mean at full contrast, relative to the first frame.",
-            _fading_figure(networks, tables["activity"], data, seed),
-        ),
-        CaptionedFigure(
-            "novel-object-fields",
-            "Each object's receptive field (Figure 3.3c)",
-            "The picture marks the first-layer units that are centred on each object. The curves are their mean "
-            "activity, relative to the first object's at frame 0. The second object comes at frame 2, 5 or 15, and "
-            "both have full contrast.",
-            _fields_figure(networks["additive"], tables["fields"], pair, seed),
-        ),
-        CaptionedFigure(
-            "novel-object-swap",
-            "Swapping the magnitudes (Figure 3.3d)",
-            f"The pictures show frame {STANDARD_ONSET} before and after each field is scaled to the other's mean, map "
-            "by map. The curves show how often the answer is each object's class, from the second one's onset. The "
-            "two objects are of different classes, and have full contrast.",
-            _swap_figure(networks, tables["swap"], pair, seed),
-        ),
-        CaptionedFigure(
-            "novel-object-contrast",
-            "Contrast (Figure 3.3e–g)",
-            "Activity is the first layer's, relative to the first frame at full contrast. In g, a second object comes "
-            f"at frame {STANDARD_ONSET}. The coloured lines are its field, and the dashed line is the first object's.",
-            _contrast_figure(tables),
-        ),
-        CaptionedFigure(
-            "novel-object-feature-maps",
-            "Do all contrasts use the same feature maps? (section 3.3.3)",
-            "The heat maps show how far each class drives each map of the last convolution beyond the average class. "
-            "Each has its own colour scale. The curves show how well such a row correlates between the two contrasts, "
-            "in each layer.",
-            _feature_maps_figure(tables["feature-maps"], data),
-        ),
+        _accuracy_figure(tables),
+        _fading_figure(networks, tables["activity"], data, seed),
+        _fields_figure(networks["additive"], tables["fields"], pair, seed),
+        _swap_figure(networks, tables["swap"], pair, seed),
+        _contrast_figure(tables),
+        _feature_maps_figure(tables["feature-maps"], data),
         training_figure(tables["training"]),
     ]
 
@@ -92,7 +51,7 @@ def _most_varied_map(maps: np.ndarray) -> int:
     return int(maps[4:].std((2, 3)).mean(0).argmax())
 
 
-def _accuracy_figure(tables: Tables) -> Figure:
+def _accuracy_figure(tables: Tables) -> CaptionedFigure:
     """Draw accuracy on the task, on one object, and on two objects for each onset of the second."""
     figure, (by_frame, by_objects, alone, *by_onset) = plots.panels(2, 3, height=6)
     diagrams.plot_by_model(by_frame, tables["by-frame"], "frame")
@@ -106,10 +65,15 @@ def _accuracy_figure(tables: Tables) -> Figure:
         axes.axvline(onset, color="black", linestyle="--", linewidth=0.8)
         diagrams.format_accuracy_axes(axes, f"e  A second object at frame {onset}")
     plots.legend(figure, by_frame)
-    return figure
+    caption = (
+        "Bands are 95% intervals, and the dotted line is chance. Panels c show the task by frame and by the number of "
+        "objects in sight. In d, one object stays in view. In e, a second object comes at the dashed line, and is "
+        "the answer from then on."
+    )
+    return CaptionedFigure("novel-object-accuracy", "Accuracy (Figure 3.2c–e)", caption, figure)
 
 
-def _fading_figure(networks: Networks, activity: pd.DataFrame, data: Dataset, seed: int) -> Figure:
+def _fading_figure(networks: Networks, activity: pd.DataFrame, data: Dataset, seed: int) -> CaptionedFigure:
     """Draw one feature map of each model as a lone object fades, beside the mean of the whole layer."""
     figure, (left, right) = diagrams.split_figure(3.2, (2.2, 1), ("a  One feature map", "b  The whole layer"))
     frames = next(batches(OneObjectProbe(data.test, contrast=FULL), 1, seed)).frames
@@ -121,10 +85,14 @@ def _fading_figure(networks: Networks, activity: pd.DataFrame, data: Dataset, se
     diagrams.plot_by_model(axes, activity[activity.contrast == FULL], "frame", "activity")
     diagrams.format_activity_axes(axes)
     axes.legend()
-    return figure
+    caption = (
+        "Panel a shows the first-layer map that varies most over space, on one colour scale for each model. Panel b "
+        "shows the layer's mean at full contrast, relative to the first frame."
+    )
+    return CaptionedFigure("novel-object-fading", "A lone object fades (Figure 3.3a, b)", caption, figure)
 
 
-def _fields_figure(network: Sequential, table: pd.DataFrame, probe: TwoObjectProbe, seed: int) -> Figure:
+def _fields_figure(network: Sequential, table: pd.DataFrame, probe: TwoObjectProbe, seed: int) -> CaptionedFigure:
     """Draw the two objects' receptive fields on a frame, and each model's activity within them."""
     figure, (picture, *grid) = plots.panels(1, 3, height=3.3, width_ratios=(2, 3, 3))
     frames = next(batches(probe, 1, seed)).frames
@@ -144,10 +112,15 @@ def _fields_figure(network: Sequential, table: pd.DataFrame, probe: TwoObjectPro
             axes.plot(rows.frame, rows.activity, dashes[onset], color=_OBJECT_COLOURS[name], label=label)
         diagrams.format_activity_axes(axes, MODELS[model].label)
     plots.legend(figure, grid[0])
-    return figure
+    caption = (
+        "The picture marks the first-layer units that are centred on each object. The curves are their mean activity, "
+        "relative to the first object's at frame 0. The second object comes at frame 2, 5 or 15, and both have full "
+        "contrast."
+    )
+    return CaptionedFigure("novel-object-fields", "Each object's receptive field (Figure 3.3c)", caption, figure)
 
 
-def _swap_figure(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe, seed: int) -> Figure:
+def _swap_figure(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe, seed: int) -> CaptionedFigure:
     """Draw a feature map before and after the swap, and how the swap changes each model's answers."""
     figure, grid = plots.panels(2, 5, height=4.8, width_ratios=(1, 1, 1.2, 1.2, 1.2))
     frames = next(batches(probe, 1, seed)).frames
@@ -166,10 +139,15 @@ def _swap_figure(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe,
             diagrams.format_accuracy_axes(axes, f"Onset {onset}")
             axes.set(xlim=(0, 19), ylabel="Named (%)" if onset == ONSETS[0] else "")
     plots.legend(figure, grid[2])
-    return figure
+    caption = (
+        f"The pictures show frame {STANDARD_ONSET} before and after each field is scaled to the other's mean, map by "
+        "map. The curves show how often the answer is each object's class, from the second one's onset. The two "
+        "objects are of different classes, and have full contrast."
+    )
+    return CaptionedFigure("novel-object-swap", "Swapping the magnitudes (Figure 3.3d)", caption, figure)
 
 
-def _contrast_figure(tables: Tables) -> Figure:
+def _contrast_figure(tables: Tables) -> CaptionedFigure:
     """Draw accuracy and activity for one object, and activity for a second one, with a curve for each contrast."""
     figure, grid = plots.panels(2, 3, height=5.8)
     fields = tables["fields"][tables["fields"].onset == STANDARD_ONSET]
@@ -187,10 +165,14 @@ def _contrast_figure(tables: Tables) -> Figure:
         diagrams.format_activity_axes(alone, f"f  {MODELS[model].label}: one object")
         diagrams.format_activity_axes(paired, f"g  {MODELS[model].label}: a second object")
     plots.legend(figure, grid[0])
-    return figure
+    caption = (
+        "Activity is the first layer's, relative to the first frame at full contrast. In g, a second object comes at "
+        f"frame {STANDARD_ONSET}. The coloured lines are its field, and the dashed line is the first object's."
+    )
+    return CaptionedFigure("novel-object-contrast", "Contrast (Figure 3.3e–g)", caption, figure)
 
 
-def _feature_maps_figure(table: pd.DataFrame, data: Dataset) -> Figure:
+def _feature_maps_figure(table: pd.DataFrame, data: Dataset) -> CaptionedFigure:
     """Draw the last layer's class profiles at both contrasts, and their correlation in each layer."""
     figure, (left, right) = diagrams.split_figure(4.6, (3, 1))
     summary = right.subplots()
@@ -208,4 +190,11 @@ def _feature_maps_figure(table: pd.DataFrame, data: Dataset) -> Figure:
     summary.set(title="Between the contrasts", xlabel="Layer", ylabel="Correlation", ylim=(0, 1.02))
     summary.set_xticks(range(len(LAYERS)))
     summary.legend()
-    return figure
+    caption = (
+        "The heat maps show how far each class drives each map of the last convolution beyond the average class. Each "
+        "has its own colour scale. The curves show how well such a row correlates between the two contrasts, in each "
+        "layer."
+    )
+    return CaptionedFigure(
+        "novel-object-feature-maps", "Do all contrasts use the same feature maps? (section 3.3.3)", caption, figure
+    )

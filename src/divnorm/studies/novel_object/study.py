@@ -44,6 +44,7 @@ class NovelObject(ObjectStudy):
 
 
 def _claims(tables: Tables) -> Iterator[Claim]:
+    """Yield the thesis's statements about each of the three models as claims."""
     yield from about_model("none", _baseline_claims(tables))
     for model in ADAPTING_MODELS:
         for claims_of in _behaviour_claims, _salience_claims, _contrast_claims:

@@ -189,6 +189,7 @@ def _split_images(folder: str | Path) -> dict[str, list[Path]]:
 
 
 def _short_hash(content: bytes) -> str:
+    """Return the first 16 hexadecimal digits of the SHA-256 hash of some bytes."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
