@@ -56,6 +56,7 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operation: KernelOperation, *inputs: Any) -> tuple[Tensor | None, ...]:
+        """Return the outputs of an operation, from its forward kernel if that passes its check."""
         ctx.operation = operation
         ctx.set_materialize_grads(False)
         launch = operation.prepare(*inputs)
@@ -70,6 +71,7 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the inputs, from the backward kernel if it applies and passes its check."""
         *inputs, saved = ctx.saved_tensors
         operation = ctx.operation
         needed = ctx.needs_input_grad[1:]

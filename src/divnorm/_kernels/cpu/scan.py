@@ -92,6 +92,7 @@ class CpuLaunch(ABC):
         return source_grad, parameter_grad.to(self.dtype), initial_grad
 
     def _launch(self, kernel: simd.Kernel, pages: int, **arguments: Tensor | None) -> None:
+        """Give each worker scratch memory with room for this many pages of states, and run a kernel."""
         layout = self._scratch_layout(pages)
         layout["scratch"] = self._empty((self.workers, layout["scratch_size"]))
         simd.launch(kernel, self.variant, self.dtype, self.workers, **self.arguments, **arguments, **layout)
@@ -135,6 +136,7 @@ class ElementwiseLaunch(CpuLaunch):
             }
 
     def forward(self) -> tuple[OptionalTensors, None]:
+        """Return the response, the final state and the channel sums. Nothing is saved for the backward pass."""
         plan = self.plan
         sums = None
         if plan.channel_sums:
@@ -143,6 +145,7 @@ class ElementwiseLaunch(CpuLaunch):
         return (response, final, None if sums is None else sums.sum(0)), None
 
     def backward(self, gradients: OptionalTensors, needed: Sequence[bool], saved: None) -> OptionalTensors:
+        """Return the gradients of the source, the filters, the parameters and the initial state."""
         filters = self.inputs.weights
         _, needs_filters, _, _ = needed
         sums = None
@@ -183,6 +186,7 @@ class CoupledLaunch(CpuLaunch):
         return (*self._run_forward(coupled.forward), None), None
 
     def backward(self, gradients: OptionalTensors, needed: Sequence[bool], saved: None) -> OptionalTensors:
+        """Return the gradients of the drive, the coupling's matrix, the parameters and the initial state."""
         _, needs_weight, _, _ = needed
         shape = self.plan.traced.couplings, *self.inputs.source.shape
         sent = self._empty(shape, needs_weight)

@@ -107,6 +107,7 @@ def _compile(kernel: Kernel, constants: Hashable, dtype: torch.dtype, types: _Ar
     """
 
     def write(context: Any, code: Any, _: Any, inputs: Any) -> Any:
+        """Write the function's body, which unpacks the arguments and then takes workers until none is left."""
         k = Builder(code, dtype)
         block = k.pointer(code.ptrtoint(inputs[0], ir.IntType(64)), torch.int64)
         args = KernelArgs()

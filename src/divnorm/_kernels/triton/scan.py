@@ -130,6 +130,7 @@ class GpuLaunch:
         )
 
     def _launch(self, kernel: GpuKernel, variant: GpuVariant, **tensors: Tensor | None) -> None:
+        """Queue a kernel with the scan's inputs and these further tensors, with one program for each tile."""
         parameters = self.parameters.expand(-1, *self.parameter_shape).contiguous() if len(self.parameters) else None
         tensors = {"source": self.source, "parameters": parameters, "initial": self.initial} | tensors
         sizes = {"time": self.plan.time, "skipped": self.plan.skipped}
