@@ -1,13 +1,13 @@
 """The whole library on another device gives what it gives on the CPU.
 
-These run on a GPU if there is one. In any case the last test runs them on a device that poses as one.
+These tests run on a GPU if there is one. In any case, the last test runs them on a device that poses as a GPU.
 """
 
 import copy
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -38,39 +38,37 @@ from divnorm.stimuli import (
     random_patches,
     sample_photographs,
 )
-from divnorm.studies import noise_suppression, object_networks
-from divnorm.studies.pretrained import subject
-from divnorm.sweeps import cell
-from divnorm.sweeps.grid import cells_of
-from divnorm.sweeps.settings import checked
-from divnorm.temporal.networks import noise_network
+from divnorm.studies import object_study, pretrained, recipes
+from divnorm.studies.noise_suppression.study import NoiseOptions, NoiseSuppression
+from divnorm.sweeps import cells
+from divnorm.sweeps.config import load_config
 
 _install = cache(posing.install)
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        kind = "posing" if metafunc.config.getoption("posing") else pytest.param("cuda", marks=pytest.mark.gpu)
-        metafunc.parametrize("device", [kind], indirect=True)
+        name = "posing" if metafunc.config.getoption("posing") else pytest.param("cuda", marks=pytest.mark.gpu)
+        metafunc.parametrize("device", [name], indirect=True)
 
 
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "cuda":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        return devices.default_device()
-    for module in audits, cell, image_fits, noise_suppression, object_networks, subject:
+        return dn.default_device()
+    for module in audits, cells, image_fits, object_study, pretrained, recipes:
         monkeypatch.setattr(module, "default_device", _install)
     return _install()
 
 
 @pytest.fixture
 def with_kernels(device, request, monkeypatch):
-    """The posing device has none of its own, as Apple's has not."""
+    """Give the posing device the GPU's kernels, in Triton's interpreter. Like Apple's, it has none of its own."""
     if device.type == posing.NAME:
         request.getfixturevalue("interpreter")
         run = launch._run
-        monkeypatch.setattr(dispatch, "kernels_on", lambda own: "gpu" if own == device else "cpu")
+        monkeypatch.setattr(dispatch, "kernels_on", lambda other: "gpu" if other == device else "cpu")
         monkeypatch.setattr(dispatch, "_ORDINARY_TYPES", (*dispatch._ORDINARY_TYPES, posing.Posing))
         monkeypatch.setattr(launch, "_run", lambda *arguments, **options: run(*map(posing.inner, arguments), **options))
 
@@ -189,8 +187,10 @@ def test_the_lab_matches_the_cpu(device, without_float64):
     frames, masks = next(batches(task, 3)).frames, [quadrant_mask(x, (56, 56)) for x in (0, 3)]
 
     def measure(network, place):
-        own, regions = frames.to(place), {str(i): mask.to(place) for i, mask in enumerate(masks)}
-        fields, stills = lab.receptive_fields(network, own, regions, "1")["1"].values(), own[:, -1]
+        moved = frames.to(place)
+        regions = {str(i): mask.to(place) for i, mask in enumerate(masks)}
+        fields = lab.receptive_fields(network, moved, regions, "1")["1"].values()
+        stills = moved[:, -1]
         yield from dn.record(network, task, "1", state=True).values()
         yield dn.record(network, frames, "1", regions=regions)["1"]
         for change in (
@@ -201,7 +201,7 @@ def test_the_lab_matches_the_cpu(device, without_float64):
             lab.freeze(network, start=1),
         ):
             with change:
-                yield dn.record(network, own, "output")["output"]
+                yield dn.record(network, moved, "output")["output"]
         yield lab.accuracy(network, task)
         yield lab.subtraction_weight(network[:2], frames)
         yield lab.repetition(network, stills, duration=2, gaps=(1, 2)).responses
@@ -224,23 +224,24 @@ def test_adapt_puts_its_mechanisms_with_the_model(device):
 
 
 def test_the_audit_command_takes_the_device(device, tmp_path, monkeypatch, without_float64):
-    network, audit, places = small_network(dn.Additive()), lab.audit, []
+    network = small_network(dn.Additive())
+    places = []
     dn.save(network, tmp_path / "net")
-    monkeypatch.setattr(lab, "audit", lambda x, *a, **k: places.append(devices.device_of(x)) or audit(x, *a, **k))
-    found = audits.audit_file(str(tmp_path / "net"), task="novel-object", dataset="digits", sequences=2)
+    monkeypatch.setattr(audits, "audit", lambda x, *a, **k: places.append(devices.device_of(x)) or dn.audit(x, *a, **k))
+    result = audits.audit_file(str(tmp_path / "net"), task="novel-object", dataset="digits", sequences=2)
     assert places == [device]
-    expected = audit(network, NovelObjectTask(load_dataset("digits").test), sequences=2)
-    pd.testing.assert_frame_equal(found.table, expected.table, rtol=0.01, atol=0.01)
+    expected = dn.audit(network, NovelObjectTask(load_dataset("digits").test), sequences=2)
+    pd.testing.assert_frame_equal(result.table, expected.table, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["gsm", "mgsm", "third-order"])
 def test_spatial_inference_matches_the_cpu(name, device):
     model, patches = dn.load(f"{name}-bsds500"), random_patches(sample_photographs()[:1], 1, seed=0)
     twin, k = copy.deepcopy(model).to(device), model.filters.observe(patches)
-    for method, given, tolerance in ("respond", patches, 0.05), ("posterior_mean", k, 0.05), ("log_prob", k, 0.002):
-        ours = getattr(twin, method)(given.to(device))
+    for method, inputs, tolerance in ("respond", patches, 0.05), ("posterior_mean", k, 0.05), ("log_prob", k, 0.002):
+        ours = getattr(twin, method)(inputs.to(device))
         assert ours.device == device
-        assert_same([ours.cpu()], [getattr(model, method)(given)], tolerance)
+        assert_same([ours.cpu()], [getattr(model, method)(inputs)], tolerance)
     assert_same([twin.sample(5, seed=0).cpu()], [model.sample(5, seed=0)], 1e-6)
     ours, expected = (x.posterior(k, draws=200).v.median("draw") for x in (twin, model))
     np.testing.assert_allclose(ours, expected, rtol=0.3)
@@ -260,31 +261,32 @@ def test_a_third_order_fit_matches_the_cpu(objective, device):
 
 @pytest.mark.parametrize("recipe", ["gsm", "third-order"])
 def test_fit_images_takes_the_device_and_answers_on_the_cpu(recipe, device, monkeypatch):
-    kind, places = image_fits.RECIPES[recipe].kind, []
-    fit = kind.fit
-    monkeypatch.setattr(kind, "fit", lambda self, k, **options: places.append(k.device) or fit(self, k, **options))
+    model_class = image_fits.RECIPES[recipe].model_class
+    fit = model_class.fit
+    places = []
+    monkeypatch.setattr(
+        model_class, "fit", lambda self, k, **options: places.append(k.device) or fit(self, k, **options)
+    )
     model = dn.fit_images(sample_photographs()[:2], recipe, patches=1000, steps=None if recipe == "gsm" else 1)
     assert places == [device]
     assert model.sample(2).isfinite().numpy().all()
 
 
-def test_a_study_trains_and_measures_on_the_device(device, tmp_path, monkeypatch):
-    networks = []
-    monkeypatch.setattr(
-        noise_suppression, "noise_network", lambda *a: networks.append(noise_network(*a)) or networks[-1]
-    )
-    few = load_dataset("digits")
-    few = type(few)(few.name, few.classes, few.train[:4], few.test[:2])
-    (findings,) = noise_suppression.NoiseSuppression(few, epochs=1, epoch_size=4, control=False).run(tmp_path)
-    assert {devices.device_of(x) for x in networks} == {device}
+def test_a_study_trains_and_measures_on_the_device(device, tmp_path):
+    study = NoiseSuppression(NoiseOptions(dataset="digits"), control=False)
+    study.data = replace(study.data, train=study.data.train[:4], test=study.data.test[:2])
+    study.recipe = replace(study.recipe, epochs=1, epoch_size=4)
+    study.train(tmp_path)
+    (findings,) = study.run(tmp_path)
+    assert {devices.device_of(network) for network in study.networks.values()} == {device}
     assert findings.tables["accuracy"].accuracy.notna().all()
 
 
 def test_a_sweeps_cell_trains_and_scores_on_the_device(device, tmp_path):
     budget = {"dataset": "digits", "epochs": 1, "epoch_size": 4, "test_images": 2}
-    grid = checked({"study": "noise-suppression", "mechanism": "additive", "seed": 0, **budget}, tmp_path)
-    job = cells_of(grid, tmp_path)[0].job
-    result = cell.train_and_score(job.folder.path, {"identity": job.identity, **job.details})
+    config = load_config({"study": "noise-suppression", "mechanism": "additive", "seed": 0, **budget})
+    job = cells.plan_cells(config, tmp_path)[0].job
+    result = job.function(job.folder.path, {"identity": job.identity, **job.details})
     assert result["device"] != "cpu"
     assert [name for name, *_ in result["parameters"]] == ["alpha", "beta"]
 
@@ -292,7 +294,7 @@ def test_a_sweeps_cell_trains_and_scores_on_the_device(device, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("study", ["novel-object", "adaptation-depth", "resensitization", "pretrained"])
 def test_the_studies_of_objects_run_on_the_device(study, device, data, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(object_networks, "QUICK_EPOCH_SIZE", 8)
+    monkeypatch.setattr(object_study, "QUICK_EPOCH_SIZE", 8)
     local = "--model", "novel-object-none", "--size", 56
     claims, _ = run(tmp_path, study, "--data", data, "--quick", *(local if study == "pretrained" else ["--retrain"]))
     assert claims

@@ -53,40 +53,5 @@ __all__ = [
     "working_dtype",
 ]
 
-# fmt: off  # SHIM
-from collections import namedtuple  # noqa  # SHIM
-from divnorm._kernels import probe as programs  # noqa  # SHIM
-
-Program = TracedStep  # SHIM
-Window = PoolWindow  # SHIM
 joined = concat_time  # SHIM
-kernels_apply = can_use_cpu_kernels  # SHIM
-scans_apply = can_use_scan_kernels  # SHIM
 outside_compiler = call_outside_compiler  # SHIM
-working_type = working_dtype  # SHIM
-result_memory = output_buffer  # SHIM
-pooled_convolution = conv_relu_pool  # SHIM
-mix = couple  # SHIM
-loop = reference_scan  # SHIM
-program_for = trace_step  # SHIM
-Totals = namedtuple("Totals", "sums absolute")  # SHIM
-
-
-def mixed_program(step, rest, count, parameters, dtype, identity=None):
-    return trace_step(step, rest, parameters, dtype, couplings=count, identity=identity)  # noqa  # SHIM
-
-
-def mixed_scan(step, traced, coupling, count, drive, state, parameters, keep=False):
-    return coupled_scan(step, traced, coupling, drive, state, parameters, keep_state=keep)  # noqa  # SHIM
-
-
-def fused(*arguments, before=None, totals=None, **options):
-    result = elementwise_scan(
-        *arguments, convolution=before, channel_sums=totals and ("absolute" if totals.absolute else "signed"), **options
-    )
-    totals and totals.sums.copy_(result.channel_sums)
-    return result[:2]  # noqa  # SHIM
-
-
-class Mixing(Coupling):
-    __new__ = lambda cls, *fields, hollow=False, **named: Coupling(*fields, include_self=not hollow, **named)  # noqa  # SHIM

@@ -154,16 +154,6 @@ def remove_ddp_hooks(parallel: nn.Module) -> None:
     parallel._remove_autograd_hooks()  # type: ignore[operator]
 
 
-def is_patched(module: nn.Module) -> bool:
-    """Return whether a method that computes one of torch's layers has been replaced, on the layer or on its class."""
-    for name in FORWARD_METHODS:
-        method = getattr(type(module), name, None)
-        defined_in = getattr(method, "__globals__", {}).get("__name__", "")
-        if name in vars(module) or (method is not None and not defined_in.startswith("torch.nn.")):
-            return True
-    return False
-
-
 def openmp_parallel() -> Any:
     """Return the C function that runs work on torch's OpenMP threads, or None if this build does not export it."""
     with suppress(OSError, *_MISSING):

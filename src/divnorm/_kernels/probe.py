@@ -250,6 +250,3 @@ def _without_global_randomness(probe: Callable[[], _ProbeLog]) -> _ProbeLog:
 def _generator_states() -> tuple[Any, bytes]:
     """Return the states of Python's and NumPy's global generators, in a form that `==` can compare."""
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
-
-
-trace = record_passes  # SHIM

@@ -28,5 +28,3 @@ __all__ = [
     "max_and_argmax",
     "samplewise",
 ]
-
-shares_for = count_workers  # SHIM

@@ -199,9 +199,6 @@ class Builder:
         """Write a loop over this worker's part of the numbers from 0 to `items`."""
         return self.range(items * self.worker // self.workers, items * (self.worker + 1) // self.workers)
 
-    my_part = worker_range  # SHIM
-    share = property(lambda self: self.worker)  # SHIM
-
     def when(self, condition: Value) -> AbstractContextManager[Any]:
         """Return a context whose code runs in the kernel only if a scalar condition holds."""
         return self.code.if_then(condition.ir)

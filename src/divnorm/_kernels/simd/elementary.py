@@ -1,1 +1,0 @@
-from divnorm._kernels.simd.operations import constant_power as constant_power  # SHIM
