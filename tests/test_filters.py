@@ -19,7 +19,9 @@ def gabors(orientations, places=((0, 0), (6, 0), (-6, 0))):
     y, x = torch.meshgrid([torch.arange(21.0, dtype=torch.float64) - 10] * 2, indexing="ij")
 
     def pair(degrees, right, down):
-        angle, across, along = math.radians(degrees), x - right, y - down
+        angle = math.radians(degrees)
+        across = x - right
+        along = y - down
         phase = math.pi / 2 * (across * math.cos(angle) - along * math.sin(angle))
         return (-(across**2 + along**2) / 8).exp() * torch.stack([phase.cos(), phase.sin()]) / 2.5
 
@@ -44,7 +46,8 @@ def test_the_standard_filters_are_those_of_the_shipped_models():
 
 
 def test_the_standard_filters_are_the_finest_band_of_plenoptics_pyramid():
-    process, impulse = reference("plenoptic.process"), functional.pad(torch.ones(1, 1, 1, 1), (32, 31, 32, 31))
+    process = reference("plenoptic.process")
+    impulse = functional.pad(torch.ones(1, 1, 1, 1), (32, 31, 32, 31))
     pyramid = process.SteerablePyramidFreq((64, 64), height=1, order=3, is_complex=True, downsample=False)
     bands = pyramid(impulse)[0][0, 0, [0, 3, 2, 1], 28:37, 28:37]
     pairs = torch.stack([bands.imag, bands.real], 1).flatten(0, 1).double()
@@ -82,7 +85,8 @@ def test_a_wider_centre_group_adds_no_columns():
 
 
 def test_kernels_of_any_mean_give_their_plain_products():
-    kernels, image = gabors((0, 45, 90, 135)).numpy()[:, ::-1, ::-1] + 0.01, torch.rand(21, 21, dtype=torch.float64)
+    kernels = gabors((0, 45, 90, 135)).numpy()[:, ::-1, ::-1] + 0.01
+    image = torch.rand(21, 21, dtype=torch.float64)
     filters = dn.Filters(kernels=kernels)
     expected = torch.from_numpy((kernels * image.numpy()).sum((1, 2)))
     torch.testing.assert_close(filters(image[None])[0], expected)

@@ -42,8 +42,10 @@ def moments(points):
 
 @pytest.mark.parametrize("base", BASES, ids=str)
 def test_samples_match_quadrature_with_and_without_conditioning(base):
-    graph, gates = dn.Graph("xyz", TERMS, base, beta=0.8), torch.tensor([[0.1], [0.9]]).double()
-    free, conditional = graph.sample(chains=64), graph.sample(chains=64, given={"z": gates})
+    graph = dn.Graph("xyz", TERMS, base, beta=0.8)
+    gates = torch.tensor([[0.1], [0.9]]).double()
+    free = graph.sample(chains=64)
+    conditional = graph.sample(chains=64, given={"z": gates})
     assert conditional.values.shape == (2, 1, 64, 250, 3)
     assert conditional.r_hat[..., 2].isnan().all()
     slices = [torch.cat([grid(base, 2), z.expand(3600, 1)], 1) for z in gates]
@@ -111,8 +113,10 @@ def test_a_large_sparse_graph_is_sampled_and_fitted():
 
 @given(st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3), min_size=1, max_size=6))
 def test_the_derivatives_are_those_of_autograd(index):
-    index, x, v = torch.tensor(index).T, torch.randn(4, 1).double(), torch.randn(4, 1).double()
-    weights, products = torch.randn(index.shape[1]).double(), TermProducts(index, x)
+    index = torch.tensor(index).T
+    x, v = (torch.randn(4, 1).double() for _ in range(2))
+    weights = torch.randn(index.shape[1]).double()
+    products = TermProducts(index, x)
 
     def energy(point):
         return TermProducts(index, point[:, None]).energy(weights)[0]

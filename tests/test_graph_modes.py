@@ -12,7 +12,9 @@ FAR_WELL = {(0, 0): 16.0, (0, 0, 0): -9.0}
 
 def by_quadrature(graph, reach):
     """Return points on a grid, and the probability of each."""
-    low, high, size = max(graph.base.low, -reach), min(graph.base.high, reach), len(graph.variables)
+    low = max(graph.base.low, -reach)
+    high = min(graph.base.high, reach)
+    size = len(graph.variables)
     edges = torch.linspace(low, high, {1: 4001, 2: 301, 3: 121}[size], dtype=torch.float64)
     points = torch.cartesian_prod(*[(edges[1:] + edges[:-1]) / 2] * size).view(-1, size)
     return points, graph.log_density(points).detach().softmax(0)
@@ -37,7 +39,8 @@ def test_the_moments_are_those_of_quadrature(size, terms, base, reach):
     samples = graph.sample()
     assert samples.r_hat.max() < 1.05
     for power in 1, 2:
-        mean, by_chain = probabilities @ points**power, (samples.values**power).mean(1)
+        mean = probabilities @ points**power
+        by_chain = (samples.values**power).mean(1)
         deviation = (probabilities @ (points**power - mean).square()).sqrt()
         assert ((by_chain.mean(0) - mean).abs() < 0.2 * deviation).all()
 

@@ -26,7 +26,8 @@ def mgsm(groups):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8, 24])
 def test_closed_forms_are_the_integrals_over_the_mixer(size):
-    c, k = covariance(size), torch.randn(size, dtype=torch.float64)
+    c = covariance(size)
+    k = torch.randn(size, dtype=torch.float64)
 
     def moment(power):
         def integrand(v):
@@ -43,7 +44,9 @@ def test_closed_forms_are_the_integrals_over_the_mixer(size):
 @pytest.mark.parametrize("size", [1, 2, 7, 16, 72])
 def test_it_is_stable_from_tiny_to_huge_coefficients(size):
     length = np.logspace(-6, 4, 41)
-    k, model, order = torch.tensor(length)[:, None] * torch.eye(size)[0], dn.GSM(torch.eye(size)), size / 2 - 1
+    k = torch.tensor(length)[:, None] * torch.eye(size)[0]
+    model = dn.GSM(torch.eye(size))
+    order = size / 2 - 1
     expected = np.log(special.kve(order, length)) - length - order * np.log(length) - size / 2 * np.log(2 * np.pi)
     np.testing.assert_allclose(model.log_prob(k), expected, rtol=1e-10)
     mean = np.sqrt(length) * special.kve(order + 0.5, length) / special.kve(order, length)

@@ -61,7 +61,8 @@ def test_an_answer_is_seeded_and_does_not_depend_on_its_batch(model):
 
 
 def test_the_callers_autocast_and_inference_mode_change_nothing(model):
-    fresh, k = dn.load("third-order-bsds500"), model.sample(200)
+    fresh = dn.load("third-order-bsds500")
+    k = model.sample(200)
     with torch.inference_mode(), torch.autocast("cpu"):
         rates = fresh.respond(GRATINGS[-2:])
         with dn.reference_loop():  # two steps do not repay compiling
@@ -79,7 +80,8 @@ def test_the_likelihood_of_an_edge_has_its_stated_error(model):
 
 def test_stiff_constant_gates_are_resolved_where_peaks_merge():
     model = dn.load("third-order-bsds500")
-    model.gate_prior, model.coupling = torch.tensor([2.5, 0, 0, 0]), torch.tensor([3.0, 10, 3, 10])
+    model.gate_prior = torch.tensor([2.5, 0, 0, 0])
+    model.coupling = torch.tensor([3.0, 10, 3, 10])
     responses = model.estimate(torch.stack([display(Grating(diameter=d / 2)) for d in range(8, 13)]))
     assert (responses.error[:, 0] < 0.01 * responses.value[:, 0]).all()
 
@@ -109,7 +111,8 @@ def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model)
     from divnorm._bench.numpyro_baseline import sampler
 
     extremes = model.filters.observe(torch.cat([GRATINGS[[0, 2, 8]], torch.ones(1, 21, 21), GRATINGS[8:].round()]))
-    k, density = torch.cat([inference.stimuli(model)[::9], extremes]), model.density()
+    k = torch.cat([inference.stimuli(model)[::9], extremes])
+    density = model.density()
     chains = sampler(density, warmup=100, draws=600, accept=0.85)
     forms = density.forms(model.split(k))
     starts = nuts.starting_points(density, forms, 8, 0)
@@ -123,7 +126,8 @@ def test_the_default_agrees_with_long_nuts_runs_of_an_independent_density(model)
 def test_competing_patterns_of_gates_are_weighed_as_on_a_grid_over_all_of_them(model):
     """NUTS cannot check this, since it stays in the pattern where it starts."""
     patches = [display(Grating(diameter=d, contrast=c)) for d, c in ((3, 1), (5.5, 1), (7, 0.1), (8.75, 0.1))]
-    k, density = model.filters.observe(torch.stack(patches)), model.density()
+    k = model.filters.observe(torch.stack(patches))
+    density = model.density()
     z = torch.cartesian_prod(*[torch.linspace(-6, 3.5, 36)] * 4).T[:, None, None]
     standard = mixers.standard_draws(5, z.shape[1:], torch.default_generator)
     for forms, gain in zip(density.forms(model.split(k)).T, model.posterior_mean(k) / k, strict=True):
@@ -142,13 +146,15 @@ def test_nuts_agrees_with_importance_sampling(model, posteriors):
     k, fast, slow = posteriors
     assert dict(slow.w.sizes) == {"chain": 20, "draw": 80, "stimulus": 1, "gate": 4}
     np.testing.assert_allclose(fast.g.mean("draw")[0], model.posterior_mean(k), rtol=0.04)
-    by_chain, expected = slow.v.mean("draw"), fast.v.mean(("chain", "draw"))
+    by_chain = slow.v.mean("draw")
+    expected = fast.v.mean(("chain", "draw"))
     assert (abs(by_chain.mean("chain") - expected) < 4 * by_chain.std("chain") / 20**0.5 + 0.01 * expected).all()
     np.testing.assert_allclose(slow.v.std(("chain", "draw")), fast.v.std(("chain", "draw")), rtol=0.15)
 
 
 def test_arviz_reads_both_posteriors(posteriors):
-    arviz, (_, fast, slow) = reference("arviz"), posteriors
+    arviz = reference("arviz")
+    _, fast, slow = posteriors
     assert slow.r_hat.item() == pytest.approx(
         float(arviz.rhat(np.log(slow[["v", "w"]])).to_dataarray().max()), abs=0.05
     )

@@ -26,7 +26,8 @@ def photograph():
 
 def test_a_site_holds_the_centre_filters_at_four_positions(lattice, photograph):
     image = photograph[100:160, 200:248]
-    k, noise = sites.coefficients(lattice.filters, image[None])[0], torch.randn(4000, 24, 24)
+    k = sites.coefficients(lattice.filters, image[None])[0]
+    noise = torch.randn(4000, 24, 24)
     for place, (y, x) in enumerate([(25, 19), (25, 22), (28, 19), (28, 22)]):
         expected = lattice.filters(image[None, y - 10 : y + 11, x - 10 : x + 11])[0, :8].float()
         torch.testing.assert_close(k[place::4, :, 4, 3].T.flatten(), expected)
@@ -43,15 +44,18 @@ def by_nuts(lattice, image, cue, cost):
     from numpyro.infer.hmc import hmc
 
     k = sites.coefficients(lattice.filters, image[None])[0].permute(1, 2, 3, 0).numpy()
-    covariance, noise = lattice.covariance.numpy(), sites.noise_covariance(lattice.filters).numpy()
+    covariance = lattice.covariance.numpy()
+    noise = sites.noise_covariance(lattice.filters).numpy()
     # In these coordinates the noise is white and the covariance is diagonal.
     variances, bases = map(np.stack, zip(*map(linalg.eigh, covariance, noise), strict=True))
-    variances, y = variances[:, None, None], np.einsum("oji,orcj->orci", bases, k)
+    variances = variances[:, None, None]
+    y = np.einsum("oji,orcj->orci", bases, k)
     power, confinement = lattice.mixer_prior.numpy()[:, [0, 1, 0, 1], None, None]
 
     def model(free):
         """Return the potential of unbounded variables, with their Jacobians, and what they stand for."""
-        u, inferred = free["u"], jax.nn.sigmoid(free["a"])
+        u = free["u"]
+        inferred = jax.nn.sigmoid(free["a"])
         variables = {"u": u, "attention": (a := cue + inferred)}
         total = jnp.exp(2 * u)[..., None] * variances + 1
         log_density = (power * u - confinement * jnp.exp(2 * u) - cost * inferred).sum()
@@ -75,14 +79,18 @@ def by_nuts(lattice, image, cue, cost):
     zeros = np.zeros(k.shape[:3], np.float32)
     start = {"u": zeros - 3, "a": zeros, "gate_right": zeros[..., 1:], "gate_below": zeros[:, 1:]}
     draws = {name: np.array(x)[300:] for name, x in run(start).items()}
-    v, covariance, noise = np.exp(draws["u"])[..., None, None], covariance[:, None, None], noise[:, None, None]
+    v = np.exp(draws["u"])[..., None, None]
+    covariance, noise = covariance[:, None, None], noise[:, None, None]
     draws["g"] = (v * covariance @ np.linalg.solve(v**2 * covariance + noise, k[..., None]))[..., 0].astype(np.float32)
     return {name: x.mean(0) for name, x in draws.items()}
 
 
 def test_inference_agrees_with_nuts_on_a_small_lattice(lattice, photograph):
-    image, rows, columns = photograph[400:412, 283:301], sites.centres(12), sites.centres(18)
-    cue, relevance = dn.Cue(x=3, width=5, strength=0.3), dn.Cue(orientation=0)
+    image = photograph[400:412, 283:301]
+    rows = sites.centres(12)
+    columns = sites.centres(18)
+    cue = dn.Cue(x=3, width=5, strength=0.3)
+    relevance = dn.Cue(orientation=0)
     cued, relevant = (x.field((0, 45, 90, 135), rows, columns) for x in (cue, relevance))
     cost = attention_cost(sites.coefficients(lattice.filters, image[None]), lattice.filters.noise, relevant)[0]
     exact = by_nuts(lattice, image, cued.numpy(), cost.numpy())
@@ -116,14 +124,16 @@ def test_a_faint_stimulus_on_a_blank_has_converged(lattice):
 
 
 def test_a_cued_stimulus_near_threshold_gets_what_a_long_run_of_single_moves_gets(lattice, monkeypatch):
-    image, cue = 0.5 + 0.005 * gabor(78, 38.5, 38.5, 3.0), dn.Cue(38.5, 38.5, 30)
+    image = 0.5 + 0.005 * gabor(78, 38.5, 38.5, 3.0)
+    cue = dn.Cue(38.5, 38.5, 30)
     default = lattice.respond(image, cue=cue)
     monkeypatch.setattr(convergence, "_NEGLIGIBLE_ENERGY", float("inf"))
     assert default[0].item() == pytest.approx(lattice.respond(image, cue=cue, sweeps=3000)[0].item(), rel=0.02)
 
 
 def test_only_a_region_about_a_faint_stimulus_gets_the_longer_sampling(lattice, monkeypatch):
-    image, cue = 0.5 + 0.004 * gabor(300, 182.5, 14.5, 3.0)[:30], dn.Cue(182.5, 14.5, 30)
+    image = 0.5 + 0.004 * gabor(300, 182.5, 14.5, 3.0)[:30]
+    cue = dn.Cue(182.5, 14.5, 30)
     shapes = []
     average = GibbsSampler.average
     monkeypatch.setattr(
@@ -143,7 +153,8 @@ def test_shifts_of_blocks_leave_the_posterior_as_it_is(lattice):
     """With so few sites, single moves reach the posterior too."""
     parameters = LatticeParameters(lattice.covariance, lattice.gate_prior, lattice.mixer_prior)
     basis = WhitenedBasis.from_covariances(lattice.covariance, sites.noise_covariance(lattice.filters))
-    squares, start = 1 + 3 * torch.rand(1, 8, 4, 3, 3), torch.full((1, 200, 4, 3, 3), -6.7)
+    squares = 1 + 3 * torch.rand(1, 8, 4, 3, 3)
+    start = torch.full((1, 200, 4, 3, 3), -6.7)
     moments = []
     for shift_blocks in False, True:
         chains = GibbsSampler(parameters, basis, squares, start, torch.default_generator, shift_blocks=shift_blocks)
@@ -215,7 +226,8 @@ def test_inferred_attention_is_a_truncated_exponential():
 
 
 def test_fitting_recovers_known_parameters(lattice):
-    generator, noise = torch.Generator().manual_seed(0), sites.noise_covariance(lattice.filters)
+    generator = torch.Generator().manual_seed(0)
+    noise = sites.noise_covariance(lattice.filters)
     gates = torch.tensor([[1.5, 0.6, 1.0], [0.2, 0.2, 0.2], [1e-3] * 3], dtype=torch.float64)
     true = LatticeParameters(lattice.covariance, gates, torch.tensor([[1.0, 1.0], [40.0, 40.0]], dtype=torch.float64))
     # With no variance in the likelihood, the chains sample the prior.
@@ -244,7 +256,8 @@ def test_fitting_recovers_known_parameters(lattice):
 def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
     fitted = dn.Lattice().fit(dn.stimuli.random_patches(dn.stimuli.sample_photographs(), 16, 30), steps=5)
     dn.save(fitted, tmp_path / "lattice.safetensors")
-    loaded, image = dn.load(tmp_path / "lattice.safetensors"), photograph[200:218, 200:218]
+    loaded = dn.load(tmp_path / "lattice.safetensors")
+    image = photograph[200:218, 200:218]
     assert loaded.notes == fitted.notes
     assert loaded.infer(image, sweeps=4).equals(fitted.infer(image, sweeps=4))
 
@@ -270,10 +283,8 @@ def test_bad_input_is_named(lattice, call, message):
 
 def test_reynolds_and_heegers_model_is_its_equation():
     stimulus = functional.pad(torch.rand(2, 12, 5, 7, dtype=torch.float64), (3, 3, 2, 2))
-    cue, model = (
-        dn.Cue(x=4, y=3, width=2, orientation=165),
-        dn.ReynoldsHeeger(1.5, 4, suppressive_tuning=25, excitatory_tuning=10, sigma=0.1),
-    )
+    cue = dn.Cue(x=4, y=3, width=2, orientation=165)
+    model = dn.ReynoldsHeeger(1.5, 4, suppressive_tuning=25, excitatory_tuning=10, sigma=0.1)
     turn, y, x = np.ogrid[:12, :9, :13]
     away = np.minimum(abs(15 * turn - 165), 180 - abs(15 * turn - 165))
     field = 1 + np.exp(-((x - 4) ** 2 + (y - 3) ** 2) / 8 - away**2 / 800)
@@ -288,7 +299,8 @@ def test_reynolds_and_heegers_model_is_its_equation():
 
 def test_the_documented_factor_gives_the_scale_of_the_authors_kernels():
     """Their kernels are normal densities on a circle of 360 steps, of widths 60 and 360, and are not normalized."""
-    stimulus, steps = 1e-5 * np.random.default_rng(0).random(360) ** 9, np.arange(-180, 180)
+    stimulus = 1e-5 * np.random.default_rng(0).random(360) ** 9
+    steps = np.arange(-180, 180)
     drive = ndimage.convolve1d(stimulus, stats.norm.pdf(steps, 0, 60), mode="wrap")
     theirs = drive / (ndimage.convolve1d(drive, stats.norm.pdf(steps, 0, 360), mode="wrap") + 1e-6)
     ours = dn.ReynoldsHeeger(sigma=1e-6 / 0.383)(stimulus[:, None, None])[:, 0, 0]

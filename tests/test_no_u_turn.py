@@ -56,7 +56,8 @@ def test_the_effective_draws_of_an_autoregression(correlation):
 
 def test_r_hat_sees_chains_that_differ_and_chains_that_drift():
     """Sixteen halves with means of 1 and -1 have a variance of 16/15 between them."""
-    noise, signs = autoregressive(0), torch.tensor([1.0, -1.0])
+    noise = autoregressive(0)
+    signs = torch.tensor([1.0, -1.0])
     for offsets in signs.repeat(4)[:, None], signs.repeat_interleave(2500):
         r_hat, effective = chain_diagnostics(noise + offsets)
         assert r_hat.item() == pytest.approx(math.sqrt(1 + 16 / 15), rel=0.02)
@@ -64,7 +65,8 @@ def test_r_hat_sees_chains_that_differ_and_chains_that_drift():
 
 
 def test_the_diagnostics_are_those_of_arviz():
-    arviz, draws = reference("arviz"), autoregressive(0.9)[:, :400]
+    arviz = reference("arviz")
+    draws = autoregressive(0.9)[:, :400]
     r_hat, effective = chain_diagnostics(draws)
     assert r_hat.item() == pytest.approx(float(arviz.rhat(draws.numpy(), method="split")), rel=1e-9)
     assert effective.item() == pytest.approx(float(arviz.ess(draws.numpy(), method="mean")), rel=0.02)

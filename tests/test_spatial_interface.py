@@ -28,7 +28,8 @@ def graph():
 
 @pytest.mark.parametrize("name", UNFITTED)
 def test_a_state_dict_carries_whether_it_is_a_fit(name):
-    shipped, model = dn.load(f"{name}-bsds500"), UNFITTED[name]()
+    shipped = dn.load(f"{name}-bsds500")
+    model = UNFITTED[name]()
     model.load_state_dict({"filters.noise": shipped.filters.noise}, strict=False)
     assert not model.is_fitted
     model.load_state_dict(shipped.state_dict())
@@ -41,7 +42,8 @@ def test_a_state_dict_carries_whether_it_is_a_fit(name):
 @pytest.mark.parametrize("model_class", [dn.GSM, dn.MGSM])
 def test_a_fit_that_fails_leaves_the_model_as_it_was(model_class, monkeypatch):
     k = torch.randn(300, 4) * torch.rand(300, 1)
-    fresh, fitted = model_class(groups=[2, 2]), model_class(groups=[2, 2]).fit(k, tolerance=0.01)
+    fresh = model_class(groups=[2, 2])
+    fitted = model_class(groups=[2, 2]).fit(k, tolerance=0.01)
     before = copy.deepcopy(fitted.state_dict())
     monkeypatch.setattr(gsm, "_MAX_EM_STEPS", 3)
     for model in fresh, fitted:
@@ -55,8 +57,10 @@ def test_a_fit_that_fails_leaves_the_model_as_it_was(model_class, monkeypatch):
     ("dtype", "expected"), [(torch.float32,) * 2, (torch.float64,) * 2, (torch.float16, torch.float32)]
 )
 def test_results_have_the_precision_of_the_input(dtype, expected):
-    patches, model = torch.rand(2, 21, 21).to(dtype), dn.load("mgsm-bsds500")
-    k, responses = model.filters(patches).to(dtype), model.estimate(patches, gates=True)
+    patches = torch.rand(2, 21, 21).to(dtype)
+    model = dn.load("mgsm-bsds500")
+    k = model.filters(patches).to(dtype)
+    responses = model.estimate(patches, gates=True)
     results = [model.filters(patches), model.filters.observe(patches), model.log_prob(k), model.posterior_mean(k)]
     results += [
         responses.value,
@@ -69,7 +73,8 @@ def test_results_have_the_precision_of_the_input(dtype, expected):
 
 
 def test_gates_are_kept_apart_from_the_responses():
-    model, patches = dn.load("mgsm-bsds500"), torch.rand(3, 21, 21)
+    model = dn.load("mgsm-bsds500")
+    patches = torch.rand(3, 21, 21)
     responses = pickle.loads(pickle.dumps(model.estimate(patches, gates=True)))
     value, error, draws = responses
     assert (value.shape, error.shape, draws.shape) == ((3, 4), (3, 4), (3,))
@@ -100,7 +105,8 @@ def results(patches, k):
 
 
 def test_nothing_needs_other_libraries_reads_the_default_dtype_or_moves_a_global_generator(monkeypatch):
-    patches, k = torch.rand(2, 21, 21), torch.randn(100, 4) * torch.rand(100, 1)
+    patches = torch.rand(2, 21, 21)
+    k = torch.randn(100, 4) * torch.rand(100, 1)
     for name in [name for name in sys.modules if name.split(".")[0] in ("pyro", "plenoptic", "arviz")]:
         monkeypatch.delitem(sys.modules, name)
     for name in "pyro", "plenoptic", "arviz":
@@ -110,7 +116,8 @@ def test_nothing_needs_other_libraries_reads_the_default_dtype_or_moves_a_global
     def generators():
         return pickle.dumps([torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()])
 
-    before, expected = generators(), results(patches, k)
+    before = generators()
+    expected = results(patches, k)
     assert generators() == before
     torch.set_default_dtype(torch.float64)
     try:
@@ -120,7 +127,8 @@ def test_nothing_needs_other_libraries_reads_the_default_dtype_or_moves_a_global
 
 
 def test_arrays_may_run_backwards():
-    patches, model = np.random.default_rng(0).random((2, 21, 21))[:, ::-1], dn.load("gsm-bsds500")
+    patches = np.random.default_rng(0).random((2, 21, 21))[:, ::-1]
+    model = dn.load("gsm-bsds500")
     assert torch.equal(model.respond(patches), model.respond(patches.copy()))
     assert graph().sample(given={0: patches[0, :2, 0]}).values[:, 0, 0, 0].tolist() == patches[0, :2, 0].tolist()
     assert dn.Cue(x=0).field([0], [0], patches[0, :, 0]).shape == (1, 1, 21)
@@ -149,15 +157,19 @@ def test_an_assignment_that_could_not_work_is_refused(make, name, value, message
 
 
 def test_other_assignments_take_effect():
-    model, stimulus = dn.ReynoldsHeeger(), torch.rand(4, 1, 9)
-    model.sigma, model.label = 0.5, "mine"
+    model = dn.ReynoldsHeeger()
+    stimulus = torch.rand(4, 1, 9)
+    model.sigma = 0.5
+    model.label = "mine"
     assert torch.equal(model(stimulus), dn.ReynoldsHeeger(sigma=0.5)(stimulus))
     assert model.label == "mine"
 
 
 def test_an_assignment_takes_what_the_constructor_does():
-    bank, model = dn.Filters(), graph()
-    bank.noise, model.base = 0.01, {"power": 6}
+    bank = dn.Filters()
+    model = graph()
+    bank.noise = 0.01
+    model.base = {"power": 6}
     assert torch.equal(bank.noise, dn.Filters(0.01).noise)
     assert model.base == dn.BaseMeasure(6)
 
@@ -165,7 +177,8 @@ def test_an_assignment_takes_what_the_constructor_does():
 def test_a_mixture_with_changed_weights_is_still_a_density():
     model = dn.load("mgsm-bsds500")
     k = model.sample(5)
-    before, rest = model.log_prob(k) + model.responsibilities(k)[:, 1:].sum(1).log(), model.weights[1:].sum()
+    before = model.log_prob(k) + model.responsibilities(k)[:, 1:].sum(1).log()
+    rest = model.weights[1:].sum()
     model.weights[0] = 0
     torch.testing.assert_close(model.log_prob(k), before - rest.log())
 
@@ -192,7 +205,8 @@ def test_a_graph_follows_a_state_dict_with_other_terms():
 
 
 def test_reynolds_and_heegers_model_in_half_precision():
-    stimulus, model = 1e-5 * torch.rand(4, 1, 30), dn.ReynoldsHeeger()
+    stimulus = 1e-5 * torch.rand(4, 1, 30)
+    model = dn.ReynoldsHeeger()
     torch.testing.assert_close(model(stimulus.half()), model(stimulus.half().float()).half())
 
 

@@ -23,8 +23,10 @@ def third_order(groups=GROUPS, coupling=3.0, **options):
 
 def test_the_density_is_the_definition_with_the_full_precision_matrix():
     model = third_order()
-    density, (k, log_v, z) = model.density(), (torch.randn(n, dtype=torch.float64) for n in (7, 3, 2))
-    v, w = log_v.exp(), density.prior.gates(z)
+    density = model.density()
+    k, log_v, z = (torch.randn(n, dtype=torch.float64) for n in (7, 3, 2))
+    v = log_v.exp()
+    w = density.prior.gates(z)
     precision = torch.block_diag(*model.own) / (1 + w.sum())
     for i, both in enumerate([torch.tensor([0, 1, 2, 3, 4]), torch.tensor([0, 1, 5, 6])]):
         dense = torch.block_diag(*model.own)
@@ -47,7 +49,8 @@ def test_the_density_is_the_definition_with_the_full_precision_matrix():
 @pytest.mark.parametrize("preserve_variance", [False, True])
 def test_the_prior_has_the_normalizer_and_moments_of_plain_monte_carlo(gates, preserve_variance):
     prior = third_order(coupling=0.5, gates=gates, preserve_variance=preserve_variance).density().prior
-    v, w = 1.2 * torch.randn(3, 600_000).double().abs(), prior.gates(torch.randn(2, 600_000).double())
+    v = 1.2 * torch.randn(3, 600_000).double().abs()
+    w = prior.gates(torch.randn(2, 600_000).double())
     stiffness, confinement = prior.mixer_terms(w)
     energy = (confinement * v**2).sum(0) + (stiffness * (v[0] - v[1:]) ** 2).sum(0)
     weights = (-energy - (Normal(0, 1.2).log_prob(v) + math.log(2)).sum(0)).exp()
@@ -86,7 +89,8 @@ def test_the_density_integrates_to_one(options):
 def test_the_compiled_sampler_is_the_torch_one(launches):
     model = third_order()
     k = model.sample(20)
-    compiled, count = (model.log_prob(k), model.posterior_mean(k)), len(launches)
+    compiled = (model.log_prob(k), model.posterior_mean(k))
+    count = len(launches)
     with dn.reference_loop():
         torch.testing.assert_close((model.log_prob(k), model.posterior_mean(k)), compiled, atol=2e-3, rtol=2e-3)
     assert len(launches) == count > 0
@@ -95,7 +99,8 @@ def test_the_compiled_sampler_is_the_torch_one(launches):
 def test_both_peaks_of_the_mixers_are_found():
     """With constant gates the posterior is a double integral. It has two peaks at middling contrast ratios."""
     model = third_order([8, 16], coupling=40, gates="constant")
-    density, grid = model.density(), torch.linspace(-9, 2, 700, dtype=torch.float64)
+    density = model.density()
+    grid = torch.linspace(-9, 2, 700, dtype=torch.float64)
     log_v = torch.cartesian_prod(grid, grid).T
     scales = [
         (3 * centre, 3 * surround)
@@ -104,7 +109,8 @@ def test_both_peaks_of_the_mixers_are_found():
     ]
     k = torch.randn(24).double() * torch.tensor(scales).repeat_interleave(torch.tensor([8, 16]), 1) / 3
     with dn.reference_loop():  # so few stimuli do not repay compiling for these sizes
-        log_probs, gains = model.log_prob(k, tolerance=0.01), model.posterior_mean(k) / k
+        log_probs = model.log_prob(k, tolerance=0.01)
+        gains = model.posterior_mean(k) / k
     for row, log_prob, gain in zip(k, log_probs, gains, strict=True):
         joint = density.log_joint(density.forms(model.split(row[None])), log_v, log_v.new_zeros(1, 1))
         exact = joint.logsumexp(0) + 2 * (grid[1] - grid[0]).log() + 0.5 * math.log(2 * math.pi)
@@ -116,7 +122,8 @@ def test_both_peaks_of_the_mixers_are_found():
 def test_a_small_group_of_faint_coefficients_gets_the_mean_of_quadrature(sizes):
     """Such a group's mixer has a posterior with a long tail down to the coefficients' own size."""
     model = third_order(sizes, coupling=5, gates="constant")
-    density, grid = model.density(), torch.linspace(-12, 2.5, 200, dtype=torch.float64)
+    density = model.density()
+    grid = torch.linspace(-12, 2.5, 200, dtype=torch.float64)
     log_v = torch.cartesian_prod(grid, grid).T
     scales = [pair for x in (0.1, 0.035, 0.01, 0.001) for pair in ((x, 1), (1, x), (x, 0.3))]
     k = torch.randn(1, sum(sizes)).double() * torch.tensor(scales).repeat_interleave(torch.tensor(sizes), 1)
@@ -176,7 +183,8 @@ def test_a_fit_is_seeded(truth):
 
 @pytest.mark.parametrize("model_class", [dn.GSM, dn.MGSM, dn.ThirdOrder])
 def test_models_of_other_features_are_saved_whole(model_class, truth, tmp_path):
-    model, k = model_class(groups=GROUPS), truth[1][:300]
+    model = model_class(groups=GROUPS)
+    k = truth[1][:300]
     with pytest.raises(ValueError, match="not fitted"):
         dn.save(model, tmp_path / "model")
     dn.save(model.fit(k, **({"steps": 2} if model_class is dn.ThirdOrder else {})), tmp_path / "model")

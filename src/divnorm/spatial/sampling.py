@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from divnorm._kernels import can_use_cpu_kernels, simd
-from divnorm.spatial.mcmc import chain_diagnostics as chain_diagnostics  # SHIM
 
 
 def generator_for(*keys: int) -> torch.Generator:
