@@ -236,6 +236,3 @@ def _blur(drive: Tensor, width: float, tuning: float) -> Tensor:
             spectrum = torch.fft.rfft(blurred.movedim(axis, -1), period) * torch.fft.rfft(kernel).real
             blurred = torch.fft.irfft(spectrum, period)[..., :length].movedim(-1, axis)
     return blurred.clamp_min(0).to(drive.dtype)
-
-
-listed = as_cue_list  # SHIM

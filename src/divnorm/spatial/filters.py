@@ -298,7 +298,3 @@ def _standard_kernels() -> Tensor:
     angles = (2 * math.pi * i / _SURROUND_POSITIONS for i in range(_SURROUND_POSITIONS))
     surround = torch.stack([place(_SURROUND_RADIUS, angle) for angle in angles], 1)
     return torch.cat([place(0, 0).flatten(0, 1), surround.flatten(0, 2)])
-
-
-SIZE = PATCH_SIZE  # SHIM
-luminance = as_luminance  # SHIM

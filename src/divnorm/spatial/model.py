@@ -90,8 +90,6 @@ class ImageModel(CheckedSettings, HasNotes):
         if any(x.is_floating_point() and x.itemsize < 4 for x in self.buffers()):
             raise ValueError("A spatial model cannot work in half precision. Load it again, and leave it uncast.")
 
-    _front_end = checked_filters  # SHIM
-
 
 class Blocks(nn.Module):
     """A list of square matrices, held as buffers so that they are saved and moved with their model.

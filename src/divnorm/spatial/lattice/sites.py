@@ -109,6 +109,3 @@ def merge_halves(values: list[Tensor], rows: int, columns: int) -> Tensor:
     """Put the two halves' values `[..., mixers]` back together, as `[..., orientations, rows, columns]`."""
     order = torch.cat([half.members for half in halves(rows, columns, values[0].device)]).argsort()
     return torch.cat(values, -1)[..., order].unflatten(-1, (4, rows, columns))
-
-
-SITE = SITE_SIZE  # SHIM

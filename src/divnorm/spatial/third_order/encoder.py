@@ -113,6 +113,3 @@ def _encoder_sizes(model: ThirdOrder) -> tuple[int, int]:
     cells = len(model.orientations)
     gates = len(model.groups) - 1
     return 4 * gates + 1 + cells, cells + gates
-
-
-Amortized = AmortizedModel  # SHIM
