@@ -256,6 +256,20 @@ def test_a_batch_is_not_split_for_a_model_that_mixes_its_sequences(model, monkey
     assert_same([recorded, presented["output"]], [model(frames)] * 2, 1e-6)
 
 
+def test_a_batch_is_not_split_for_a_model_that_keeps_a_state_between_calls(monkeypatch):
+    class Integrator(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            totals = self.total + x.cumsum(1)
+            self.total = totals[:, -1:]
+            return totals
+
+    monkeypatch.setattr(recorder, "_NUMBERS_AT_A_TIME", 1)
+    frames = torch.rand(5, 20, 4)
+    assert_same([tensor(dn.record(Integrator(), frames)["output"])], [frames.cumsum(1)], 1e-6)
+
+
 def test_a_batch_is_split_for_a_noisy_model_that_keeps_its_sequences_apart(monkeypatch):
     monkeypatch.setattr(recorder, "_NUMBERS_AT_A_TIME", 1)
     sizes = []

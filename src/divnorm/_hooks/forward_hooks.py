@@ -26,6 +26,7 @@ AdaptSite = Callable[[Frames, int], Frames]
 """A function that runs a site's mechanism, given the module's activation and the number of its call."""
 _Undo = Callable[[], None]
 _Patch = Callable[[Any], _Undo]
+"""A function that changes an object, and returns the function that undoes the change."""
 
 _SITE_NAME = "_adapted_as"  # This attribute marks a module that a mechanism follows.
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -163,6 +164,7 @@ class _FoldedCall(HookHandler):
         return overwritten.copy_(changed)  # This costs nothing if the result is there already.
 
     def _acts_on(self, module: nn.Module) -> bool:
+        """Return whether a mechanism or a tap needs the module's activation."""
         return module in self.sites or (module in self.layouts and taps.has_output_tap(module))
 
     def _changed(self, module: nn.Module, activation: Tensor) -> Tensor:
@@ -256,22 +258,22 @@ def _patches_for(layouts: Iterable[Layout]) -> list[_Patch]:
     return [_add_hook]
 
 
-# A site has these patches already, and so has a copy that was made inside a block. Each returns its own undoing.
-
-
 def _add_hook(module: nn.Module) -> _Undo:
+    """Add the forward hook, unless the module has it already, as a site or a copy made inside a block does."""
     if _hook in compat.hooks_of(module):
         return lambda: None
     return module.register_forward_hook(_hook).remove
 
 
 def _add_pre_hook(module: nn.Module) -> _Undo:
+    """Add the forward pre-hook, unless the module has it already."""
     if _pre_hook in compat.hooks_of(module):
         return lambda: None
     return module.register_forward_pre_hook(_pre_hook).remove
 
 
 def _wrap_forward(module: nn.Module) -> _Undo:
+    """Wrap the module's `forward`, so that a direct call of it is seen too, unless it is wrapped already."""
     if isinstance(vars(module).get("forward"), _ForwardWrapper):
         return lambda: None
     wrapper = _ForwardWrapper(module)

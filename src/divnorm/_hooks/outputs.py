@@ -75,6 +75,7 @@ class Layout:
         return count == 1 and tensor.dim() == len(self.shape_for_two) - 1
 
     def _checked_batch_axis(self, name: str) -> int:
+        """Return the batch axis, or raise an error that calls the tensor by `name` if it has none."""
         if self.batch_axis is None:
             raise ValueError(
                 f"{name} has no axis that is the batch alone: its output has shape {list(self.shape_for_two)} for two "
@@ -100,6 +101,7 @@ def change_activation(output: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _activation_index(leaves: list[Any], output: Any) -> int:
+    """Return the index of the first floating-point tensor among the leaves of an output."""
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and leaf.is_floating_point():
             return index
@@ -128,7 +130,7 @@ def leaves_by_path(output: Any, path: str = "") -> dict[str, Any]:
     # Torch's own paths do not cover the containers that libraries register, such as transformers' outputs.
     parts = pytree.tree_leaves(output, is_leaf=lambda part: part is not output)
     keys = output if isinstance(output, Mapping) else range(len(parts))
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for key, part in zip(keys, parts, strict=True):
         leaves |= leaves_by_path(part, f"{path}[{key!r}]")
     return leaves

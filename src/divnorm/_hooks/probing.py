@@ -169,7 +169,7 @@ class _LayoutObserver(CallObserver):
         if tensors := tensors_in(output):
             tensor = next((x for x in tensors if x.is_floating_point()), tensors[0])
             mark = ChannelMark(None) if self._tracer is None else self._tracer.mark_of(tensor)
-            in_place = output is first and compat.tensor_version(output) != version
+            in_place = output is first and compat.tensor_version(tensor) != version
             self.calls[name, call] = _ObservedCall(tuple(tensor.shape), mark, in_place, skips_hooks)
 
 
@@ -253,6 +253,7 @@ class _MiddleFrameObserver(CallObserver):
         self._layouts = layouts
 
     def observe(self, name: str, call: int, output: Any) -> None:
+        """Store the middle frame of a call's activation."""
         self.keep((name, call), activation(output), self._layouts.layers[name].get(call))
 
     def keep(self, key: Any, value: Any, layout: Layout | None) -> None:

@@ -138,7 +138,8 @@ def play(
     script_sets = [scripts] if start.seed is None else [[script] for script in scripts]
     groups: list[list[Recording]] = []
     with recorder.running(), fork_rng(device_of(recorder.module)):
-        if scripts and len(images) > group_size and recorder.mixes_sequences(images[0, list(max(scripts, key=len))]):
+        longest = max(scripts, key=len, default=[0])
+        if len(images) > group_size and recorder.mixes_sequences(images[0, list(longest)]):
             group_size = len(images)
         chunk_length = max(most_frames // group_size, _SHORTEST_CHUNK_LIMIT)
         for first in range(0, len(images), group_size):

@@ -148,15 +148,18 @@ class Recorder:
         _output_sequence(output, other)
 
     def _differs_with_neighbours(self, sequence: Tensor) -> bool:
-        """Return whether the layers answer one sequence differently in two batches, or the model refuses those."""
+        """Return whether the layers answer one sequence differently in two batches, or the model refuses those.
+
+        The second batch runs straight after the first, so a state that the model keeps between calls shows too.
+        """
         probe = Recorder(self.model, [layer.name for layer in self.layers], None)
 
         def middle_responses(batch: Tensor) -> dict[str, Tensor]:
-            with self._dry_run(), probe.running():
+            with _hooks.fork_rng(device_of(self.module)):  # Both batches get the same noise.
                 return {name: responses[1] for name, responses in probe.play(batch, Carry(keep_state=False)).items()}
 
         for length in _PROBE_FRAMES, len(sequence):  # It may take sequences of one length only.
-            with suppress(Exception):
+            with suppress(Exception), self._dry_run(), probe.running():
                 return not results_agree(*map(middle_responses, contrasting_batches(sequence[:length].detach())))
         return True
 
@@ -233,6 +236,7 @@ class _Reduction:
     """The units of each region, if means are taken by region."""
 
     def __call__(self, rows: Tensor) -> Tensor:
+        """Return the reduced rows, in float32 or better, and in memory that the model cannot write to."""
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         if callable(self.reduce):
             reduced = self.reduce(rows.clone())  # It may work in place.

@@ -122,7 +122,7 @@ class Adapted(Temporal, HasNotes):
 
     @property
     def mechanisms(self) -> MutableMapping[str, Any]:
-        """The mechanisms, by the name of the module that each follows. Assigning to a name replaces that mechanism.
+        """Return the mechanisms by the name of the module that each follows. Assigning to a name replaces one.
 
         A module that runs at several places has one for each, named `name#1`, `name#2` and so on.
         """
@@ -130,7 +130,7 @@ class Adapted(Temporal, HasNotes):
 
     @property
     def sites(self) -> list[Site]:
-        """The calls of modules that a mechanism follows, in the order in which they run."""
+        """Return the calls of modules that a mechanism follows, in the order in which they run."""
         return list(self._sites.values())
 
     def forward(self, frames: Tensor, *, last: bool = False, carry: Carry | None = None, **options: Any) -> Any:

@@ -229,6 +229,7 @@ class _CopyObserver(CallObserver):
         self._originals = originals
 
     def before_call(self, module: nn.Module, arguments: tuple[Any, ...], *, skips_hooks: bool) -> tuple[Any, ...]:
+        """Raise an error if the module that is about to run belongs to the original."""
         if module in self._originals:
             name = self._originals[module] or "outermost module"
             raise ValueError(f"A copy of the model still calls the original's {name}. {_HOW_TO_SEPARATE}")
