@@ -13,8 +13,6 @@ from divnorm.parameters import Numbers, RangedParameters, Real, checked_flag, is
 from divnorm.temporal import dispatch
 from divnorm.temporal.base import Temporal, check_sequence, check_time_axis
 
-_FEWEST_FUSED = 0  # SHIM
-
 
 class MechanismOptions(TypedDict, total=False):
     """The keyword arguments that every mechanism takes besides its parameters. `Mechanism` describes them."""

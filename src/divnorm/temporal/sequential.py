@@ -35,11 +35,8 @@ class Sequential(nn.Sequential, Temporal, HasNotes):
     folded into the batch. Wherever the result stays the same, neighbouring layers share a kernel, and a frame that
     repeats the one before is computed once. `plan` shows where that happens.
 
-    Parameters
-    ----------
-    *args : nn.Module or OrderedDict
-        The layers in order, or one ordered dict that names them. Each is a mechanism, another `dn.Sequential`, or a
-        module that maps one `[batch, ...]` tensor to another and holds no mechanism.
+    As with `nn.Sequential`, pass the layers in order, or one `OrderedDict` that names them. Each is a mechanism,
+    another `dn.Sequential`, or a module that maps one `[batch, ...]` tensor to another and holds no mechanism.
 
     Attributes
     ----------
