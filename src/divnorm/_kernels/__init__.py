@@ -52,6 +52,3 @@ __all__ = [
     "without_autocast",
     "working_dtype",
 ]
-
-joined = concat_time  # SHIM
-outside_compiler = call_outside_compiler  # SHIM

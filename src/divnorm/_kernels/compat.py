@@ -199,6 +199,3 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports torch's compiler, which takes seconds.
-
-
-write_stamp = tensor_version  # SHIM
