@@ -181,7 +181,7 @@ def test_a_preview_is_right_or_marked_at_each_location_of_an_inset(inset):
 
 def test_a_preview_is_corrected_where_a_grating_is_set_into_a_photograph(monkeypatch):
     corrected, after, _ = with_inset(grating(16, 0, 1), stride=2)
-    monkeypatch.setattr("divnorm.maps.preview._GROSS_ERROR", math.inf)
+    monkeypatch.setattr("divnorm.maps.preview._TOLERATED_ERROR", math.inf)
     plain, before, _ = with_inset(grating(16, 0, 1), stride=2)
     assert before.max() > 0.2
     assert after.max() < 0.1

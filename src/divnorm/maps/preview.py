@@ -4,11 +4,12 @@ A preview is made in three steps.
 
 1. The network maps every location. It marks as uncertain each patch of a kind on which it is known to err.
 2. The sampler measures the overall error at 100 random locations. If that is large, the preview is rejected.
-3. The sampler visits the least familiar patches. Around each gross error that it finds, it corrects the whole region.
+3. The sampler visits the regions that are unlike a photograph, and corrects the responses that are wrong there.
 
 A location stays marked unless the sampler has confirmed or corrected it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -31,11 +32,13 @@ _MAX_GATE_ERROR = 0.05  # on average
 _MAX_CORRECTED = 10_000  # locations. With more, exact inference at its default stride is as quick.
 
 _RANDOM_CHECKS = 100
-_SQUARE = 8  # The search for errors starts at the least familiar location in squares of this side.
-_SEARCHED_SQUARES = 100
-_GROSS_ERROR = 0.3  # A relative error beyond this starts the correction of a region.
-_TOLERATED_ERROR = 0.09  # Within that region, a response is corrected beyond this relative error.
-_REACH = 8  # The region grows to all marked locations within this distance of a corrected one.
+_TOLERATED_ERROR = 0.09  # The sampler corrects a response beyond this relative error.
+_VERY_NOVEL = 1.5
+_DENSITY = 0.4  # A region is unlike a photograph if this fraction of the locations in a window are very novel.
+_WINDOW = 7  # pixels from the middle of that window to its edge
+_MARGIN = 10  # pixels around such a region, within which a patch still overlaps it
+_LEAST_FAMILIAR = 50  # This many locations are visited wherever they lie.
+_MAX_VISITED = 20_000
 _FAMILIAR_PATCHES = 4000
 _FAMILIAR_FRACTION = 0.98  # A patch is unfamiliar if it is more novel than this fraction of those in photographs.
 _BLANK = 2  # A centre is blank if its coefficients are under this many times their noise.
@@ -55,11 +58,11 @@ def preview_maps(
     is_faint = maps.pop("faint")[0].bool()
     uncertain = is_faint | (novelty > 1)
     preview = _Preview(model, image, y, x, maps["response"], maps["gate"], uncertain, options)
-    errors, suspects = preview.measure_error()
+    errors = preview.measure_error()
     if passes_check(errors):
         # The sampler is too slow to correct the faint patches, and their absolute errors are small.
-        suspects = torch.cat([suspects, _least_familiar(novelty.masked_fill_(is_faint, 0))])
-        errors["mended_locations"] = preview.correct_regions(suspects, skipped=is_faint)
+        suspects = _suspects(novelty.masked_fill_(is_faint, 0), stride)
+        errors["mended_locations"] = sum(preview.correct(part) for part in suspects.split(1024) if len(part))
     return tiling.to_dataset(model, maps, y, x).assign(uncertain=(("y", "x"), uncertain.numpy())).assign_attrs(errors)
 
 
@@ -133,11 +136,25 @@ def _familiar_patches(size: int) -> Tensor:
     return random_patches(sample_photographs(), _FAMILIAR_PATCHES, size)
 
 
-def _least_familiar(novelty: Tensor) -> Tensor:
-    """Return the flat index of the most novel location in each of the squares of a map that have the most novel."""
-    peaks, locations = functional.max_pool2d(novelty[None], _SQUARE, ceil_mode=True, return_indices=True)
-    ranking = peaks.flatten().argsort(descending=True, stable=True)[:_SEARCHED_SQUARES]
-    return locations.flatten()[ranking[peaks.flatten()[ranking] > 1]]
+def _suspects(novelty: Tensor, stride: int) -> Tensor:
+    """Return the flat indices of the unfamiliar locations that the sampler should visit.
+
+    They are the few most novel ones, and all those in or near a region that is dense with very novel ones.
+    """
+    is_dense = _local_mean(novelty > _VERY_NOVEL, math.ceil(_WINDOW / stride)) > _DENSITY
+    is_near = _local_mean(is_dense, math.ceil(_MARGIN / stride)) > 0
+    unfamiliar = (novelty > 1).flatten().nonzero()[:, 0]
+    unfamiliar = unfamiliar[novelty.flatten()[unfamiliar].argsort(descending=True, stable=True)]
+    is_chosen = is_near.flatten()[unfamiliar]
+    is_chosen[:_LEAST_FAMILIAR] = True
+    return unfamiliar[is_chosen][:_MAX_VISITED]
+
+
+def _local_mean(mask: Tensor, radius: int) -> Tensor:
+    """Return the fraction of a mask that is true within a square about each location, one axis at a time."""
+    side = 2 * radius + 1
+    columns = functional.avg_pool2d(mask[None].float(), (side, 1), 1, (radius, 0))
+    return functional.avg_pool2d(columns, (1, side), 1, (0, radius))[0]
 
 
 @dataclass
@@ -157,61 +174,38 @@ class _Preview:
     uncertain: Tensor
     options: dict[str, Any]
 
-    def measure_error(self) -> tuple[dict[str, float], Tensor]:
-        """Return the errors at locations that are drawn in proportion to their salience, and the worst locations."""
+    def measure_error(self) -> dict[str, float]:
+        """Return the network's errors against the sampler, at locations drawn in proportion to their salience."""
         salience = self.responses.amax(0)
         generator = generator_for(0)
         rows = choose(salience.sum(1) + 1e-30, _RANDOM_CHECKS, generator)
         locations = rows * len(self.x) + choose(salience[rows] + 1e-30, 1, generator)[:, 0]
         responses, _, gates = self._sample(locations, gates=True)
         relative = self._relative(self.responses.flatten(1)[:, locations] - responses, responses)
-        errors = {
+        return {
             "median_error": float(relative.median()),
             "95th_percentile_error": float(relative.quantile(0.95)),
             "mean_gate_error": float((self.gates.flatten(1)[:, locations] - gates).abs().mean()),
         }
-        return errors, locations[relative.amax(0) > _GROSS_ERROR]
 
-    def correct_regions(self, suspects: Tensor, skipped: Tensor) -> int:
-        """Correct each suspect that is grossly wrong, and the wrong region around it. Return how many were corrected.
-
-        The locations in the mask `skipped` are not visited.
-        """
-        height, width = skipped.shape
-        offsets = torch.arange(-_REACH, _REACH + 1)
-        visited = skipped.flatten().clone()
-        locations = suspects[~visited[suspects]].unique()
-        threshold = _GROSS_ERROR
-        count = 0
-        while len(locations) and count <= _MAX_CORRECTED:
-            corrected = self._correct(locations, threshold)[:, None]
-            count += len(corrected)
-            # A suspect that was only a little wrong may be visited again, as a part of some region.
-            visited[corrected if threshold == _GROSS_ERROR else locations] = True
-            threshold = _TOLERATED_ERROR
-            rows = (corrected // width + offsets).clamp(0, height - 1)
-            columns = (corrected % width + offsets).clamp(0, width - 1)
-            neighbours = (rows[:, :, None] * width + columns[:, None]).unique()
-            locations = neighbours[~visited[neighbours] & self.uncertain.view(-1)[neighbours]]
-        return count
-
-    def _correct(self, locations: Tensor, threshold: float) -> Tensor:
-        """Put the sampler's values at those of some locations whose error is over a threshold, and return those.
+    def correct(self, locations: Tensor) -> int:
+        """Put the sampler's values at those of some locations where the network is wrong, and return how many.
 
         Each of the locations is then marked as uncertain if its error may still be over 10%, and unmarked otherwise.
         """
-        # The sampler's least effort is enough to tell which are wrong.
+        # The sampler's least effort is enough to tell which are wrong. Where it is noisy, more would take long.
         responses, noise, _ = self._sample(locations, tolerance=1, absolute_tolerance=self.model.response_scale)
-        difference = (self.responses.flatten(1)[:, locations] - responses).abs()
-        wrong = locations[((self._relative(difference, responses) > threshold) & (difference > 2 * noise)).any(0)]
-        self.uncertain.view(-1)[locations] = (self._relative(difference + noise, responses) > _MAX_ERROR).any(0)
+        error = self._relative(self.responses.flatten(1)[:, locations] - responses, responses)
+        noise = self._relative(noise, responses)
+        self.uncertain.view(-1)[locations] = (error + noise > _MAX_ERROR).any(0)
+        wrong = locations[((error > _TOLERATED_ERROR) & (error > 4 * noise)).any(0)]
         if len(wrong):
             precision = {"tolerance": 0.03, "absolute_tolerance": 0.02 * self.model.response_scale}
             responses, noise, gates = self._sample(wrong, gates=True, **precision)
             self.responses.flatten(1)[:, wrong] = responses
             self.gates.flatten(1)[:, wrong] = gates
             self.uncertain.view(-1)[wrong] = (self._relative(2 * noise, responses) > _MAX_ERROR).any(0)
-        return wrong
+        return len(wrong)
 
     def _sample(self, locations: Tensor, **settings: Any) -> list[Tensor]:
         """Return the sampler's responses, their standard errors and its gates at some locations, each `[layers, n]`.
