@@ -387,5 +387,6 @@ def test_an_adapted_network_keeps_its_notes_and_divnorms_own_hooks_do_not_count(
 
     plain = dn.Sequential(nn.Linear(2, 2), dn.Additive())
     with lab.ablate(plain, "0"):
+        plain(frames)
         dn.save(plain, path)
     assert torch.equal(dn.load(path)(frames), plain(frames))
