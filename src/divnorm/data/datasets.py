@@ -368,5 +368,3 @@ SOURCES = {
 }
 DATASETS = (*SOURCES, "digits")
 """The names that `load_dataset` takes."""
-
-title_of = dataset_title  # SHIM

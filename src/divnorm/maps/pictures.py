@@ -180,8 +180,3 @@ def _brightest(maps: xr.Dataset, name: str) -> float:
     salience = maps.salience.values.ravel()
     sample = salience[:: 1 + len(salience) // 1_000_003]  # A million values are enough for a percentile.
     return float(np.quantile(sample, 0.999)) or float(salience.max()) or 1.0
-
-
-description = describe_maps  # SHIM
-draw = draw_map  # SHIM
-photograph = draw_image  # SHIM

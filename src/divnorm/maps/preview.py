@@ -33,12 +33,12 @@ _MAX_CORRECTED = 10_000  # locations. With more, exact inference at its default 
 
 _RANDOM_CHECKS = 100
 _TOLERATED_ERROR = 0.09  # The sampler corrects a response beyond this relative error.
-_VERY_NOVEL = 1.5
+_VERY_NOVEL = 1.5  # times the novelty at which a patch is unfamiliar
 _DENSITY = 0.4  # A region is unlike a photograph if this fraction of the locations in a window are very novel.
 _WINDOW = 7  # pixels from the middle of that window to its edge
 _MARGIN = 10  # pixels around such a region, within which a patch still overlaps it
 _LEAST_FAMILIAR = 50  # This many locations are visited wherever they lie.
-_MAX_VISITED = 20_000
+_MAX_VISITED = 20_000  # locations. Any further suspects keep their marks.
 _FAMILIAR_PATCHES = 4000
 _FAMILIAR_FRACTION = 0.98  # A patch is unfamiliar if it is more novel than this fraction of those in photographs.
 _BLANK = 2  # A centre is blank if its coefficients are under this many times their noise.
@@ -93,17 +93,16 @@ class _Network:
         self.hidden_layers = nn.Sequential(*hidden_layers)
         self.filters = model.checked_filters()
         self.orientations = len(model.orientations)
+        parts = self.filters.kernels.tensor_split([2 * self.orientations])
+        self.centre_noise, self.surround_noise = (float(self.filters.noise * part.norm()) for part in parts)
         height, width = self.filters.kernels.shape[1:]
         patches = _familiar_patches(max(height, width))[:, :height, :width]
         inputs, _ = self.amortized.inputs(self.filters(patches).float())
         hidden = self.hidden_layers(inputs).double()
         covariance = hidden.T.cov() + 1e-4 * torch.eye(hidden.shape[1], device=hidden.device)
-        self.whitening = torch.linalg.inv(torch.linalg.cholesky(covariance)).float()
-        self.mean = hidden.mean(0).float()
-        self.whitening /= self._novelty(hidden.float()).quantile(_FAMILIAR_FRACTION)
-
-    def _novelty(self, hidden: Tensor) -> Tensor:
-        return ((hidden - self.mean) @ self.whitening.T).norm(dim=1)
+        whitening = torch.linalg.inv(torch.linalg.cholesky(covariance))
+        whitening /= ((hidden - hidden.mean(0)) @ whitening.T).norm(dim=1).quantile(_FAMILIAR_FRACTION)
+        self.whiten = partial(functional.linear, weight=whitening.float(), bias=-(whitening @ hidden.mean(0)).float())
 
     def map_tile(self, image: Tensor, stride: int, y: Tensor, x: Tensor) -> dict[str, Tensor]:
         """Return the responses, gates, novelty and faintness at a grid of pixels, each as `[layers, locations]`."""
@@ -113,20 +112,20 @@ class _Network:
         # A constant is filtered apart from the rest, so that a blank image gives exact coefficients.
         pixels = (tiling.mirrored_pixels(image, rows[:, None], columns) - image[0, 0]).to(kernels.device)
         k = functional.conv2d(pixels[None, None], kernels[:, None], stride=stride)[0].flatten(1).T
-        k = k + float(image[0, 0]) * self.filters.constant_gain.float()
+        k += float(image[0, 0]) * self.filters.constant_gain.float()
 
         inputs, ungated = self.amortized.inputs(k)
         hidden = self.hidden_layers(inputs)
         responses, gates = self.amortized.decode(hidden, ungated).T.tensor_split([self.orientations])
-        centre, surround = (
-            k[:, part].square().sum(1).sqrt() / (self.filters.noise * kernels[part].norm())
-            for part in (slice(2 * self.orientations), slice(2 * self.orientations, None))
-        )
+        centre, surround = k.tensor_split([2 * self.orientations], 1)
+        is_blank = centre.square().sum(1) < (_BLANK * self.centre_noise) ** 2
+        is_faint = is_blank.clone()
+        is_faint[is_blank] = surround[is_blank].norm(dim=1) > _STRONG * self.surround_noise
         return {
             "response": responses,
             "gate": gates,
-            "novelty": self._novelty(hidden)[None],
-            "faint": ((centre < _BLANK) & (surround > _STRONG))[None],
+            "novelty": self.whiten(hidden).norm(dim=1)[None],
+            "faint": is_faint[None],
         }
 
 

@@ -317,9 +317,3 @@ def _texture(orientation: float, rng: np.random.Generator) -> Tensor:
 def _on_grey(modulation: Tensor) -> Tensor:
     """Convert departures from grey, from -1 to 1, into luminance from 0 to 1."""
     return (0.5 + 0.5 * modulation).clamp(0, 1)
-
-
-Border = BorderDisplay  # SHIM
-Search = SearchDisplay  # SHIM
-PITCH = SEARCH_SPACING  # SHIM
-SCORED = SEARCH_SIDE  # SHIM

@@ -233,7 +233,3 @@ def still_frames(images: LabelledImages, quadrant: int, contrast: float) -> Tens
     zeros = np.zeros_like(indices)
     scene = Scene(1, indices, zeros + quadrant, np.full_like(indices, contrast, np.float32), zeros, zeros + 1)
     return scene.paint(images)[:, 0]
-
-
-Whole = Integers  # SHIM
-still = still_frames  # SHIM

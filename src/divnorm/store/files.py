@@ -15,12 +15,7 @@ import torch
 from torch import Tensor
 
 from divnorm.errors import ModelFileError
-from divnorm.store.writing import PARTIAL as PARTIAL  # SHIM
-from divnorm.store.writing import _replace as _replace  # SHIM
-from divnorm.store.writing import partial_prefix as partial_prefix  # SHIM
-from divnorm.store.writing import real_path as real_path  # SHIM
-from divnorm.store.writing import remove_partials as remove_partials  # SHIM
-from divnorm.store.writing import write_atomically as write_atomically  # SHIM
+from divnorm.store.writing import write_atomically
 
 FORMAT = 1
 """The version of the format. A file of a later version is refused."""

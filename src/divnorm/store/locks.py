@@ -1,2 +1,0 @@
-# ruff: noqa  # SHIM
-from divnorm.store.writing import exclusively as exclusively  # noqa: F401  # SHIM
