@@ -228,7 +228,7 @@ def running_layer(layer: nn.Module | None, *, more_frames: bool) -> AbstractCont
     With `more_frames`, the same calls will recur for later frames of the chunk, and so they are not counted yet.
     """
     run = _run.get()
-    if run is None:
+    if run is None or not (more_frames or (layer is not None and taps_on(layer))):
         return nullcontext()
     run = replace(run, tapped_by_caller=layer)
     if more_frames:
@@ -269,7 +269,9 @@ def count_call(layer: nn.Module) -> None:
     """Count one finished call of a tapped layer, so that the next has the next number."""
     run = _run.get()
     if run is not None:
-        run.tap_calls.update(tap for tap in taps_on(layer) if _is_at_place(tap.calls, run))
+        for tap in taps_on(layer):
+            if _is_at_place(tap.calls, run):
+                run.tap_calls[tap] += 1
         run.finished_calls[layer] += 1
 
 
@@ -399,6 +401,3 @@ def _restored_memories(stored: StoredMemories) -> dict[tuple[int, int], TapMemor
             call, int(distinct[0]), kept[0] if kept else None, warm_up_serial=warm_up_serial
         )
     return memories
-
-
-content_with = summary_for_taps  # SHIM

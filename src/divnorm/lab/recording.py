@@ -88,8 +88,8 @@ def record(
         fields = None if regions is None else _non_empty_fields(model, first, regions, layers)
         recorder = Recorder(model, layers, reduce, state=state, fields=fields)
         with recorder.running():
-            results = _record_batches(recorder, chain([first], inputs), count)
             recorder.check_output_axes(first)
+            results = _record_batches(recorder, chain([first], inputs), count)
 
     coordinates: dict[str, object] = {"batch": np.arange(count), "time": np.arange(first.shape[1])}
     if regions:
