@@ -72,7 +72,7 @@ def respond(
         How many bits of each sample are in use, in a file that has more. With 12, white is 4095.
     progress : str or None
         The label of the progress bar, or None for no bar.
-    **options
+    **options : keyword arguments
         Options of the model's `estimate` or the lattice's `infer`, such as `seed`, `cue` and `relevance`.
 
     Returns
@@ -178,7 +178,7 @@ def fit_encoder(
     --------
     >>> import divnorm as dn
     >>> model = dn.load("third-order-bsds500")
-    >>> encoder = dn.fit_encoder(model, dn.stimuli.sample_photographs()[1], patches=1000, progress=None)
+    >>> encoder = dn.fit_encoder(model, dn.stimuli.sample_photographs()[6], patches=1000, progress=None)
     >>> encoder[-1].out_features  # It gives four responses and four gates.
     8
     """
