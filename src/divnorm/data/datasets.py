@@ -203,7 +203,8 @@ def _find_files(source: DatasetSource, root: Path) -> list[Path]:
             return [listing[choices[0]][name] for name in names]
 
     missing = ([name for name in source.layouts[0] if _plain_name(name) not in files] for files in listing.values())
-    raise ValueError(f"{root} lacks {', '.join(min(missing, key=len)) or source.title}")
+    fewest_missing = min(missing, key=len)
+    raise ValueError(f"{root} lacks {', '.join(fewest_missing) or source.title}")
 
 
 def _list_files(root: Path) -> dict[Path, dict[str, Path]]:

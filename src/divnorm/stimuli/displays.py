@@ -230,7 +230,7 @@ def search_display(difference: float, rng: np.random.Generator, *, target: float
     contrasts = rng.uniform(0.3, 0.6) * rng.uniform(0.9, 1.1, len(grid))
     phases = rng.uniform(0, 360, len(grid))
     places = as_tensor(centres, torch.float32)
-    items = gabor(side * SEARCH_SPACING + 2, *places.T, 2.0, orientation=orientations, phase=phases)
+    items = gabor(side * SEARCH_SPACING + 2, places[:, 0], places[:, 1], 2.0, orientation=orientations, phase=phases)
     image = _on_grey(torch.tensordot(as_tensor(contrasts, torch.float32), items, 1))
     return SearchDisplay(image, places[candidates], chosen)
 

@@ -98,11 +98,11 @@ class FrameShape(tuple[int, int, int]):
         """
         pixels = (255 * image).round().to(torch.uint8).numpy()
         values = _process(self.processor, pixels)
-        if values.shape != self:  # This processor keeps an image's proportions.
+        if list(values.shape) != list(self):  # This processor keeps an image's proportions.
             side = min(pixels.shape[1:])
             top, left = ((extent - side) // 2 for extent in pixels.shape[1:])
             values = _process(self.processor, pixels[:, top : top + side, left : left + side])
-        if values.shape != self:  # This processor does not resize at all.
+        if list(values.shape) != list(self):  # This processor does not resize at all.
             values = nn.functional.interpolate(values[None], self[1:], mode="bilinear", antialias=True)[0]
         return self.standardize.undo(values).clamp(0, 1)
 
