@@ -84,6 +84,3 @@ class _NotebookProgress(Progress):
 
     def advance(self, task_id: TaskID, advance: float = 1) -> None:
         self.update(task_id, advance=advance)
-
-
-share_done = track_fraction  # SHIM

@@ -114,11 +114,11 @@ class AdaptationDepth(ObjectStudy):
 def _measure_activity(networks: Networks, probe: SceneTask, seed: int) -> Iterator[pd.DataFrame]:
     """Yield each layer's activity over time, both as it is and with the layer before it `clamped`."""
     for name, network in networks.items():
-        free = _relative_activity(network, probe, seed)
-        for depth, course in enumerate(free):
+        for depth, course in enumerate(_relative_activity(network, probe, seed)):
             yield course.assign(model=name, layer=depth, clamped=False)
+            if depth == 0 and name in ADAPTING_MODELS:  # The first layer's input never fades, so it needs no clamp.
+                yield course.assign(model=name, layer=depth, clamped=True)
         if name in ADAPTING_MODELS:
-            yield free[0].assign(model=name, layer=0, clamped=True)  # The first layer's input never fades.
             for depth in range(1, len(LAYERS)):
                 with lab.clamp(network, LAYERS[depth - 1]):
                     course = _relative_activity(network, probe, seed)[depth]

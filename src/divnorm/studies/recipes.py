@@ -20,7 +20,7 @@ from divnorm.stimuli import (
     SceneTask,
     TwoObjectProbe,
 )
-from divnorm.studies.models import MechanismFactory as MechanismFactory  # SHIM
+from divnorm.studies.models import MechanismFactory
 from divnorm.studies.scores import NEVER_USED, score_frames
 from divnorm.temporal import Sequential
 from divnorm.temporal.networks import noise_network, novel_object_network
