@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ _Patch = Callable[[Any], _Undo]
 """A function that changes an object, and returns the function that undoes the change."""
 
 _SITE_NAME = "_adapted_as"  # This attribute marks a module that a mechanism follows.
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 class HookHandler:
@@ -90,8 +88,8 @@ def folded_call(
     layer: nn.Module | None = None,
     *,
     more_frames: bool = False,
-    layouts: Mapping[nn.Module, Mapping[int, Layout]] = _NOTHING,
-    sites: Mapping[nn.Module, AdaptSite] = _NOTHING,
+    layouts: Mapping[nn.Module, Mapping[int, Layout]] | None = None,
+    sites: Mapping[nn.Module, AdaptSite] | None = None,
 ) -> AbstractContextManager[None]:
     """Return a block in which a network runs a module on `[batch * time, ...]`, and the taps and sites in it act.
 
@@ -110,7 +108,7 @@ def folded_call(
     """
     if not sites and not taps.taps_are_attached():
         return nullcontext()
-    return _FoldedCall(batch, time, layouts, sites).running(layer, more_frames)
+    return _FoldedCall(batch, time, layouts or {}, sites or {}).running(layer, more_frames)
 
 
 @dataclass
