@@ -324,6 +324,3 @@ def _noise_figure(table: pd.DataFrame) -> CaptionedFigure:
     plots.legend(figure, axes)
     caption = "Solid lines are recurring noise, and dashed lines are fresh noise. Bands are 95% intervals."
     return CaptionedFigure("noise-transfer", "Accuracy in Gaussian noise", caption, figure)
-
-
-subject = None  # SHIM

@@ -1,1 +1,0 @@
-from divnorm.devices import default_device as default_device  # SHIM
