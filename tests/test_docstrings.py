@@ -18,8 +18,9 @@ DOCUMENTED = {name: thing for name, thing in PUBLIC.items() if inspect.isclass(t
 
 def examples():
     modules = (found.name for found in pkgutil.walk_packages(dn.__path__, "divnorm."))
+    homes = {thing.__module__ for thing in DOCUMENTED.values()}
     for name in modules:
-        if not name.endswith("__main__") and "._" not in name:
+        if name in homes or "._" not in name:
             yield from (test for test in doctest.DocTestFinder().find(importlib.import_module(name)) if test.examples)
 
 

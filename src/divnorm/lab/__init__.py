@@ -3,7 +3,7 @@
 from divnorm.lab.audit import Audit, Finding
 from divnorm.lab.behaviour import Accuracy, accuracy, answers
 from divnorm.lab.fields import receptive_fields
-from divnorm.lab.interventions import ablate, clamp, freeze, rescale, swap
+from divnorm.lab.interventions import Intervention, ablate, clamp, freeze, rescale, swap
 from divnorm.lab.presentation import present
 from divnorm.lab.protocols.adaptation import alternation, duration, oddball, repetition, subtraction_weight
 from divnorm.lab.protocols.aftereffects import discriminability, morph_aftereffect, tilt_aftereffect
@@ -18,6 +18,7 @@ __all__ = [
     "Accuracy",
     "Audit",
     "Finding",
+    "Intervention",
     "Measurement",
     "Unit",
     "ablate",

@@ -27,7 +27,7 @@ History = list[dict[str, float]]
 """Each row of a history has the step, the epoch, the scores and the mechanisms' parameters."""
 
 _ADDED_SINCE_0_3 = ("images", "modules in evaluation mode")
-_TAP_BOOKKEEPING = ("layer", "serial", "has_run")
+_TAP_BOOKKEEPING = ("layer", "serial", "frames_seen")
 _USE_ANOTHER_PATH = "Move it away, or give the checkpoint another path."
 
 

@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from divnorm._hooks import fork_rng
+from divnorm._hooks import excuse_taps, fork_rng
 from divnorm.devices import device_of, reseed
 from divnorm.errors import RunError
 from divnorm.report.folder import describe_differences
@@ -202,6 +202,8 @@ class _Training:
         with fork_rng(device), training_modes(self.model), ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)  # It holds casts of the weights from before the last step.
             snapshot = self.ranks.broadcast(self.ranks.run_on_rank0(partial(self._open_checkpoint, stack)))
+            if snapshot is not None:
+                excuse_taps()  # The stored steps ran under any intervention, which may now have no step left to act on.
             if snapshot and snapshot.history and not snapshot.needs_confirming:
                 snapshot.restore(self.model, self.optimizer)
                 self.history = snapshot.history
