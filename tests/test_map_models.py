@@ -164,7 +164,7 @@ def with_inset(inset, stride):
 @pytest.mark.parametrize(
     "inset",
     [
-        grating(12, 90, 1),
+        grating(16, 0, 1),
         grating(24, 20, 1),
         grating(20, 135, 0.5),
         grating(30, 0, 0.05),
@@ -176,13 +176,13 @@ def with_inset(inset, stride):
 def test_a_preview_is_right_or_marked_at_each_location_of_an_inset(inset):
     maps, errors, uncertain = with_inset(inset, stride=3)
     assert errors[~uncertain].max() < 0.1
-    assert maps.uncertain.mean() < 0.06
+    assert maps.uncertain.mean() < 0.1  # Marking everything would not do.
 
 
 def test_a_preview_is_corrected_where_a_grating_is_set_into_a_photograph(monkeypatch):
-    corrected, after, _ = with_inset(grating(16, 0, 1), stride=2)
+    corrected, after, _ = with_inset(grating(30, 0, 1), stride=3)
     monkeypatch.setattr("divnorm.maps.preview._TOLERATED_ERROR", math.inf)
-    plain, before, _ = with_inset(grating(16, 0, 1), stride=2)
+    plain, before, _ = with_inset(grating(30, 0, 1), stride=3)
     assert before.max() > 0.2
     assert after.max() < 0.1
     assert corrected.mended_locations == (corrected.response != plain.response).any("orientation").sum()

@@ -33,6 +33,7 @@ _MAX_CORRECTED = 10_000  # locations. With more, exact inference at its default 
 
 _RANDOM_CHECKS = 100
 _TOLERATED_ERROR = 0.09  # The sampler corrects a response beyond this relative error.
+_GROSS_ERROR = 0.4  # Beyond this relative error, it also visits the locations nearby.
 _VERY_NOVEL = 1.5  # times the novelty at which a patch is unfamiliar
 _DENSITY = 0.4  # A region is unlike a photograph if this fraction of the locations in a window are very novel.
 _WINDOW = 7  # pixels from the middle of that window to its edge
@@ -60,9 +61,8 @@ def preview_maps(
     preview = _Preview(model, image, y, x, maps["response"], maps["gate"], uncertain, options)
     errors = preview.measure_error()
     if passes_check(errors):
-        # The sampler is too slow to correct the faint patches, and their absolute errors are small.
-        suspects = _suspects(novelty.masked_fill_(is_faint, 0), stride)
-        errors["mended_locations"] = sum(preview.correct(part) for part in suspects.split(1024) if len(part))
+        # Faint patches are not visited, since the sampler is slow on most and their absolute errors are small.
+        errors["mended_locations"] = _correct_local_errors(preview, novelty.masked_fill_(is_faint, 0), stride)
     return tiling.to_dataset(model, maps, y, x).assign(uncertain=(("y", "x"), uncertain.numpy())).assign_attrs(errors)
 
 
@@ -135,18 +135,30 @@ def _familiar_patches(size: int) -> Tensor:
     return random_patches(sample_photographs(), _FAMILIAR_PATCHES, size)
 
 
-def _suspects(novelty: Tensor, stride: int) -> Tensor:
-    """Return the flat indices of the unfamiliar locations that the sampler should visit.
+def _correct_local_errors(preview: "_Preview", novelty: Tensor, stride: int) -> int:
+    """Send the sampler to the unfamiliar locations that are most likely wrong, and return how many it corrected.
 
-    They are the few most novel ones, and all those in or near a region that is dense with very novel ones.
+    It visits the few most novel ones, and those near a region that is dense with very novel ones. It then visits
+    those near any gross error that it has found.
     """
-    is_dense = _local_mean(novelty > _VERY_NOVEL, math.ceil(_WINDOW / stride)) > _DENSITY
-    is_near = _local_mean(is_dense, math.ceil(_MARGIN / stride)) > 0
-    unfamiliar = (novelty > 1).flatten().nonzero()[:, 0]
-    unfamiliar = unfamiliar[novelty.flatten()[unfamiliar].argsort(descending=True, stable=True)]
-    is_chosen = is_near.flatten()[unfamiliar]
-    is_chosen[:_LEAST_FAMILIAR] = True
-    return unfamiliar[is_chosen][:_MAX_VISITED]
+    pending = (novelty > 1).flatten().nonzero()[:, 0]
+    pending = pending[novelty.flatten()[pending].argsort(descending=True, stable=True)]
+    centres = _local_mean(novelty > _VERY_NOVEL, math.ceil(_WINDOW / stride)) > _DENSITY
+    margin = _MARGIN
+    corrected = visited = 0
+    while visited == 0 or centres.any():
+        is_chosen = _local_mean(centres, math.ceil(margin / stride)).flatten()[pending] > 0
+        is_chosen[: max(_LEAST_FAMILIAR - visited, 0)] = True
+        chosen = pending[is_chosen][: _MAX_VISITED - visited]
+        if not len(chosen):
+            break
+        errors = torch.cat([preview.correct(part) for part in chosen.split(1024)])
+        corrected += int(errors.count_nonzero())
+        visited += len(chosen)
+        pending = pending[~is_chosen]
+        centres.fill_(False).view(-1)[chosen[errors > _GROSS_ERROR]] = True
+        margin = 2 * _MARGIN  # Two patches this far apart may overlap the same thing.
+    return corrected
 
 
 def _local_mean(mask: Tensor, radius: int) -> Tensor:
@@ -187,24 +199,26 @@ class _Preview:
             "mean_gate_error": float((self.gates.flatten(1)[:, locations] - gates).abs().mean()),
         }
 
-    def correct(self, locations: Tensor) -> int:
-        """Put the sampler's values at those of some locations where the network is wrong, and return how many.
+    def correct(self, locations: Tensor) -> Tensor:
+        """Put the sampler's values at those of some locations where the network is wrong.
 
-        Each of the locations is then marked as uncertain if its error may still be over 10%, and unmarked otherwise.
+        Each location is then marked as uncertain if its error may still be over 10%, and unmarked otherwise. The result
+        is the relative error that was corrected at each location, which is 0 where nothing changed.
         """
         # The sampler's least effort is enough to tell which are wrong. Where it is noisy, more would take long.
         responses, noise, _ = self._sample(locations, tolerance=1, absolute_tolerance=self.model.response_scale)
         error = self._relative(self.responses.flatten(1)[:, locations] - responses, responses)
         noise = self._relative(noise, responses)
         self.uncertain.view(-1)[locations] = (error + noise > _MAX_ERROR).any(0)
-        wrong = locations[((error > _TOLERATED_ERROR) & (error > 4 * noise)).any(0)]
+        clear_error = torch.where((error > _TOLERATED_ERROR) & (error > 4 * noise), error, 0).amax(0)
+        wrong = locations[clear_error > 0]
         if len(wrong):
             precision = {"tolerance": 0.03, "absolute_tolerance": 0.02 * self.model.response_scale}
             responses, noise, gates = self._sample(wrong, gates=True, **precision)
             self.responses.flatten(1)[:, wrong] = responses
             self.gates.flatten(1)[:, wrong] = gates
             self.uncertain.view(-1)[wrong] = (self._relative(2 * noise, responses) > _MAX_ERROR).any(0)
-        return len(wrong)
+        return clear_error
 
     def _sample(self, locations: Tensor, **settings: Any) -> list[Tensor]:
         """Return the sampler's responses, their standard errors and its gates at some locations, each `[layers, n]`.
