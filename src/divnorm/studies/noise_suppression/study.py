@@ -142,8 +142,8 @@ def _default_dataset(options: NoiseOptions) -> str:
         return preferred
     present = datasets_in(options.data)
     if not present:
-        remedies = " ".join(source.remedy for source in SOURCES.values())
-        raise DataError(f"No data set was found in {options.data}. {remedies}")
+        advice = " ".join(source.advice for source in SOURCES.values())
+        raise DataError(f"No data set was found in {options.data}. {advice}")
     return preferred if preferred in present else present[0]
 
 
