@@ -118,6 +118,3 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, DivnormError | OSError):
         return str(error)
     return f"{type(error).__name__}: {error}"
-
-
-described = describe_error  # SHIM

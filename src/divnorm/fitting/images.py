@@ -35,7 +35,6 @@ class SpatialRecipe:
     objective: Literal["likelihood", "elbo"] | None = None
     """Gradient ascent maximizes this. None stands for a model whose own fit runs until it converges."""
     symmetric: bool = True
-    kind = property(lambda self: self.model_class)  # SHIM
 
 
 RECIPES = {

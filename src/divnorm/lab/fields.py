@@ -220,6 +220,3 @@ def broadcasts_to(tensor: Tensor, shape: torch.Size) -> bool:
     """Return whether a tensor can be expanded to this shape."""
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     return tensor.dim() <= len(shape) and all(size in (1, target) for size, target in sizes)
-
-
-mask_of = as_mask  # SHIM

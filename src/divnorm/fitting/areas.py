@@ -1,1 +1,0 @@
-from divnorm.fitting.problem import builtin_models as usual_models  # noqa: F401  # SHIM
