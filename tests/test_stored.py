@@ -13,7 +13,8 @@ import divnorm as dn
 from divnorm import sweeps
 from divnorm.errors import ModelFileError, RunError
 from divnorm.report.folder import run_folder
-from divnorm.studies import dynamics
+from divnorm.studies.dynamics import Dynamics
+from divnorm.studies.running import StudyOptions
 
 EXPECTED = json.loads((HERE / "answers.json").read_bytes())
 BY_HAND = {"own": write.own, "adapted": write.adapted, "reynolds-heeger": lambda: dn.ReynoldsHeeger(1, 2)}
@@ -72,7 +73,7 @@ def test_the_tasks_are_known_by_the_same_names():
 
 def test_a_run_folder_still_belongs_to_its_study(tmp_path):
     folder = shutil.copytree(HERE / "run", tmp_path / "run")
-    with run_folder(folder, {"study": "dynamics", **dynamics.prepare(None).configuration}):
+    with run_folder(folder, {"study": "dynamics", **Dynamics(StudyOptions()).configuration}):
         assert (folder / "claims.json").read_bytes() == (HERE / "run" / "claims.json").read_bytes()
     with pytest.raises(RunError, match="study was dynamics"), run_folder(folder, {"study": "tour"}):
         pass

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from divnorm.temporal import Additive, Mechanism, Sequential
 
-CellFunction = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+PlainStep = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 _FRAMES_PER_GRAPH = 20  # A longer loop unrolls into more than torch.compile can take.
 
 
@@ -46,7 +46,7 @@ def plain_cell(mechanism: nn.Module) -> nn.Module:
     return PlainAdditive() if isinstance(mechanism, Additive) else PlainDivisive()
 
 
-def _scan(cell: CellFunction, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _scan(cell: PlainStep, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Run a cell over `[batch, time, ...]`, and return all responses with the final feedback and response."""
     responses = []
     for frame in x.unbind(1):
@@ -55,7 +55,7 @@ def _scan(cell: CellFunction, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, 
     return torch.stack(responses, 1), g, r
 
 
-def layer_loop(cell: CellFunction) -> Callable[[Tensor], Tensor]:
+def layer_loop(cell: PlainStep) -> Callable[[Tensor], Tensor]:
     """Return a function that runs a cell over a sequence in a Python loop, starting at rest."""
 
     def run(x: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def layer_loop(cell: CellFunction) -> Callable[[Tensor], Tensor]:
     return run
 
 
-def compiled_loop(cell: CellFunction, frames: int) -> Callable[[Tensor], Tensor]:
+def compiled_loop(cell: PlainStep, frames: int) -> Callable[[Tensor], Tensor]:
     """Return a function that runs a cell over so many frames under torch.compile, in chunks if they are many."""
     if frames <= _FRAMES_PER_GRAPH:
         return torch.compile(layer_loop(cell), dynamic=False)

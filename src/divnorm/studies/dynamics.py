@@ -130,7 +130,3 @@ def _parameters_figure(by_parameter: Mapping[str, _Courses]) -> CaptionedFigure:
         _format_axes(axes)
     caption = "Solid lines are R, and dashed lines are G. K scales the whole response. σ also sets how fast it adapts."
     return CaptionedFigure("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)
-
-
-def prepare(_: None) -> Dynamics:  # SHIM
-    return Dynamics(Dynamics.options_type())  # SHIM
