@@ -401,3 +401,15 @@ def test_a_model_that_writes_to_a_response_does_not_change_the_state(loop, frame
             output, state = net.stream(frame, state)
             outputs.append(output)
     assert_same([torch.cat(outputs, 1)], [adapting(frames) / 2], 1e-6)
+
+
+def test_a_model_with_a_state_of_its_own_is_refused():
+    class Leaky(nn.Module):
+        voltage = 0
+
+        def forward(self, x):
+            self.voltage = 0.5 * self.voltage + x
+            return self.voltage
+
+    with pytest.raises(ValueError, match="keeps a state from one call to the next"):
+        dn.adapt(nn.Sequential(Leaky(), nn.ReLU()), dn.Additive(), example=torch.rand(1, 4, 3))

@@ -181,3 +181,8 @@ def test_the_shipped_novel_object_networks_adapt(name):
         dn.load(f"novel-object-{name}"), NovelObjectTask(load_dataset("digits").test), ["1", "4"], sequences=4
     )
     assert findings.table.verdict.tolist() == ["adapts", "inherits"]
+
+
+def test_frames_in_place_of_a_task_are_refused():
+    with pytest.raises(TypeError, match="takes a task"):
+        dn.audit(dn.Additive(), torch.rand(2, 4, 3))

@@ -147,3 +147,42 @@ def test_saved_weights_fit_only_the_same_preprocessing_whatever_transformers_has
     assert dn.load(tmp_path / "saved", into=fresh) is fresh
     with pytest.raises(ModelFileError, match=r"Standardize\(\[0.5, 0.5, 0.5\].*Standardize\(\[0.4, 0.4, 0.4\]"):
         dn.load(tmp_path / "saved", into=other)
+
+
+def test_standardized_images_are_refused_and_noisy_ones_are_not(tmp_path):
+    checkpoint(tmp_path, size={"height": 32, "width": 32})
+    model, shape = dn.load_pretrained(tmp_path)
+    images = read_frames(dn.stimuli.sample_photographs()[:3], shape)
+    with pytest.raises(ValueError, match="standardizes them itself"):
+        model(pixel_values=2 * images - 1)
+    assert model(images + 0.5 * torch.randn_like(images)).logits.isfinite().all()
+
+
+def test_a_model_of_images_and_text_gives_its_image_encoder(tmp_path):
+    text = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.CLIPConfig(vision_config=VIT | {"num_hidden_layers": 1}, text_config=text)
+    original = checkpoint(tmp_path, model=transformers.CLIPModel(config))
+    model, shape = dn.load_pretrained(tmp_path)
+    images = torch.rand(2, *shape)
+    torch.testing.assert_close(model(images).pooler_output, original.vision_model(2 * images - 1).pooler_output)
+
+
+def test_a_masked_autoencoder_sees_all_its_patches_in_order(tmp_path):
+    checkpoint(tmp_path, model=transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT, num_hidden_layers=1)))
+    model, shape = dn.load_pretrained(tmp_path)
+    frames = torch.rand(2, 3, *shape)
+    output = dn.adapt(model, dn.Additive(), after="*.mlp", example=frames, rectify=False)(frames)
+    assert not output.mask.any()
+    assert (output.ids_restore == torch.arange(16)).all()
+
+
+def test_hidden_states_are_the_adapted_ones_although_the_original_has_collected_some():
+    model = transformers.ViTModel(transformers.ViTConfig(**VIT, num_hidden_layers=3)).eval()
+    frames = torch.rand(2, 3, 3, 16, 16)
+    model(frames[:, 0], output_hidden_states=True)  # This leaves hooks on the layers.
+    first, second, _ = (name for name, module in model.named_modules() if type(module).__name__ == "ViTLayer")
+    net = dn.adapt(model, dn.Additive(), after=first, example=frames, rectify=False)
+    with torch.no_grad(), dn.lab.ablate(net, second):
+        hidden = net(frames, output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(hidden[1], dn.record(net, frames)[first], atol=1e-5)
+    assert not hidden[2].any()

@@ -340,3 +340,10 @@ def test_layers_are_chosen_by_name(net, frames):
         with pytest.raises(TypeError, match="by name"):
             dn.record(net, frames, choice)
     assert list(dn.record(net, frames, np.int64(1))) == ["1"]
+
+
+def test_frames_may_be_an_array_and_a_mask_may_mix_numbers_with_slices():
+    net = dn.Sequential(nn.ReLU())
+    frames = np.arange(1.0, 13).reshape(1, 2, 2, 3)[:, ::-1]
+    with lab.ablate(net, "0", where=np.s_[1, :]):
+        np.testing.assert_array_equal(dn.record(net, frames, "0")["0"], frames * [[1], [0]])

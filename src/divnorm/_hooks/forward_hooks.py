@@ -260,7 +260,10 @@ def _add_hook(module: nn.Module) -> _Undo:
     """Add the forward hook, unless the module has it already, as a site or a copy made inside a block does."""
     if _hook in compat.hooks_of(module):
         return lambda: None
-    return module.register_forward_hook(_hook).remove
+    # The hooks with which transformers collects `hidden_states` must see what the module really passes on.
+    others = [hook for hook in compat.forward_hooks_of(module) if not is_divnorm_hook(hook)]
+    goes_first = all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in others)
+    return module.register_forward_hook(_hook, prepend=goes_first).remove
 
 
 def _add_pre_hook(module: nn.Module) -> _Undo:

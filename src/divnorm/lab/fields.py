@@ -21,7 +21,7 @@ from divnorm.lab.recorder import Recorder, SequenceModel
 from divnorm.temporal.base import check_sequence
 from divnorm.temporal.names import LayerNames, mechanisms_in
 
-MaskLike = ArrayLike | slice | tuple[slice | EllipsisType, ...]
+MaskLike = ArrayLike | slice | tuple[slice | EllipsisType | int, ...]
 """A part of an array is given as a boolean mask, or as slices of its last axes."""
 
 _MAX_COLOURS = 4
@@ -201,9 +201,9 @@ def as_mask(part: MaskLike, shape: torch.Size, subject: str) -> Tensor:
     An error's message starts with the `subject`, such as "The region left".
     """
     index = (part,) if isinstance(part, slice) else part
-    if isinstance(index, tuple) and all(isinstance(item, slice | EllipsisType) for item in index):
+    if isinstance(index, tuple) and any(isinstance(item, slice | EllipsisType) for item in index):
         mask = torch.zeros(shape, dtype=torch.bool)
-        mask[index if ... in index else (..., *index)] = True
+        mask[index if any(item is ... for item in index) else (..., *index)] = True
         if not mask.any():
             raise ValueError(f"{subject} is empty: the slices {part!s} take nothing from the shape {list(shape)}.")
         return mask

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from divnorm._hooks import Carry, fork_rng
-from divnorm.devices import device_of
+from divnorm.devices import as_tensor, device_of
 from divnorm.lab.fields import MaskLike, receptive_fields
 from divnorm.lab.recorder import Recorder, Reduce, SequenceModel, check_reduce
 from divnorm.stimuli import Task, batches
@@ -22,7 +24,7 @@ MOST_BYTES = 16 << 30
 
 def record(
     model: SequenceModel,
-    frames: Tensor | Task,
+    frames: Tensor | ArrayLike | Task,
     layers: LayerNames | None = None,
     *,
     reduce: Reduce = None,
@@ -39,7 +41,7 @@ def record(
     ----------
     model : torch.nn.Module or callable
         Anything that takes `[batch, time, ...]`: a mechanism, a `Sequential`, a network from `adapt`, or your own.
-    frames : Tensor or Task
+    frames : Tensor, array or Task
         The input, `[batch, time, ...]`, or a task, which gives a sequence for each of its images.
     layers : str, list of str or None
         Names or patterns with `*`, where `"output"` is the model's own output. By default, every mechanism, or the
@@ -100,10 +102,11 @@ def record(
     }
 
 
-def _input_batches(frames: Tensor | Task, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:
+def _input_batches(frames: Any, seed: int, device: torch.device) -> tuple[int, Iterator[Tensor]]:
     """Return the number of sequences in a tensor or a task, and the batches that hold them."""
     if hasattr(frames, "images") and not isinstance(frames, Tensor):
         return len(frames.images), (batch.frames for batch in batches(frames, seed=seed, device=device))
+    frames = as_tensor(frames)
     check_sequence(frames)
     if not frames.numel():
         raise ValueError(f"There is nothing to record in a sequence of shape {list(frames.shape)}.")

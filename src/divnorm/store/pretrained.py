@@ -20,6 +20,7 @@ from divnorm.errors import ModelFileError
 _OLDEST_TRANSFORMERS = (5, 5)  # Older releases can run a repository's code although they are told not to.
 _DEFAULT_SIDE = 224  # pixels
 _MAX_INPUT = 16  # Added noise may take an image past 1, but not this far.
+_MIN_LOCAL_MEAN = -0.5  # Nor does it make a sixteenth of an image this dark, as standardizing does.
 
 
 @dataclass
@@ -50,9 +51,8 @@ class Standardize:
                 f"This model takes floating-point images from 0 to 1, not {images.dtype}. Divide 8-bit images by 255."
             )
         # The range is not checked on a GPU, since the host would have to wait for the answer.
-        largest = float(images.detach().max()) if images.is_cpu and is_eager(images) else 0
-        if largest > _MAX_INPUT:
-            raise ValueError(f"This model takes images from 0 to 1, but these reach {largest:.4g}. Divide them by 255.")
+        if images.is_cpu and is_eager(images):
+            _check_range(images.detach())
         mean, deviation = self._constants(images)
         return ((images.flip(-3) if self.reverses_channels else images) - mean) / deviation
 
@@ -65,6 +65,18 @@ class Standardize:
     def _constants(self, like: Tensor) -> Tensor:
         """Return the mean and the standard deviation as `[2, channels, 1, 1]`, with a tensor's dtype and device."""
         return like.new_tensor([self.mean, self.deviation])[..., None, None]
+
+
+def _check_range(images: Tensor) -> None:
+    """Raise an error if images are evidently from 0 to 255, or have been standardized already."""
+    least, largest = map(float, images.aminmax())
+    if largest > _MAX_INPUT:
+        raise ValueError(f"This model takes images from 0 to 1, but these reach {largest:.4g}. Divide them by 255.")
+    if least < _MIN_LOCAL_MEAN and nn.functional.adaptive_avg_pool2d(images, 4).min() < _MIN_LOCAL_MEAN:
+        raise ValueError(
+            f"This model takes images from 0 to 1 and standardizes them itself, but these go down to {least:.4g}. "
+            "Leave out your own image processor or normalization, or read the files with dn.stimuli.read_frames."
+        )
 
 
 class FrameShape(tuple[int, int, int]):
@@ -121,9 +133,9 @@ def load_pretrained(source: str | PathLike[str]) -> tuple[nn.Module, FrameShape]
     Returns
     -------
     model : torch.nn.Module
-        The classifier, or the backbone if the checkpoint has no classifier, in evaluation mode. It takes
-        floating-point RGB images `[batch, channels, height, width]` from 0 to 1, and scales them as the checkpoint's
-        own processor does.
+        The classifier, or else the backbone or image encoder, in evaluation mode. It takes floating-point RGB images
+        `[batch, channels, height, width]` from 0 to 1, and scales them as the checkpoint's own processor does. A
+        masked autoencoder sees all its patches, in order.
     shape : FrameShape
         The `(channels, height, width)` of one image. Given this, `dn.stimuli.read_frames` resizes and crops as the
         processor does.
@@ -203,14 +215,26 @@ def _load_model(transformers: Any, name: str, **options: Any) -> Any:
         **options,
     )
     if model.main_input_name != "pixel_values":
-        raise ValueError(f"it takes {model.main_input_name}, not images")
+        if not hasattr(model, "vision_model"):
+            raise ValueError(f"it takes {model.main_input_name}, not images")
+        model = model.vision_model  # This is the image encoder of a model such as CLIP.
     missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     missing = sorted(key for key in missing if not key.endswith("num_batches_tracked"))
     if missing and not options and all(key.startswith("pooler.dense.") for key in missing):
         return _load_model(transformers, name, add_pooling_layer=False)  # The backbone was trained without a pooler.
     if missing:
         raise ValueError(f"{len(missing)} of its weights are missing or have the wrong shape, such as {missing[0]}")
+    if config.model_type == "vit_mae":
+        model.config.mask_ratio = 0.0
+        model.register_forward_pre_hook(_keep_patches_in_order, with_kwargs=True)
     return model.float().eval()
+
+
+def _keep_patches_in_order(model: Any, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    """Give a masked autoencoder rising `noise`. It sorts its patches by that, and would shuffle them in every frame."""
+    images = arguments[0] if arguments else options["pixel_values"]
+    patches = (images.shape[-2] // model.config.patch_size) * (images.shape[-1] // model.config.patch_size)
+    return arguments, {"noise": torch.arange(patches, device=images.device).expand(len(images), -1)} | options
 
 
 def _load_processor(name: str) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from divnorm import _hooks
 from divnorm._hooks import ModelLayouts
 from divnorm._hooks.outputs import leaves_by_path, tensors_in
-from divnorm._hooks.probing import CallObserver, dry_run, hookable_modules, results_agree
+from divnorm._hooks.probing import CallObserver, contrasting_batches, dry_run, hookable_modules, results_agree
 from divnorm._kernels import compat
 from divnorm.temporal.adapted import OUTPUT, Adapted, ModelProfile, Site, check_mechanism, check_non_negative
 from divnorm.temporal.base import Temporal, check_sequence
@@ -65,8 +66,8 @@ def adapt(
     Raises
     ------
     ValueError
-        If, on the example, the copy leaves out a chosen module, uses a part of the original, or does not give the
-        original's output with adaptation off.
+        If, on the example, the copy leaves out a chosen module, uses a part of the original, does not give the
+        original's output with adaptation off, or keeps a state of its own from one call to the next.
 
     Examples
     --------
@@ -100,6 +101,7 @@ def adapt(
         layouts = _probe_example(twin, frame)
         minima = _run_copy(original, twin, computed_tensors, names, frame)
         _check_all_ran(names, layouts)
+        _check_stateless(twin, frame)
 
         mechanisms = {}
         for name, call in layouts.order:
@@ -264,6 +266,25 @@ def _check_all_ran(names: list[str], layouts: ModelLayouts) -> None:
         raise ValueError(
             f"{subject} did not run for the example, with dropout off, and would go without adaptation. The model may "
             "use a module only in training, or use only its weights. Give `after` the names of the others, or patterns."
+        )
+
+
+def _check_stateless(model: nn.Module, frame: Tensor) -> None:
+    """Raise an error if a model's output depends on its previous input. Folding time into the batch would lose that."""
+    if all(_hooks.is_torch_layer(module) for module in model.modules()):
+        return
+
+    def output_after(past: Tensor) -> dict[str, Tensor]:
+        with dry_run(model, frame.device, CallObserver({})):
+            with suppress(Exception), _hooks.fork_rng(frame.device):  # The model may refuse these values.
+                model(past[1:].clone())
+            return _tensors_by_path(model(torch.stack([frame] * 2)))
+
+    if not results_agree(*map(output_after, contrasting_batches(frame))):
+        raise ValueError(
+            "The model keeps a state from one call to the next, which dn.adapt cannot carry from frame to frame. If "
+            "each image is meant to start afresh, reset that state in forward. Otherwise write the part that keeps it "
+            "as a dn.Mechanism, and build the network with dn.Sequential."
         )
 
 

@@ -80,6 +80,8 @@ def audit(
     >>> dn.audit(dn.Sequential(dn.Additive(alpha=0.5, beta=4)), task).verdict
     'subtracts'
     """
+    if not hasattr(task, "images"):
+        raise TypeError(f"An audit takes a task, such as stimuli.NoiseTask(data.test), not a {type(task).__name__}.")
     if min(sequences, len(task.images)) < 2:
         raise ArgumentError("An audit needs at least two `sequences`, so that one can be unrelated to another.")
     model = uncompiled(model)
