@@ -20,7 +20,7 @@ from divnorm.report.folder import run_folder
 from divnorm.stimuli import TASKS, Dataset, LabelledImages, NoiseTask, load_dataset
 from divnorm.store.files import digest
 from divnorm.studies.recipes import RECIPES
-from divnorm.sweeps import report
+from divnorm.sweeps import figures, report
 from divnorm.sweeps.cells import cell_recipe, plan_cells
 from divnorm.sweeps.config import load_config
 from divnorm.temporal.networks import noise_network
@@ -116,7 +116,7 @@ def test_a_failed_cell_is_listed_with_its_cause_and_stops_no_other(done):
     assert table.status.tolist() == ["finished", "failed", "finished"]
     assert "the loss is nan, because layer 1" in table.cause[1]
     assert "Traceback" in (first / table.folder[1] / "log.txt").read_text(encoding="utf-8")
-    assert "wild after 0, seed 0: Training stopped" in (first / "report.html").read_text(encoding="utf-8")
+    assert "wild after conv 0, seed 0: Training stopped" in (first / "report.html").read_text(encoding="utf-8")
     assert pd.read_csv(first / "tables" / "summary.csv").low.isna().all()
 
 
@@ -156,7 +156,7 @@ def test_the_report_is_whole_and_a_name_stays_text(done):
     page = (done.folder / "report.html").read_text(encoding="utf-8")
     assert page.count('src="data:image/png') == len(list(done.folder.glob("figures/*.png"))) == 4
     assert "<b>" not in page
-    assert "=&lt;b&gt;$x$ after 0" in page
+    assert "=&lt;b&gt;$x$ after conv 0" in page
     assert set(pd.read_csv(done.folder / "tables" / "results.csv").mechanism) == {"none", f"'{ODD}"}
 
 
@@ -207,7 +207,7 @@ def test_every_study_is_scored_and_drawn(study, tmp_path, in_process, monkeypatc
     assert result.results.query("measure == 'k'").level.tolist() == list(RECIPES[study].layers)
     monkeypatch.setattr(report, "write_report", lambda *arguments: pages.extend(arguments[-1]))
     report.write_sweep_report(result, cells(tmp_path, **grid), "")
-    assert len(pages[1].figures) == 4
+    assert len(pages[0].figures) == 4
 
 
 @pytest.mark.parametrize("study", [name for name in RECIPES if name != "noise-suppression"])
@@ -341,9 +341,18 @@ def test_the_result_says_what_it_is_and_plots_into_given_axes(done):
     assert repr(done) == f"<SweepResult in {done.folder}: 6 of 6 cells finished>"
     axes = Figure().subplots()
     assert done.plot(axes) is axes.figure
-    assert [label.get_text() for label in axes.get_yticklabels()] == [f"{ODD} after 0", "No adaptation"]
+    assert [label.get_text() for label in axes.get_yticklabels()] == [f"{ODD} after conv 0", "No adaptation"]
     means = done.summary.query("measure == 'accuracy' and condition == 'task'")["mean"]
     assert [line.get_xdata()[0] for line in axes.lines[1::2]] == means.tolist()
+
+
+def test_models_with_the_same_parameters_share_their_panels():
+    models = {"slow": ["tau", "power"], "additive": ["alpha"], "fast": ["tau", "power"]}
+    table = pd.DataFrame([{"model": model, "measure": name} for model, names in models.items() for name in names])
+    table = table.assign(condition="layer", layers="0", level=0, value=1.0, mean=1.0, low=0.5, high=1.5)
+    panels = figures.plot_parameters(table, table, figures.model_styles(list(models))).axes
+    assert [axes.get_title() or axes.get_title("left") for axes in panels] == ["tau", "power", "alpha"]
+    assert [label.get_text() for label in panels[0].get_yticklabels()] == ["slow", "fast"]
 
 
 def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
@@ -358,6 +367,10 @@ def test_a_file_from_windows_is_read_and_its_paths_start_beside_it(tmp_path):
     [
         ("seeds = [1]", "no key 'seeds'. Did you mean 'seed'?"),
         ("mechanisms = ['none']", "Did you mean 'mechanism'?"),
+        ("[mechanism.a]\ntype = 'additive'", "Did you mean 'mechanisms'?"),
+        ("lr = 0.1", "no key 'lr'. The keys are"),
+        ("[grid]\nbeta = [1]", "It belongs under a variant"),
+        ("[mechanisms.a]\ntype = 'additive'\nbeta = [1, 2]", "together with per_channel = true"),
         ("mechanism = 'Divisve'", "Did you mean 'divisive'?"),
         ("[slurm]\npartion = 'a'", "under [slurm]. Did you mean 'partition'?"),
         ("[slurm]\nseed = 1", "belongs at the top"),

@@ -74,7 +74,7 @@ class AdaptationDepth(ObjectStudy):
         if task.augmentation.cumulative:
             augmentations = "They build up over a sequence, as the thesis says."
         else:
-            augmentations = "They are applied to the clean object at each frame, as in the author's experiments."
+            augmentations = "They are applied to the clean object at each frame, as in Lange's experiments."
         findings = Findings(
             title="Adaptation in depth",
             summary="The network must name the newest of four objects. Every object moves, turns and flickers, so no "

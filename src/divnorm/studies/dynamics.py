@@ -41,6 +41,8 @@ class Dynamics(Study):
             "settles, and is smaller when the stimulus returns. The study follows Lange (2023), chapter 1.",
             method={
                 "Unit": f"The unit is Divisive(k={K:g}, sigma={SIGMA:g}, alpha={ALPHA:g}, exponent=2).",
+                "Equations": "For the input L, the response is R(t) = L(t)² max(K − G(t−1), 0) / σ², and the feedback "
+                "is G(t) = (1−α) G(t−1) + α R(t−1).",
                 "Input": f"The input is 1 on steps {spans} of {STEPS}, and 0 on the others.",
             },
             figures=[_response_figure(by_k[K]), _parameters_figure({"K": by_k, "σ": by_sigma})],
@@ -90,7 +92,8 @@ def _claims(by_k: _Courses, by_sigma: _Courses) -> Iterator[Claim]:
     statement = "K does not affect the settled response relative to the peak."
     fractions = [_settled_fraction(course) for course in by_k.values()]
     spread = round(max(fractions) - min(fractions), 5)
-    yield Claim("k-only-scales", statement, "Range of that ratio over K = 3, 5 and 7", spread, high=0.01)
+    quantity = "Range of settled response over peak, across K = 3, 5 and 7"
+    yield Claim("k-only-scales", statement, quantity, spread, high=0.01)
 
     quantity = "Peak at σ = 0.5 over peak at σ = 2"
     ratio = _peak(by_sigma[0.5]) / _peak(by_sigma[2.0])
@@ -115,7 +118,7 @@ def _response_figure(course: pd.DataFrame) -> CaptionedFigure:
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")
     _format_axes(axes)
-    caption = "The input is on in the shaded spans. G has not decayed when it returns, so the second peak is lower."
+    caption = "The input is on in the shaded spans. Some of G is left at the second onset, so that peak is lower."
     return CaptionedFigure("dynamics", "Response and feedback (Figure 1.1)", caption, figure)
 
 
@@ -128,5 +131,8 @@ def _parameters_figure(by_parameter: Mapping[str, _Courses]) -> CaptionedFigure:
             axes.plot(course.step, course.feedback, "--", color=colour, linewidth=1)
         axes.set_title(f"Varying {symbol}")
         _format_axes(axes)
-    caption = "Solid lines are R, and dashed lines are G. K scales the whole response. σ also sets how fast it adapts."
+    caption = (
+        "Solid lines are R, and dashed lines are G. K is the level of G at which the gain is zero, and it scales the "
+        "whole response. σ divides the input, and also sets how fast the response adapts."
+    )
     return CaptionedFigure("dynamics-parameters", "The roles of K and σ (Figure 1.2)", caption, figure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import pkgutil
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -25,7 +26,7 @@ class StudyOptions:
     Parameters
     ----------
     quick : bool
-        Train less and test on fewer images, so as to finish in minutes.
+        Shorten any training and testing, so as to finish in minutes.
     seed : int
         All randomness comes from this seed.
     """
@@ -110,7 +111,9 @@ STUDIES = {
 def import_study(name: str) -> type[Study]:
     """Import and return the class of the study with this name."""
     if name not in STUDIES:
-        raise ArgumentError(f"There is no study called {name!r}. Choose from {', '.join(STUDIES)}.")
+        nearest = difflib.get_close_matches(str(name), STUDIES, 1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ArgumentError(f"There is no study called {name!r}.{hint} Choose from {', '.join(STUDIES)}.")
     return pkgutil.resolve_name(f"divnorm.studies.{STUDIES[name].location}")
 
 

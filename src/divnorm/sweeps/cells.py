@@ -51,7 +51,7 @@ class Cell(NamedTuple):
 
 
 class _DatasetIdentity(NamedTuple):
-    """What a cell's identity records of its data set."""
+    """The checksums of a data set's images, which go into the names of cells, and its number of test images."""
 
     checksums: list[str]
     test_images: int
@@ -59,7 +59,7 @@ class _DatasetIdentity(NamedTuple):
 
 def model_name(mechanism: str, layers: str) -> str:
     """Return the name under which reports show the networks with this mechanism after these layers."""
-    return "No adaptation" if mechanism == NONE else f"{mechanism} after {layers}"
+    return "No adaptation" if mechanism == NONE else f"{mechanism} after conv {layers}"
 
 
 def cell_name(cell: Any) -> str:

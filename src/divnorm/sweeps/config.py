@@ -64,7 +64,7 @@ class ConfigTable(BaseModel):
             unknown = f"There is no key {key!r} under [{name}]." if name else f"There is no key {key!r}."
             if key in _KEY_HOMES:
                 return f"{unknown} It belongs {_KEY_HOMES[key]}."
-            return f"{unknown}{_suggest(key, cls.model_fields, 0)} The keys are {', '.join(cls.model_fields)}."
+            return f"{unknown}{_suggest(key, cls.model_fields, 0.6)} The keys are {', '.join(cls.model_fields)}."
         field = cls.model_fields[key]
         path = f"{name}.{key}" if name else key
         if rest and isinstance(field.default, ConfigTable):
@@ -227,6 +227,14 @@ class SweepConfig(ConfigTable):
     def _accept_one_value(cls, value: Any) -> list[Any]:
         return as_list(as_toml_value(value))
 
+    # Pydantic runs the later of two such validators first, so this one sees the value as it was written.
+    @field_validator("mechanism", mode="before")
+    @classmethod
+    def _check_not_table(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            raise ValueError("lists the mechanisms to run, and is not a table. Did you mean 'mechanisms'?")
+        return value
+
     @field_validator("layers", mode="before")
     @classmethod
     def _as_layer_sets(cls, value: Any) -> list[Any]:
@@ -251,6 +259,7 @@ _KEY_HOMES = {
     **dict.fromkeys(SweepConfig.model_fields, "at the top, before the first [table]"),
     **dict.fromkeys(LocalSettings.model_fields, "under [local]"),
     **dict.fromkeys(SlurmSettings.model_fields, "under [slurm]"),
+    **dict.fromkeys(["type", "grid", "learn"], "under a variant, such as [mechanisms.mine]"),
 }
 """This says where each key belongs, for the message about one that was put in another table."""
 

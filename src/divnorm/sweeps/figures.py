@@ -103,13 +103,14 @@ def plot_conditions(summary: pd.DataFrame, styles: ModelStyles) -> Figure:
 
 
 def plot_parameters(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelStyles) -> Figure:
-    """Plot the learned parameters, with a row of panels for each mechanism and a panel for each of its parameters."""
+    """Plot the learned parameters, with a panel for each. Models with the same parameters share a row of panels."""
     results, summary = (_parameter_rows(table, styles) for table in (results, summary))
-    mechanisms = [table for _, table in summary.groupby("mechanism", sort=False)]
-    heights = [0.75 + 0.26 * table.model.nunique() for table in mechanisms]
+    parameter_names = summary.groupby("model").measure.transform(" ".join)
+    groups = [table for _, table in summary.groupby(parameter_names, sort=False)]
+    heights = [0.75 + 0.26 * table.model.nunique() for table in groups]
     figure = Figure(figsize=(plots.REPORT_WIDTH, sum(heights)), layout="constrained")
-    subfigures = figure.subfigures(len(mechanisms), 1, squeeze=False, height_ratios=heights).flat
-    for subfigure, table in zip(subfigures, mechanisms, strict=True):
+    subfigures = figure.subfigures(len(groups), 1, squeeze=False, height_ratios=heights).flat
+    for subfigure, table in zip(subfigures, groups, strict=True):
         row_styles = dict(zip(table.model, table["style"], strict=True))
         grid = subfigure.subplots(1, table.measure.nunique(), squeeze=False, sharey=True).flat
         for axes, measure in zip(grid, table.measure.unique(), strict=True):

@@ -101,7 +101,7 @@ def _expand_variant(name: str, variant: Any) -> Iterator[SweptMechanism]:
     """Yield a mechanism for each combination of the values in a variant's grid, or just one if it has no grid."""
     key = f"mechanisms.{name}"
     if not isinstance(variant, Mapping) or "type" not in variant:
-        raise ArgumentError(f'[{key}] must be a table with a type, such as type = "additive".')
+        raise ArgumentError(f'[{key}] must be a table with the key type, such as type = "additive".')
     fixed = dict(variant)
     mechanism_type = _checked_type(fixed.pop("type"), f"{key}.type", MECHANISMS)
     grid = _checked_grid(fixed.pop("grid", {}), fixed, key)
@@ -224,7 +224,9 @@ def _check_constructs(name: str, factory: MechanismFactory, arguments: Mapping[s
     except (ValueError, TypeError) as error:
         lists = [key for key, value in arguments.items() if isinstance(value, list) and key != "learn"]
         hint = f" To try several values of {lists[0]}, write grid = {{{lists[0]} = [...]}}." if lists else ""
-        raise ArgumentError(f"The mechanism {name} cannot be built: {error}{hint}") from error
+        # A sweep knows each layer's number of channels, so its variants have `per_channel` in place of `channels`.
+        problem = str(error).replace("together with channels=N", "together with per_channel = true")
+        raise ArgumentError(f"The mechanism {name} cannot be built: {problem}{hint}") from error
 
 
 def _construct(cls: type[Mechanism], arguments: Mapping[str, Any], channels: int) -> Mechanism:

@@ -1,4 +1,4 @@
-"""A sweep's report, which says what ran and what failed, and then shows each study's results over seeds."""
+"""A sweep's report, which shows each study's results over seeds, and says what ran and what failed."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,9 @@ def write_sweep_report(result: SweepResult, cells: Sequence[Cell], title: str) -
     identities = {cell.study: cell.job.identity for cell in cells}
     with style():
         studies = [_study_section(result, study, identities[study]) for study in result.results.study.unique()]
-        write_report(result.folder, title, [_grid_section(result, cells), *studies])
+        grid = _grid_section(result, cells)
+        # Failures come first, since they change what the means stand for.
+        write_report(result.folder, title, [grid, *studies] if len(result.failures) else [*studies, grid])
     drawn = {figure.name for section in studies for figure in section.figures}
     for study, name, suffix in product(RECIPES, _FIGURE_NAMES, ("png", "pdf")):
         if f"{study}-{name}" not in drawn:
@@ -32,14 +34,14 @@ def write_sweep_report(result: SweepResult, cells: Sequence[Cell], title: str) -
 
 
 def _grid_section(result: SweepResult, cells: Sequence[Cell]) -> Findings:
-    """Return the report's first section, which describes the grid, lists its failures and holds its tables."""
+    """Return the section that describes the grid, lists its failures and holds its tables."""
     method = {
-        "Seeds": _join_some(result.cells.seed.unique()),
-        "Intervals": "Student's 95% for the mean over seeds. One seed has none. Nothing corrects for the number "
-        "of comparisons, or covers other test images.",
-        "Gain": "Accuracy less that of the network without adaptation that had the same seed, and so the same "
-        "initial weights, batches and test sequences.",
-        "Layers": "The convolutions after which a mechanism replaces the ReLU, counted from 0",
+        "Random seeds": _join_some(result.cells.seed.unique()),
+        "Intervals": "They are Student's 95% intervals for the mean over seeds, so a single seed has none. They are "
+        "not corrected for the number of comparisons, and leave out the error from the choice of test images.",
+        "Gain": "It is a network's accuracy minus that of the network without adaptation. The two have the same "
+        "seed, and so the same initial weights, batches and test sequences.",
+        "Layers": "Convolutions are counted from 0, and a mechanism “after conv 0” replaces the ReLU of the first.",
         "Variants": _describe_variants(cells),
         "Devices": ", ".join(result.cells.device.dropna().unique()),
     }
@@ -81,7 +83,7 @@ def _describe_failures(failures: pd.DataFrame) -> list[str]:
 
 
 def _study_section(result: SweepResult, study: str, identity: dict[str, Any]) -> Findings:
-    """Return the section on one study. `identity` is that of any of its cells, which all have one budget."""
+    """Return the section on one study. The data and the training budget are read from one cell's `identity`."""
     results, summary, training, cells = (
         figures.with_model_names(table[table.study == study])
         for table in (result.results, result.summary, result.training, result.cells)
@@ -91,7 +93,7 @@ def _study_section(result: SweepResult, study: str, identity: dict[str, Any]) ->
     budget = identity["training"]
     return Findings(
         title=study,
-        summary="Accuracy on the study's task with held-out images, as the mean over seeds with its 95% interval.",
+        summary=_name_best_model(accuracy),
         method={
             "Data": f"{budget['dataset']}, with {identity['test_images']:,} test images",
             "Budget": f"{budget['epochs']} × {budget['epoch_size']:,} sequences, with Adam at "
@@ -103,6 +105,17 @@ def _study_section(result: SweepResult, study: str, identity: dict[str, Any]) ->
             for figure in _study_figures(results, summary, training, accuracy["mean"])
         ],
     )
+
+
+def _name_best_model(accuracy: pd.DataFrame) -> str:
+    """Return a sentence that names a study's most accurate model, and one that says how sure its score is."""
+    best = str(accuracy["mean"].idxmax())
+    seeds = accuracy.seeds[best]
+    basis = f"That is the mean of {seeds} seeds, with its 95% interval."
+    if seeds == 1:
+        basis = "That is from one seed, so it has no interval."
+    score = _format_interval(accuracy, best, ".1f")
+    return f"The highest accuracy on held-out images, in percent, is {score} for “{best}”. {basis}"
 
 
 def _ranking(accuracy: pd.DataFrame, gain: pd.DataFrame, planned_seeds: pd.Series) -> pd.DataFrame:
@@ -146,7 +159,7 @@ def _study_figures(
         ),
     ]
     if summary.model[summary.condition == "layer"].isin(curves).any():
-        text = caption(f"{_SEEDS_CAPTION} Where each channel has its own value, a seed's is their mean.", curves)
+        text = caption(f"{_SEEDS_CAPTION} Values are averaged over a layer's channels.", curves)
         figure = figures.plot_parameters(results, summary, curves)
         drawn.append(CaptionedFigure("parameters", "Learned parameters", text, figure))
     text = caption(

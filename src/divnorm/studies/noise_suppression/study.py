@@ -39,7 +39,7 @@ class NoiseOptions(StudyOptions):
     epochs : int, optional
         Train for this many epochs of 60,000 sequences. By default there are 20, or 4 in a quick run.
     variants : bool
-        Also train the two forms of divisive adaptation that the author's experiments use.
+        Also train the two forms of divisive adaptation that Lange's experiments use in place of the printed one.
     """
 
     data: str | Path | None = None
