@@ -168,3 +168,65 @@ def test_a_parameter_read_from_self_is_refused():
 
     with pytest.raises(TypeError, match=r"Use p\.beta"):
         Misaligned(channels=3)(torch.rand(2, 4, 3, 3, 3))
+
+
+class Integrator(dn.Mechanism):
+    """A leaky integrator that overwrites its drive, its state and its parameter."""
+
+    class State(NamedTuple):
+        voltage: torch.Tensor
+
+    takes_signed_drive = True
+
+    def __init__(self, **options):
+        super().__init__(leak=dn.Fraction(0.5), gain=1.0, **options)
+
+    def step(self, drive, state, p):
+        voltage = state.voltage
+        drive *= 2
+        voltage *= p.leak
+        voltage += drive.relu()
+        return voltage, self.State(voltage)
+
+
+@pytest.mark.parametrize("rectify", [True, False])
+@pytest.mark.parametrize("learn", [True, False])
+def test_a_step_that_works_in_place_overwrites_neither_earlier_responses_nor_the_input(rectify, learn):
+    layer, drive = Integrator(rectify=rectify, learn=learn), torch.tensor([[1.0, 1.0, -1.0]])
+    response = layer(drive)
+    assert response.tolist() == [[2, 3, 1.5 if rectify else -0.5]]
+    assert drive.tolist() == [[1, 1, -1]]
+    if learn:
+        assert torch.autograd.grad(response.sum(), layer.raw_leak)[0] == 6
+
+
+def test_a_step_that_works_in_place_leaves_its_parameters_alone():
+    layer = Integrator(learn=False)
+    layer.__class__ = type("Doubling", (Integrator,), {"step": lambda self, x, state, p: (x * p.gain.mul_(2), state)})
+    assert layer(torch.ones(1, 3)).tolist() == [[2, 2, 2]]
+    assert layer.gain == 1
+
+
+@pytest.mark.parametrize("remember", [lambda x: 0.5, lambda x: torch.stack([x, x]), lambda x: x.repeat(1, 2)])
+def test_a_state_that_is_not_shaped_like_the_drive_is_explained(remember):
+    wrong = type("Wrong", (Integrator,), {"step": lambda self, x, state, p: (x, self.State(remember(x)))})
+    with pytest.raises(TypeError, match=r"shape of the drive, \[2, 4\]"):
+        wrong()(torch.ones(2, 3, 4))
+
+
+def test_a_derived_value_may_be_shared_by_the_channels_but_must_be_a_tensor():
+    class Relative(Integrator):
+        derived = ("mean",)
+
+        def derive(self, p):
+            return (p.gain.mean(),)
+
+        def step(self, drive, state, p):
+            return drive * p.gain / p.mean, state
+
+    layer = Relative(channels=2)
+    layer.gain = [1, 3]
+    assert layer(torch.ones(1, 2, 2)).tolist() == [[[0.5, 1.5]] * 2]
+    Relative.derive = lambda self, p: (p.gain.mean().item(),)
+    with pytest.raises(TypeError, match="one tensor for each name"):
+        layer(torch.ones(1, 2, 2))

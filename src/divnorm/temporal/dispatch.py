@@ -144,19 +144,39 @@ def _run_loop(mechanism: Mechanism, drive: Tensor, carry: Carry) -> Tensor:
         template = drive[:, 0] if drive.shape[1] else drive.new_empty(shape)
         state = [torch.full_like(template, value, dtype=dtype) for value in _resting_values(mechanism)]
     is_users_step = not is_built_in(mechanism)
-    if is_users_step:  # It may write to its state, which `freeze` or the caller will use again.
-        state = [field.clone() for field in state]
 
     with _kernels.without_autocast(drive):
         parameters = _broadcast_parameters(mechanism, shape[1:], dtype)
-        step = partial(_flat_step, mechanism)
+        step = partial(_step_on_copies if is_users_step else _flat_step, mechanism)
         with guarding_step(mechanism, is_probe=False):
             response, final = _kernels.reference_scan(step, drive.to(dtype), state, parameters)
 
-    if is_users_step and mechanism.takes_signed_drive:  # Its state may be a view of the caller's own input.
-        final = [field.clone() for field in final]
     carry.state = _pack_state(mechanism, [field.expand(shape) for field in final])
     return response.to(drive.dtype)
+
+
+def _step_on_copies(
+    mechanism: Mechanism, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Advance a user's mechanism by one frame, on copies of its arguments, and check the state that it returns.
+
+    A step that works in place, as with `v += drive`, would otherwise overwrite earlier responses or the caller's data.
+    """
+    if mechanism.takes_signed_drive:  # Otherwise rectifying makes the copy.
+        drive = drive.clone()
+    response, state = _flat_step(mechanism, drive, [x.clone() for x in state], [x.clone() for x in parameters])
+    if not all(isinstance(field, Tensor) and _expands_to(field.shape, drive.shape) for field in state):
+        raise TypeError(
+            f"Each field of the state that {type(mechanism).__name__}.step returns must be a tensor with the shape of "
+            f"the drive, {list(drive.shape)}. To remember several frames, give each a field of its own."
+        )
+    return response, state
+
+
+def _expands_to(shape: torch.Size, target: torch.Size) -> bool:
+    """Return whether a tensor of one shape can be expanded to another."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return shape == target or (len(shape) <= len(target) and all(size in (1, full) for size, full in pairs))
 
 
 def _trace(mechanism: Mechanism, dtype: torch.dtype, device: torch.device) -> TracedStep | NotFusable:
@@ -210,8 +230,9 @@ def _flat_step(
     if mechanism.rectify:
         return _call_step(mechanism, drive, state, p)
     half = len(state) // 2
+    negated = -drive  # This comes first, since the step may overwrite its drive.
     on, on_state = _call_step(mechanism, drive, state[:half], p)
-    off, off_state = _call_step(mechanism, -drive, state[half:], p)
+    off, off_state = _call_step(mechanism, negated, state[half:], p)
     return on - off, [*on_state, *off_state]
 
 
@@ -263,7 +284,7 @@ def _broadcast_parameters(mechanism: Mechanism, frame_shape: Sequence[int], dtyp
     values = [value.to(dtype) for value in mechanism.natural_values().values()]
     derived = mechanism.derive(_Namespace(mechanism.ranges, values))
     if not isinstance(derived, Tensor):
-        values += derived
+        values += [value for value in derived if isinstance(value, Tensor)]  # A Python number has lost its gradient.
     if len(values) != len(mechanism.ranges) + len(mechanism.derived):
         raise TypeError(
             f"{type(mechanism).__name__}.derive must return a tuple with one tensor for each name in the tuple "
