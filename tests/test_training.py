@@ -221,3 +221,12 @@ def test_a_checkpoint_can_be_trained_further(tmp_path):
     torch.testing.assert_close(trained(3, "extended"), trained(3, "whole"), rtol=0, atol=0)
     with pytest.raises(dn.errors.RunError, match="already past 2 epochs"):
         trained(2, "whole")
+
+
+def test_a_data_set_for_a_task_and_a_model_without_time_are_explained():
+    images = load_dataset("digits").train[:8]
+    with pytest.raises(TypeError, match="NoiseTask"):
+        dn.train(network(), images, epochs=1)
+    for model in nn.Sequential(nn.Flatten(), nn.Linear(3 * 784, 10)), dn.Sequential(nn.Conv2d(1, 10, 5)):
+        with pytest.raises(ValueError, match=r"logits \[batch, time, classes\]"):
+            dn.train(model, NoiseTask(images), epochs=1, progress=None)

@@ -113,6 +113,11 @@ def train(
     0     6    3.0
     """
     _check_trainable(model)
+    if not (hasattr(task, "images") and hasattr(task, "batch")):
+        raise TypeError(
+            f"`task` must have `images` and a method `batch`, and a {type(task).__name__} does not. Use a task such as "
+            "dn.stimuli.NoiseTask(data.train), or write one as dn.stimuli.Task describes."
+        )
     schedule = _Schedule(
         epochs=operator.index(epochs),
         epoch_size=len(task.images) if epoch_size is None else operator.index(epoch_size),

@@ -124,7 +124,13 @@ class _LossModule(nn.Module):
 def _compute_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, StepScores]:
     """Return the cross-entropy as a tensor, and the scores as numbers. Only here does a step wait for a GPU."""
     torch.clear_autocast_cache()  # Within one block, autocast would go on using its casts of the old weights.
-    logits = answers(model, batch).flatten(0, -2)
+    logits = answers(model, batch)
+    if logits.shape[:-1].numel() != batch.labels.numel() or logits.dim() < 2:
+        raise ValueError(
+            f"The model must map frames {list(batch.frames.shape)} to logits [batch, time, classes], and it does not. "
+            "Build it with dn.Sequential or dn.adapt, and end it with nn.Flatten and nn.Linear."
+        )
+    logits = logits.flatten(0, -2)
     labels = batch.labels.flatten().to(logits.device)
     try:
         loss = functional.cross_entropy(logits, labels)
