@@ -332,6 +332,42 @@ def test_a_layer_that_is_switched_to_mixing_is_tried_again():
     assert_same([network(frames)], [2 * (frames - frames.mean(0))])
 
 
+class Remembering(nn.Module):
+    """A user's layer that keeps a memory between its calls, as one written for a loop over frames does."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.update = update
+        self.memory = 0
+
+    def forward(self, x):
+        output, self.memory = self.update(x, self.memory)
+        return output
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, previous: (x - previous, x),
+        lambda x, voltage: (x * (voltage + x > 2.5), voltage + x),
+        lambda x, count: (x * count, count + 1),
+        lambda x, nothing: (x + x.flip(0), nothing),
+    ],
+    ids=["difference", "threshold", "count", "mixup"],
+)
+def test_a_users_layer_with_a_memory_or_a_flipped_batch_gets_one_frame_at_a_time(update, training):
+    frames = video(4)
+    network = dn.Sequential(Remembering(update)).train(training)
+    assert "one frame at a time" in str(network.plan(frames))
+    assert_same([network(frames)], [frame_by_frame([Remembering(update)], frames)])
+
+
+def test_a_users_layer_with_noise_or_a_constant_cache_is_still_folded():
+    for update in lambda x, nothing: (x + torch.randn_like(x), nothing), lambda x, grid: (x, torch.arange(4)):
+        assert "one frame at a time" not in str(dn.Sequential(Remembering(update)).plan(video(4)))
+
+
 def test_torchs_layers_along_the_batch_do_not_see_the_future():
     block, frames = nn.Sequential(nn.Softmax(0)), video(2, 2)
     block.register_forward_hook(lambda *_: None)

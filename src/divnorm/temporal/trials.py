@@ -1,7 +1,7 @@
 """Learns what a `Sequential` must know about a user's layer, by calling the layer on a few trial frames.
 
-It must know whether the layer mixes the samples of a batch, where the output has its batch axis, and, for
-recordings and interventions, where it has its channels.
+It must know whether the layer mixes the samples of a batch or remembers earlier calls, where the output has its
+batch axis, and, for recordings and interventions, where it has its channels.
 """
 
 import copy
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from divnorm import _hooks, _kernels
 from divnorm._hooks import Layout, ModelLayouts
+from divnorm._hooks.outputs import tensors_in
+from divnorm._hooks.probing import CallObserver, contrasting_batches, dry_run, results_agree
 from divnorm._kernels import compat
 from divnorm.parameters import RangedParameters, is_built_in
 from divnorm.temporal.base import Temporal
@@ -35,14 +37,15 @@ LayoutsByModule = dict[nn.Module, Mapping[int, Layout]]
 _SOFTMAXES = (nn.Softmax, nn.LogSoftmax, nn.Softmin)
 _MAY_WORK_ALONG_BATCH = (*_SOFTMAXES, nn.Softmax2d, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _NO_HOOKS_OF_ITS_OWN = nn.Identity()
+_MIXES = "it mixes the samples of a batch"
 
 
 class LayerTraits(NamedTuple):
     """What a trial has shown about a layer, for frames of one shape."""
 
     output_layout: Layout | None
-    always_mixes: bool
-    mixes_in_training: bool
+    why_never_folded: str | None
+    why_not_folded_in_training: str | None
 
 
 _traits: WeakKeyDictionary[nn.Module, dict[torch.Size, tuple[object, LayerTraits | None]]] = WeakKeyDictionary()
@@ -52,8 +55,8 @@ _latest_layouts: WeakKeyDictionary[nn.Module, tuple[object, ModelLayouts]] = Wea
 def why_not_folded(layer: nn.Module, rows: Tensor, time: int) -> str | None:
     """Return why a layer must get one frame at a time, or None if time can be folded into its batch.
 
-    A layer that mixes the samples of its batch would see the future if time were folded in. One frame at a time is
-    right for any layer, so that is also the answer for a layer that cannot be tried.
+    If time were folded in, a layer that mixes the samples of its batch would see the future, and one with a memory
+    would miss the past. One frame at a time is right for any layer, so a layer that cannot be tried gets that too.
     """
     if uses_batch_statistics(layer):
         return "it takes statistics over the batch"
@@ -64,9 +67,9 @@ def why_not_folded(layer: nn.Module, rows: Tensor, time: int) -> str | None:
     traits = _traits_of(layer, rows)
     if traits is None:
         return "it could not be tried, and might mix the samples of a batch"
-    if traits.always_mixes or (traits.mixes_in_training and any(part.training for part in layer.modules())):
-        return "it mixes the samples of a batch"
-    return None
+    if traits.why_not_folded_in_training and any(part.training for part in layer.modules()):
+        return traits.why_not_folded_in_training
+    return traits.why_never_folded
 
 
 def output_layout(layer: nn.Module, rows: Tensor) -> Layout | None:
@@ -125,7 +128,34 @@ def _try_layer(layer: nn.Module, frame: Tensor) -> LayerTraits | None:
     layouts = _hooks.probe_layouts(subject, frame, may_fail=True)
     if layouts.failure:
         return None
-    return LayerTraits(layouts.outputs.get(""), *_hooks.detect_batch_mixing(subject, layouts, [], frame))
+    mixing = _hooks.detect_batch_mixing(subject, layouts, [], frame)
+    users_parts = [part for part in subject.modules() if not _hooks.is_torch_layer(part)]
+    return LayerTraits(
+        layouts.outputs.get(""),
+        _MIXES if mixing.always else _compare_two_calls(subject, frame, training=[]),
+        _MIXES if mixing.in_training else _compare_two_calls(subject, frame, training=users_parts),
+    )
+
+
+def _compare_two_calls(layer: nn.Module, frame: Tensor, *, training: list[nn.Module]) -> str | None:
+    """Call a layer twice in a row, with batches that differ in their last sample, and return any reason not to fold.
+
+    The tensors that it stores are compared as well as its output, since a slow or spiking memory may not show there.
+    """
+    _, varied = contrasting_batches(frame)
+    outputs, memories = [], []
+    with dry_run(layer, frame.device, CallObserver({}), training), torch.no_grad():
+        for order in [2, 1, 0], [2, 1, 1]:
+            try:
+                with _hooks.fork_rng(frame.device):
+                    outputs.append({"first sample": layer(varied[order])[0].clone()})
+            except Exception:
+                return None  # `detect_batch_mixing` has already judged a layer that refuses these frames.
+            attributes = [vars(part) for part in layer.modules() if not type(part).__module__.startswith("torch.")]
+            memories.append(dict(enumerate(x.clone() for x in tensors_in(attributes) if x.layout == torch.strided)))
+    if not results_agree(*memories):
+        return "it remembers earlier calls"
+    return None if results_agree(*outputs) else "its output depends on other samples or earlier calls"
 
 
 def _copy_without_hooks(layer: nn.Module) -> nn.Module:
