@@ -136,6 +136,6 @@ def coupled_scan(
 
 def _stack_parameters(parameters: Sequence[Tensor], rows: Tensor) -> Tensor:
     """Stack the parameters on a first axis, and give each of them as many axes as one of the rows has."""
-    aligned = torch.broadcast_tensors(*parameters)  # type: ignore[no-untyped-call]
+    aligned = torch.broadcast_tensors(*parameters)
     stacked = torch.stack(aligned) if aligned else rows.new_zeros(0, dtype=working_dtype(rows))
     return stacked.view(len(stacked), *[1] * (rows.dim() - stacked.dim()), *stacked.shape[1:])
