@@ -162,3 +162,17 @@ def test_mistakes_are_explained(call, message):
 def test_the_transistor(tmp_path):
     assert main(["run", "transistor", "--out", str(tmp_path)]) == 0
     assert all(claim["holds"] for claim in json.loads((tmp_path / "claims.json").read_bytes()))
+
+
+@pytest.mark.parametrize("off", [0, -1])
+def test_a_binary_variable_is_refused_whatever_the_base_measure(off):
+    points = np.random.default_rng(0).normal(size=(200, 3))
+    points[:, 2] = np.where(points[:, 2] > 0, 1, off)
+    with pytest.raises(ValueError, match="'z' takes only two values"):
+        dn.Graph("xyz", list(TERMS), BASES[0]).fit(points)
+
+
+def test_a_row_of_a_table_is_read_by_name():
+    graph = dn.Graph("xyz", TERMS, BASES[0])
+    row = pd.DataFrame({"z": [1.0], "y": [2.0], "x": [3.0]}).iloc[0]
+    assert graph.energy(row) == graph.energy([3.0, 2.0, 1.0])

@@ -271,3 +271,25 @@ def test_a_density_is_reused_until_a_parameter_changes():
         assert model.density() is density
         change()
         assert model.density() is not density
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter", "value", "message"),
+    [
+        ("gsm", "covariance", torch.ones(72, 72).triu(), "symmetric"),
+        ("lattice", "covariance", -torch.eye(8).repeat(4, 1, 1), "positive definite"),
+        ("mgsm", "weights", [1, -1, 0, 0, 0], "negative"),
+        ("third-order", "coupling", 5.0, r"shape \[4\]"),
+    ],
+)
+def test_an_assigned_parameter_is_checked(name, parameter, value, message):
+    model = UNFITTED[name]()
+    model.load_state_dict(UNFITTED[name]().state_dict(), assign=True)
+    with pytest.raises(ValueError, match=message):
+        setattr(model, parameter, value)
+
+
+def test_a_parameter_may_be_assigned_as_a_list():
+    model = dn.load("mgsm-bsds500")
+    model.weights = [0, 1, 0, 0, 0]
+    assert model.responsibilities(model.sample(1, seed=0)).tolist() == [[0, 1, 0, 0, 0]]

@@ -16,7 +16,7 @@ from torch import Tensor
 from divnorm.devices import as_tensor
 from divnorm.errors import ConvergenceError
 from divnorm.spatial.filters import Filters
-from divnorm.spatial.model import Groups, SpatialModel, group_columns
+from divnorm.spatial.model import Groups, SpatialModel, check_covariance, group_columns
 from divnorm.spatial.sampling import draw_from_grid, generator_for
 
 SMALLEST_ENERGY = 1e-24
@@ -105,7 +105,7 @@ class GSM(SpatialModel):
             return float(posterior.log_prob().mean())
 
         self.notes = {"rows": len(k), "EM steps": run_em(step, tolerance)}
-        self.covariance = covariance
+        self.register_buffer("covariance", covariance)  # An assignment could not change its size.
         return self
 
     def log_prob(self, coefficients: ArrayLike) -> Tensor:
@@ -211,8 +211,7 @@ def _checked_covariance(covariance: ArrayLike) -> Tensor:
     matrix = as_tensor(covariance).detach().double().clone()
     if matrix.dim() != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"The covariance must be a square matrix, not of shape {list(matrix.shape)}.")
-    if not (matrix - matrix.T).abs().max() <= 1e-5 * matrix.abs().max() or torch.linalg.cholesky_ex(matrix).info:
-        raise ValueError("The covariance must be symmetric and positive definite.")
+    check_covariance(matrix)
     return matrix
 
 

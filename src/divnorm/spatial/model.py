@@ -59,6 +59,19 @@ class ImageModel(CheckedSettings, HasNotes):
             )
         self.filters = filters
 
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        current = dict(self.named_buffers(recurse=False)).get(name)
+        if current is None or current.is_meta:
+            return value
+        values = value if isinstance(value, Tensor) else as_tensor(value).to(current, copy=True)
+        if values.shape != current.shape:
+            raise ValueError(f"`{name}` must have the shape {list(current.shape)}, not {list(values.shape)}.")
+        if name in ("weights", "coupling") and (values < 0).any():
+            raise ValueError(f"`{name}` cannot be negative.")
+        if name == "covariance" and not values.isnan().all():  # An unfitted model's state dict holds NaN.
+            check_covariance(values)
+        return values
+
     @property
     def is_fitted(self) -> bool:
         """Whether all of the model's parameters have been fitted, given or loaded."""
@@ -497,6 +510,13 @@ def group_columns(groups: Groups | None) -> list[list[int]]:
     if not (columns and all(columns)) or all_columns != list(range(len(all_columns))):
         raise ValueError("`groups` must be positive sizes, or lists that name each column from 0 up exactly once.")
     return columns
+
+
+def check_covariance(matrices: Tensor) -> None:
+    """Refuse square matrices `[..., size, size]` unless all are symmetric and positive definite."""
+    is_symmetric = (matrices - matrices.mT).abs().max() <= 1e-5 * matrices.abs().max()
+    if not is_symmetric or torch.linalg.cholesky_ex(matrices.double()).info.any():
+        raise ValueError("The covariance must be symmetric and positive definite.")
 
 
 def average_noise_pairs(noisy: Tensor, centre_gains: Tensor, gates: Tensor, cells: int) -> Tensor:

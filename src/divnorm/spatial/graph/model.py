@@ -349,6 +349,12 @@ class Graph(CheckedSettings):
         columns = self._checked_observations(self._as_columns(self._as_points(data))).cpu().double()
         if columns.numel() <= len(self.terms) or (columns.amin(1) == columns.amax(1)).any():
             raise ValueError("Fitting needs more numbers than there are terms, and every variable must vary.")
+        is_binary = ((columns == columns.amin(1, True)) | (columns == columns.amax(1, True))).all(1)
+        if is_binary.any():
+            raise ValueError(
+                f"The variable {self.variables[int(is_binary.nonzero()[0])]!r} takes only two values. A graph is a "
+                "density of continuous variables, and cannot be fitted to binary ones. Leave those out."
+            )
         weights = fit_by_score_matching(self.index.cpu(), self.base, columns) / self.beta
         self._check_weights(weights)
         self.weights.copy_(weights)
@@ -361,9 +367,10 @@ class Graph(CheckedSettings):
         return self._numbers[name]
 
     def _as_points(self, x: Any) -> Tensor:
-        """Convert a user's array or data frame to floating-point points `[..., variables]`."""
-        if hasattr(x, "columns") and set(self.variables) & set(x.columns):  # Its columns may be in any order.
-            missing = [name for name in self.variables if name not in x.columns]
+        """Convert a user's array, data frame or row of one to floating-point points `[..., variables]`."""
+        names = set(x.keys()) if hasattr(x, "iloc") else set()  # The columns of pandas may be in any order.
+        if names & set(self.variables):
+            missing = [name for name in self.variables if name not in names]
             if missing:
                 raise ValueError(f"The table has no column for {missing[:8]}. Name them all, or pass a plain array.")
             x = x[list(self.variables)]

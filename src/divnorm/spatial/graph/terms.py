@@ -87,7 +87,7 @@ def fit_by_score_matching(index: Tensor, base: BaseMeasure, data: Tensor) -> Ten
     if not diagonal.all():
         raise ValueError(
             "For some term, the data all lie on a bound or at zero, where they say nothing of its weight. "
-            "A graph is a density of continuous variables, and cannot be fitted to binary ones."
+            "Leave that term out."
         )
     # In these units every term counts alike towards the residual, whatever the scale of the data.
     units = diagonal.rsqrt()

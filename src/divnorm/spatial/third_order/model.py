@@ -107,7 +107,7 @@ class ThirdOrder(SpatialModel):
         self._cached_density: Density | None = None
 
     def _checked_setting(self, name: str, value: Any) -> Any:
-        return checked_flag(name, value) if name == "preserve_variance" else value
+        return checked_flag(name, value) if name == "preserve_variance" else super()._checked_setting(name, value)
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "gates": self.gates, "preserve_variance": self.preserve_variance}
