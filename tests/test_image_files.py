@@ -302,3 +302,10 @@ def test_a_folder_of_frames_is_read_in_the_order_of_their_numbers(names, tmp_pat
     for level, name in enumerate(names, start=2):
         Image.new("L", (4, 4), level).save(tmp_path / f"{name}.png")
     assert (255 * read_frames(tmp_path, (1, 1, 1))).flatten().round().tolist() == [2, 3, 4, 5]
+
+
+def test_a_folder_for_an_image_and_a_float_for_a_count_are_named(tmp_path):
+    with pytest.raises(DataError, match="is a folder"):
+        read_image(tmp_path)
+    with pytest.raises(ValueError, match="both integers"):
+        random_patches(tmp_path, 1e3)

@@ -180,3 +180,19 @@ def test_the_attention_study(tmp_path):
     assert all(claims[name]["holds"] for name in sure.split())
     assert claims["pop-out"]["measured"] > 30
     assert len(list(tmp_path.glob("figures/*.png"))) == 4
+
+
+def test_masked_maps_of_a_twelve_bit_file_are_drawn_on_their_own_scale(photograph, tmp_path):
+    file = tmp_path / "camera.png"
+    Image.fromarray((photograph[:40, :40] * 4095).numpy().astype(np.uint16)).save(file)
+    maps = respond(file, "gsm-bsds500", stride=8, bits=12)
+    masked = maps.where(maps.x > 5)
+    salience = dn.plot_maps(masked, image=file, bits=12).axes[1].images[0]
+    assert salience.get_clim() == pytest.approx((0, masked.salience.quantile(0.999).item()))
+
+
+@pytest.mark.parametrize("ratio", [0.1, 10])
+def test_a_border_has_its_ratio_of_contrasts_whichever_side_is_stronger(ratio):
+    border = border_display(ratio, 0, np.random.default_rng(0))
+    distance = border.distance(torch.arange(96), torch.arange(96)[:, None])
+    assert border.image[distance < -1].std() / border.image[distance > 1].std() == pytest.approx(ratio, rel=0.15)

@@ -75,3 +75,8 @@ def test_the_measured_subtraction_weight_is_the_closed_form_after_a_silent_blank
     frames = torch.rand(8, 3, 100) * torch.tensor([1.0, 0, 1])[:, None]
     weight = lab.subtraction_weight(dn.Additive(alpha, beta), frames)
     assert weight == pytest.approx(alpha * (1 - alpha) * beta, abs=1e-5)
+
+
+def test_labels_count_from_zero():
+    with pytest.raises(ValueError, match="from 0 up"):
+        LabelledImages(IMAGES.pixels[:2], np.array([-1, 1]))

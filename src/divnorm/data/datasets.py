@@ -88,7 +88,7 @@ def load_dataset(name: str, folder: str | os.PathLike[str] | None = None, *, dow
     name = names[_plain_name(name)]
     if name == "digits":
         if folder is not None:
-            raise ArgumentError("The digits are built in. Name no folder for them (`data` in a study).")
+            raise ArgumentError("The digits are built in. Name no folder for them, so leave out any `data`.")
         return _digits()
 
     source = SOURCES[name]
@@ -156,7 +156,7 @@ class DatasetSource:
         package = f" On Debian or Ubuntu: apt install dataset-{self.debian_folder.name}." if self.debian_folder else ""
         return (
             f"To get {self.title}, download {', '.join(self.checksums)} from {self.url} into a folder and name that "
-            f"folder (`data` in a study), or name no folder to have it downloaded.{package}"
+            f"folder (as `data`, for a study or an audit), or name no folder to have it downloaded.{package}"
         )
 
 

@@ -79,7 +79,7 @@ def read_image(
     _check_bits(bits)
     file = Path(path).expanduser()
     if not file.is_file():
-        raise DataError(f"There is no file at {file}.")
+        raise DataError(f"{file} is a folder. Give one image." if file.is_dir() else f"There is no file at {file}.")
     if file.suffix.lower() in _UNREADABLE_SUFFIXES:
         raise DataError(f"{file} cannot be used: {file.suffix} files are not read. Export it as PNG, JPEG or TIFF.")
     try:
@@ -169,8 +169,8 @@ def random_patches(images: ImagePaths, count: int, size: int = 21, seed: int = 0
     >>> dn.stimuli.random_patches(dn.stimuli.sample_photographs()[:2], 100).shape
     torch.Size([100, 21, 21])
     """
-    if count < 0 or size < 1:
-        raise ArgumentError(f"Patches need a count from 0 and a size from 1, not {count} and {size}.")
+    if not all(isinstance(number, int | np.integer) for number in (count, size)) or count < 0 or size < 1:
+        raise ArgumentError(f"Patches need a count from 0 and a size from 1, both integers, not {count} and {size}.")
     files = expand_folders(images)
     rng = np.random.default_rng(seed)
     file_of_patch = rng.permutation(len(files))[rng.permutation(count) % len(files)]
@@ -340,5 +340,7 @@ def _scale(values: NDArray[Any], white: int) -> NDArray[np.float32]:
     if np.isnan(low):
         raise ValueError("some of its values are NaN. Fill those pixels in a copy, as with 0.5")
     if low < -_ROUNDING or high > white + _ROUNDING:
-        raise ValueError(f"its {values.dtype.name} values run from {low:g} to {high:g}, not from 0 to {white}")
+        can_be_deeper = values.dtype.kind != "f" and low >= 0
+        fix = "Give its true depth as `bits`" if can_be_deeper else "Scale a copy to that range"
+        raise ValueError(f"its {values.dtype.name} values run from {low:g} to {high:g}, not from 0 to {white}. {fix}")
     return np.divide(values, white, dtype=np.float32)

@@ -51,8 +51,8 @@ class LabelledImages:
                 f"Pixels of shape {list(self.pixels.shape)} seem to have their channels last. "
                 "Give [images, channels, height, width], as np.moveaxis(pixels, -1, 1) does."
             )
-        if self.labels.shape != self.pixels.shape[:1] or self.labels.dtype.kind not in "iu":
-            raise ValueError(f"Give one whole-number label for each of the {len(self.pixels)} images.")
+        if self.labels.shape != self.pixels.shape[:1] or self.labels.dtype.kind not in "iu" or self.labels.min() < 0:
+            raise ValueError(f"Give one whole-number label, from 0 up, for each of the {len(self.pixels)} images.")
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -25,12 +25,14 @@ _COLUMNS = 4
 _MAX_DRAWN = 700  # pixels along a panel
 
 
-def plot_maps(maps: xr.Dataset, ax: plots.AxesLike | None = None, *, image: ImageLike | None = None) -> Figure:
+def plot_maps(
+    maps: xr.Dataset, ax: plots.AxesLike | None = None, *, image: ImageLike | None = None, bits: int | None = None
+) -> Figure:
     """Draw an overview of the maps that `dn.respond` returned.
 
     The first row shows the image, the salience, and the mean gate and attention. Below it come the responses, the gates
     and the attention for each orientation. Responses run from 0 to the 99.9th percentile of salience, and gates and
-    attention from 0 to 1.
+    attention from 0 to 1. Locations that were masked with `maps.where` stay blank.
 
     Parameters
     ----------
@@ -41,6 +43,8 @@ def plot_maps(maps: xr.Dataset, ax: plots.AxesLike | None = None, *, image: Imag
         one shows the salience, if no image is given. By default a new figure shows all the panels.
     image : path, PIL.Image.Image or array_like, optional
         The image that was mapped, to show in the first panel.
+    bits : int, optional
+        How many bits of each of the image's samples are in use, as for `dn.respond`.
 
     Returns
     -------
@@ -68,7 +72,7 @@ def plot_maps(maps: xr.Dataset, ax: plots.AxesLike | None = None, *, image: Imag
             figure, axes = plots.panels(1, min(np.size(np.asarray(ax, object)), len(panels)), height=0, ax=ax)
         for panel, (name, layer) in zip(axes, panels, strict=False):
             if name == "image" and image is not None:
-                draw_image(panel, checked_image(image))
+                draw_image(panel, checked_image(image, bits))
             else:
                 draw_map(panel, maps, name, layer=layer, bar=layer is None)
     return figure
@@ -177,6 +181,9 @@ def _brightest(maps: xr.Dataset, name: str) -> float:
     """Return the value that gets a map's brightest colour. Responses and salience have the same scale."""
     if name in ("gate", "attention"):
         return 1.0
-    salience = maps.salience.values.ravel()
+    salience = maps.salience.values
+    salience = salience[~np.isnan(salience)]  # The user may have masked some locations.
+    if not salience.any():
+        return 1.0
     sample = salience[:: 1 + len(salience) // 1_000_003]  # A million values are enough for a percentile.
-    return float(np.quantile(sample, 0.999)) or float(salience.max()) or 1.0
+    return float(np.quantile(sample, 0.999)) or float(salience.max())

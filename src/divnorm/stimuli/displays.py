@@ -274,7 +274,8 @@ def border_display(ratio: float, difference: float, rng: np.random.Generator) ->
     Parameters
     ----------
     ratio : float
-        The contrast of the first texture, divided by that of the second.
+        The contrast of the first texture, divided by that of the second. The stronger of the two has a standard
+        deviation of 15% to 30% of mid-grey.
     difference : float
         The angle between the orientations of the two textures, in degrees.
     rng : numpy.random.Generator
@@ -292,11 +293,13 @@ def border_display(ratio: float, difference: float, rng: np.random.Generator) ->
     >>> dn.stimuli.border_display(1, 90, np.random.default_rng(0)).image.shape
     torch.Size([96, 96])
     """
+    if not ratio > 0:
+        raise ValueError(f"`ratio` must be positive, not {ratio}.")
     angle = rng.uniform(0, 2 * math.pi)
     normal = math.cos(angle), math.sin(angle)
     border = BorderDisplay(torch.empty(0), normal, sum(normal) * (_TEXTURE_SIZE - 1) / 2 + rng.uniform(-15, 15))
     orientation = rng.uniform(0, 180)
-    contrast = rng.uniform(0.15, 0.3)
+    contrast = rng.uniform(0.15, 0.3) * min(ratio, 1)  # A stronger second texture would be clipped.
     first = _texture(orientation, rng)
     second = _texture(orientation + difference, rng) / ratio
     axis = torch.arange(_TEXTURE_SIZE, dtype=torch.float32)
