@@ -169,7 +169,7 @@ def gabor(
 class SearchDisplay(NamedTuple):
     """An array of items for visual search, as `search_display` returns it.
 
-    Parameters
+    Attributes
     ----------
     image : Tensor
         The image `[90, 90]`, from 0 to 1.
@@ -238,7 +238,7 @@ def search_display(difference: float, rng: np.random.Generator, *, target: float
 class BorderDisplay(NamedTuple):
     """Two textures that meet along a straight border, as `border_display` returns them.
 
-    Parameters
+    Attributes
     ----------
     image : Tensor
         The image `[96, 96]`, from 0 to 1.

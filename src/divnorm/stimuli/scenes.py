@@ -24,7 +24,7 @@ Integers = NDArray[np.int64]
 class Scene(NamedTuple):
     """A description of a batch of sequences, which says which object is where, when, and at what contrast.
 
-    Parameters
+    Attributes
     ----------
     time : int
         The number of frames in each sequence.

@@ -16,7 +16,7 @@ from divnorm.devices import CPU, Device, upload
 class Batch(NamedTuple):
     """Some sequences of frames, with the class that a network should report for them.
 
-    Parameters
+    Attributes
     ----------
     frames : Tensor
         `[batch, time, channels, height, width]`, from 0 to 1.
