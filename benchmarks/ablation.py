@@ -17,7 +17,10 @@ Switch = Callable[[], AbstractContextManager[object]]
 
 
 def _declining(function: str) -> Switch:
-    """Return a switch that makes the function with this dotted name answer None to everything."""
+    """Return a function that opens a context in which the function with this dotted name always returns None.
+
+    That makes divnorm skip the fast path which the function would have offered.
+    """
     return partial(patch, function, lambda *arguments: None)
 
 
@@ -34,7 +37,10 @@ SWITCHES: dict[str, Switch] = {
 
 
 def kernel_families(rounds: int, include_slow: bool) -> Comparisons:
-    """Turn off one family at a time. Its work then goes to the next best path, which may be another family."""
+    """Time some work with and without each family of CPU kernels, such as the scans that fuse a max-pool.
+
+    Without a family, its work goes to the next best path, which may be another family.
+    """
     for family, contenders in _work_by_family().items():
         for name, work in contenders.items():
             without = partial(_run_within, SWITCHES[family], work)
@@ -42,7 +48,7 @@ def kernel_families(rounds: int, include_slow: bool) -> Comparisons:
 
 
 def _work_by_family() -> dict[str, dict[str, Contender]]:
-    """Return the work that each family of kernels was written for."""
+    """Return, for each family of CPU kernels, some named functions to time whose work the family should speed up."""
     drive = torch.randn(16, 20, 32, 24, 24)
     steps = {
         "20 frames": _training_step("novel object"),

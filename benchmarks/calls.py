@@ -75,7 +75,7 @@ def _ring_graph(size: int) -> dn.Graph:
 
 
 def _write_recording(samples: int, folder: Path = Path()) -> Path:
-    """Write an adapting cell's responses to steps of three durations as a CSV file, and return its path."""
+    """Write a CSV file of a simulated neuron's adapting responses to steps of three durations, and return its path."""
     times = np.arange(samples) / samples
     cell = dn.Additive(1 - 8 / samples, 2.0, learn=False)
     steps = {f"{length} s": ((times > 0.1) & (times < 0.1 + length)).astype(float) for length in (0.1, 0.3, 0.6)}
@@ -88,7 +88,10 @@ def _write_recording(samples: int, folder: Path = Path()) -> Path:
 
 
 def _call_under(intervention: Callable[[nn.Module], AbstractContextManager[object]], count: int) -> Contender:
-    """Return a call of the shipped network on so many sequences, under an intervention."""
+    """Return a function to time, which runs a shipped network on `count` sequences within `intervention(network)`.
+
+    The intervention is a context such as `lab.clamp` or `lab.swap`.
+    """
     network = _network()
     frames = _scenes(count)
 
@@ -193,7 +196,7 @@ COMMANDS = (
 
 
 def functions(rounds: int, include_slow: bool) -> Comparisons:
-    """Time each of the `CALLS` in a process of its own, which starts with no compiled kernels."""
+    """Time each public function that `CALLS` lists, in a process of its own that starts with no compiled kernels."""
     for name in CALLS:
         with (
             TemporaryDirectory() as folder,
@@ -204,7 +207,10 @@ def functions(rounds: int, include_slow: bool) -> Comparisons:
 
 
 def _time_function(name: str, folder: str) -> list[BenchmarkRow]:
-    """Time one of the `CALLS` in a folder: warm, on ten times the input, and cold."""
+    """Time the public function that `CALLS` lists under `name`, with `folder` as the working directory.
+
+    The three results are for a repeated call (warm), a call on ten times the input, and the first call (cold).
+    """
     with chdir(folder), redirect_stderr(StringIO()):
         small = CALLS[name](1)
         cold = BenchmarkRow(name, "cold", 1e3 * seconds_per_call(small), "ms")
@@ -215,7 +221,10 @@ def _time_function(name: str, folder: str) -> list[BenchmarkRow]:
 
 
 def commands(rounds: int, include_slow: bool) -> Comparisons:
-    """Time each of the `COMMANDS` from start to exit. Each run writes to a new folder, so nothing is resumed."""
+    """Time each divnorm command in `COMMANDS` from start to exit, with an empty cache of kernels and then again.
+
+    Each run writes to a new folder, so nothing is resumed.
+    """
     for command in COMMANDS:
         with TemporaryDirectory() as folder:
             _write_inputs(Path(folder))
@@ -226,7 +235,7 @@ def commands(rounds: int, include_slow: bool) -> Comparisons:
 
 
 def _write_inputs(folder: Path) -> None:
-    """Write the files that the `COMMANDS` read."""
+    """Write the photographs, the recording and the sweep's file that the timed divnorm commands read."""
     (folder / "photos").mkdir()
     for file in stimuli.sample_photographs():
         shutil.copy(file, folder / "photos")

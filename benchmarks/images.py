@@ -31,7 +31,10 @@ def _respond_to_noise(count: int) -> None:
 
 
 def whole_images(rounds: int, include_slow: bool) -> Comparisons:
-    """Time the preview and the lattice on photographs. A preview's time includes its check against exact inference."""
+    """Time `dn.respond` on photographs, with the third-order model's fast preview and with the lattice model.
+
+    A preview's time includes its check against exact inference.
+    """
     model = dn.load(_THIRD_ORDER)
     image = _photograph(481, 321)
     generator = torch.Generator().manual_seed(0)

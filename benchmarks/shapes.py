@@ -25,7 +25,7 @@ SHAPES = {
 
 
 class _PlainLayer(nn.Module):
-    """A baseline for whole sequences, whose parameters are the list `values`."""
+    """The base of the plain torch layers that divnorm's are timed against. It keeps their parameters in `values`."""
 
     def __init__(self, *values: float | Tensor) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class _PlainLayer(nn.Module):
 
 
 class PlainPowerLaw(_PlainLayer):
-    """`PowerLaw` with two traces, as a loop."""
+    """`PowerLaw` with two traces, as a loop over frames in plain torch, which divnorm's layer is timed against."""
 
     def forward(self, x: Tensor) -> Tensor:
         slow, fast, beta = self.values
@@ -48,7 +48,7 @@ class PlainPowerLaw(_PlainLayer):
 
 
 class PlainDelayed(_PlainLayer):
-    """`DelayedNormalization`, with only its filters in a loop."""
+    """`DelayedNormalization` in plain torch, as a baseline for timing. Only its low-pass filters loop over frames."""
 
     def forward(self, x: Tensor) -> Tensor:
         tau1, tau2, sigma, n = self.values
@@ -65,7 +65,7 @@ class PlainDelayed(_PlainLayer):
 
 
 class PlainLateral(_PlainLayer):
-    """`Lateral`, as a loop."""
+    """`Lateral` as a loop over frames in plain torch, which divnorm's layer is timed against."""
 
     def forward(self, x: Tensor) -> Tensor:
         [weight] = self.values
@@ -87,7 +87,7 @@ def _neighbourhood_sum(x: Tensor) -> Tensor:
 
 
 class PlainPooled(baselines.PlainDivisive):
-    """A cell with the equations and the default parameters of `PooledDivisive`."""
+    """One time step of `PooledDivisive` with its default parameters, in plain torch, as a baseline for timing."""
 
     def forward(self, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
         return super().forward(x, g, _neighbourhood_sum(r))
@@ -103,7 +103,7 @@ class PlainNormalization(_PlainLayer):
 
 
 class _LoopedCell(nn.Module):
-    """A baseline that runs a cell over whole sequences."""
+    """A baseline for timing, which loops `cell`, a module for one time step, over inputs `[batch, time, ...]`."""
 
     def __init__(self, cell: nn.Module) -> None:
         super().__init__()

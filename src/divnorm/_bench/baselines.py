@@ -17,7 +17,10 @@ _FRAMES_PER_GRAPH = 20  # A longer loop unrolls into more than torch.compile can
 
 
 class PlainAdditive(nn.Module):
-    """A cell with the equations and the default parameters of `Additive`."""
+    """One time step of `Additive` with its default parameters, in plain torch, as a baseline for timing.
+
+    It maps a frame `x`, the feedback `g` and the last response `r` to the next feedback and response.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,7 +33,10 @@ class PlainAdditive(nn.Module):
 
 
 class PlainDivisive(nn.Module):
-    """A cell with the equations and the default parameters of `Divisive`."""
+    """One time step of `Divisive` with its default parameters, in plain torch, as a baseline for timing.
+
+    It maps a frame `x`, the feedback `g` and the last response `r` to the next feedback and response.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,12 +48,15 @@ class PlainDivisive(nn.Module):
 
 
 def plain_cell(mechanism: nn.Module) -> nn.Module:
-    """Return the cell that matches an `Additive` or a `Divisive` layer with default parameters."""
+    """Return a plain torch module for one time step of an `Additive` or a `Divisive` layer with default parameters."""
     return PlainAdditive() if isinstance(mechanism, Additive) else PlainDivisive()
 
 
 def _scan(cell: PlainStep, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Run a cell over `[batch, time, ...]`, and return all responses with the final feedback and response."""
+    """Apply `cell`, a function for one time step, to each frame of `x`, which is `[batch, time, ...]`.
+
+    Start from the feedback `g` and the response `r`, and return all responses with the final feedback and response.
+    """
     responses = []
     for frame in x.unbind(1):
         g, r = cell(frame, g, r)
@@ -56,7 +65,7 @@ def _scan(cell: PlainStep, x: Tensor, g: Tensor, r: Tensor) -> tuple[Tensor, Ten
 
 
 def layer_loop(cell: PlainStep) -> Callable[[Tensor], Tensor]:
-    """Return a function that runs a cell over a sequence in a Python loop, starting at rest."""
+    """Return a function that loops `cell`, one time step, over `[batch, time, ...]` in Python, from a zero state."""
 
     def run(x: Tensor) -> Tensor:
         rest = x.new_zeros(())
@@ -66,7 +75,10 @@ def layer_loop(cell: PlainStep) -> Callable[[Tensor], Tensor]:
 
 
 def compiled_loop(cell: PlainStep, frames: int) -> Callable[[Tensor], Tensor]:
-    """Return a function that runs a cell over so many frames under torch.compile, in chunks if they are many."""
+    """Return a function that loops the time step `cell` over a sequence of so many frames under torch.compile.
+
+    A long sequence is compiled and run in chunks.
+    """
     if frames <= _FRAMES_PER_GRAPH:
         return torch.compile(layer_loop(cell), dynamic=False)
     scan_chunk = torch.compile(_scan, dynamic=False)
@@ -83,9 +95,13 @@ def compiled_loop(cell: PlainStep, frames: int) -> Callable[[Tensor], Tensor]:
 
 
 class FrameLoop(nn.Module):
-    """A copy of a network that runs frame by frame. With `last`, the layers after the first mechanism run only once."""
+    """A plain torch copy of a network that runs frame by frame, as a baseline for timing.
+
+    With `last`, the layers after the first mechanism run only on the last frame.
+    """
 
     def __init__(self, network: Sequential, *, last: bool, channels_last: bool = False) -> None:
+        """Copy a network that starts with a convolution and a mechanism, and replace each mechanism by plain torch."""
         super().__init__()
         convolution, cell, *rest = (plain_cell(x) if isinstance(x, Mechanism) else x for x in copy.deepcopy(network))
         if channels_last:  # Whoever tunes the layout also rectifies after the pool, on a quarter of the units.
@@ -100,6 +116,10 @@ class FrameLoop(nn.Module):
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
+        """Return the outputs `[batch, time, classes]` for `[batch, time, channels, height, width]`.
+
+        With `last`, the time axis holds only the last frame.
+        """
         g = r = frames.new_zeros(())
         later_states = {layer: (g, r) for layer in self.rest if isinstance(layer, PlainAdditive | PlainDivisive)}
         outputs = []

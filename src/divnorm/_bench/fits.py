@@ -45,7 +45,10 @@ def plain_shapes(point: _Array, stimulus: _Array, smoothing: float) -> _Array:
 
 
 def plain_fit(data: TimeCourses, smoothing: float, start: _Array, bounds: ArrayLike) -> float:
-    """Return the least sum of squares that SciPy reaches. Each experiment's gain is solved for, as in divnorm."""
+    """Fit delayed normalization to time courses with SciPy from `start`, and return the sum of squared errors.
+
+    Each experiment's gain is solved for, as in divnorm.
+    """
     experiments = [np.array(data.experiments) == name for name in set(data.experiments)]
 
     def residuals(point: _Array) -> _Array:
@@ -72,7 +75,10 @@ def simulated_recording(samples: int = 600) -> TimeCourses:
 
 
 def delayed_normalization(rounds: int, include_slow: bool) -> Comparisons:
-    """Time divnorm's solver and SciPy's from the same starts, after checking that they reach the same loss."""
+    """Time fits of delayed normalization to simulated recordings, by divnorm's solver and by SciPy's.
+
+    Both start from the same points, and must reach the same loss.
+    """
     for samples in 600, 3000:
         data = simulated_recording(samples)
         problem = Problem(builtin_models(data.step)["delayed"], data, _SMOOTHING_SAMPLES)

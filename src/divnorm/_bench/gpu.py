@@ -98,7 +98,7 @@ def third_order(device: torch.device, rounds: int) -> Comparisons:
 
 
 def _print_speedups(times: list[BenchmarkRow], targets: Mapping[str, float]) -> None:
-    """Print, for each baseline that has a target, whether divnorm is that many times as fast."""
+    """Print whether divnorm, whose time comes first in `times`, beats each baseline by the factor in `targets`."""
     for row in times:
         if row.contender in targets:
             speedup = row.value / times[0].value

@@ -1,7 +1,8 @@
-"""Compares divnorm's samplers with NUTS, on the third-order model's posteriors and on graphs.
+"""Compares divnorm's samplers with the No-U-Turn sampler (NUTS), on the third-order model's posteriors and on graphs.
 
-On a posterior, each method estimates E[1/v_c | k] several times with independent seeds. Its effective sample size
-is the posterior variance over the variance of those estimates, so no method is judged by its own diagnostics.
+On a posterior, each method estimates E[1/v_c | k] several times with independent seeds, where v_c is the centre's mixer
+(its contrast) and k are the filter coefficients. Its effective sample size is the posterior variance over the variance
+of those estimates, so no method is judged by its own diagnostics.
 """
 
 import time
@@ -45,7 +46,10 @@ def stimuli(model: Any) -> Tensor:
 
 
 def posteriors(rounds: int, include_slow: bool) -> Comparisons:
-    """Compare the default inference with NumPyro's NUTS, and with divnorm's own if there is time."""
+    """Compare the speed and the error of the third-order model's default inference with those of NumPyro's NUTS.
+
+    With `include_slow`, compare it with divnorm's own NUTS too.
+    """
     model = load("third-order-bsds500")
     density = model.density()
     coefficients = stimuli(model)
@@ -82,8 +86,9 @@ def posteriors(rounds: int, include_slow: bool) -> Comparisons:
 def _compare_estimators(
     case: str, coefficients: Tensor, draws: NDArray[np.floating], estimators: dict[str, _Estimator], repeats: int
 ) -> Comparisons:
-    """Yield each estimator's effective samples a second, its worst error, and its time to an error of 1%.
+    """Yield each posterior estimator's effective samples a second, its worst error, and its time to an error of 1%.
 
+    Each estimates the mean of 1/v_c, the inverse of the centre's mixer, from `coefficients` with `repeats` seeds.
     `draws` holds many draws of 1/v_c as `[draw, stimulus]`, which give each posterior's mean and variance.
     """
     estimates: dict[str, list[Any]] = {name: [] for name in estimators}
@@ -115,7 +120,10 @@ def _compare_estimators(
 
 
 def graphs(rounds: int, include_slow: bool) -> Comparisons:
-    """Compare the effective draws a second of the worst variable in a ring of third-order terms."""
+    """Compare the sampler of `Graph` with NumPyro's NUTS, on rings in which each three neighbours share a term.
+
+    The score is the number of effective draws a second, for the variable that has the fewest.
+    """
     if find_spec("numpyro") is None:
         print("\nLeaving out the graphs, whose baseline comes with the extra `bench`.")
         return

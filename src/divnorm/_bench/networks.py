@@ -33,7 +33,10 @@ _RESNET_IMAGE = (3, 224, 224)
 
 
 def make_task(workload: str) -> stimuli.Task:
-    """Return a workload's task on the built-in digits. For colour, three digits are the channels of one image."""
+    """Return the task for a benchmark's named workload, such as "noise, grey", on the built-in digits.
+
+    For colour, three digits are the channels of one image.
+    """
     digits = stimuli.load_dataset("digits").train
     images = digits[:BATCH]
     if workload == "noise, colour":
@@ -59,12 +62,15 @@ def make_workload(workload: str, mechanism: Mechanism) -> tuple[Sequential, Batc
 
 
 def batch_maker(workload: str) -> Callable[[], Batch]:
-    """Return a function that makes a new batch of a workload's task at each call."""
+    """Return a function that makes a new batch at each call, for a named workload such as "noise, grey"."""
     return partial(make_task(workload).batch, np.arange(BATCH), np.random.default_rng(0))
 
 
 def training_contender(model: nn.Module, batch: Batch) -> Contender:
-    """Return a contender that takes a training step. At a rate of zero, Adam does all its work and changes nothing."""
+    """Return a function to time, which takes one training step on `batch`.
+
+    The learning rate is zero, so Adam does all its work and changes nothing.
+    """
     return partial(training_step, model, adam(model, 0.0), batch)
 
 
@@ -78,7 +84,10 @@ def check_same_answers(
 
 
 def training_steps(rounds: int, include_slow: bool) -> Comparisons:
-    """Time a training step of each of the thesis's networks, beside loops and a network with time folded in."""
+    """Time a training step of the noise and novel-object networks, beside copies of them in plain torch.
+
+    The copies either loop over frames, or fold time into the batch wherever they can.
+    """
     for label, mechanism in MECHANISMS.items():
         for workload in "novel object", "novel object, all frames differ", "noise, colour", "noise, grey":
             network, batch = make_workload(workload, mechanism())
@@ -106,7 +115,10 @@ def _step_on_new_batch(model: nn.Module, optimizer: torch.optim.Optimizer, make_
 
 
 def _frame_loops(network: Sequential, batch: Batch, include_slow: bool) -> dict[str, nn.Module]:
-    """Return copies of a network that run frame by frame, in both memory layouts, and compiled if there is time."""
+    """Return plain torch copies of a network that run frame by frame, in the default and the channels-last layout.
+
+    With `include_slow`, there is also a copy of each under torch.compile.
+    """
     make_loop = partial(baselines.FrameLoop, network, last=batch.labels.dim() == 1)
     models: dict[str, nn.Module] = {"loop": make_loop(), "loop, channels-last": make_loop(channels_last=True)}
     check_same_answers(network, models, batch)
@@ -156,7 +168,10 @@ def layer_contenders(
     gradient: Tensor,
     tolerance: float = 1e-3,
 ) -> dict[str, Contender]:
-    """Return the forward and backward pass of a layer and of each loop over its cell, after checking they agree."""
+    """Return functions to time, for the forward and backward pass of `layer` and of each plain torch loop in `loops`.
+
+    The loops use the parameters of `cell`, a module for one time step. Each must give the layer's output for `drive`.
+    """
     contenders = {DIVNORM: forward_and_backward(layer, layer, drive, gradient)}
     for name, loop in loops.items():
         check_agreement(name, loop(drive).float(), layer(drive).float(), tolerance)
@@ -230,7 +245,7 @@ def adapted_resnet(rounds: int, include_slow: bool) -> Comparisons:
 
 
 def _forward_contender(network: nn.Module, frames: Tensor) -> Contender:
-    """Return a contender that runs a network in evaluation mode, without gradients."""
+    """Return a function to time, which runs a network on `frames` in evaluation mode, without gradients."""
     return partial(torch.no_grad()(network.eval().__call__), frames)
 
 

@@ -1,6 +1,7 @@
-"""Third-order densities under NumPyro's compiled NUTS, written in JAX as a skilled user would write them.
+"""The third-order model's posterior and `Graph` densities in JAX, for timing NumPyro's NUTS sampler against divnorm.
 
-The posterior uses the Schur complement and the coordinates of divnorm's own NUTS. All chains run in one compiled loop.
+They are written as a skilled user would write them. The posterior uses the Schur complement and the coordinates of
+divnorm's own NUTS. All chains run in one compiled loop.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,11 @@ def _run_chain(potential: Callable[[Any], Any], start: Any, key: Any, warmup: in
 
 
 def _posterior(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
-    """Return a function of quadratic forms and a position, which gives the potential up to a constant, and log v."""
+    """Return the third-order model's negative log posterior as a JAX function `evaluate(forms, position)`, for NUTS.
+
+    `forms` is one stimulus's part of `density.forms`, and `position` holds the sampler's coordinates for the mixers and
+    the gates. The function also returns the logarithms of the mixers.
+    """
     centres, diagonals, outer_products = map(_as_jax, density.terms[2:5])
     coupling = _as_jax(density.prior.coupling)
     location, spread, gap, threshold = density.prior.gate.tolist()
@@ -43,6 +48,7 @@ def _posterior(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
     centre_size = density.sizes[0]
 
     def evaluate(forms: Any, position: Any) -> tuple[Any, Any]:
+        """Return one stimulus's negative log posterior at `position`, up to a constant, and the log mixers there."""
         standardized, z = position[: gates + 1], position[gates + 1 :]
         w = jnp.exp(location + spread * z - gap * jax.nn.sigmoid(4 * (threshold - z)))
         fraction = w / (1 + w.sum())
@@ -77,9 +83,10 @@ def _posterior(density: Density) -> Callable[[Any, Any], tuple[Any, Any]]:
 
 
 def sampler(density: Density, warmup: int, draws: int, accept: float = 0.8) -> Callable[[Tensor, Tensor, int], Any]:
-    """Return a function that draws 1/v_c from the third-order model's posteriors, as `[stimulus, draw]`.
+    """Return a function that samples the third-order model's posteriors with NumPyro's NUTS.
 
-    It takes the quadratic forms and the starting points, both with the stimuli on their last axis, and a seed.
+    It takes the stimuli's `density.forms` and the chains' starting points, both with the stimuli on their last axis,
+    and a seed. It returns draws of the inverse of the centre's mixer, 1/v_c, as `[stimulus, draw]`.
     """
     evaluate = _posterior(density)
 

@@ -1,4 +1,7 @@
-"""Measures time and memory, and reports them. Contenders take turns, so all meet the same state of the machine."""
+"""Measures and reports the time and memory of competing implementations, which are called contenders.
+
+They take turns, so all meet the same state of the machine.
+"""
 
 import multiprocessing
 import platform
@@ -23,7 +26,7 @@ _MIN_TURN_SECONDS = 0.15
 
 
 class BenchmarkRow(NamedTuple):
-    """One contender's figure in one comparison, such as its time in milliseconds."""
+    """One measurement of one implementation, the `contender`, on one benchmark `case`, such as a time in ms."""
 
     case: str
     contender: str
@@ -42,7 +45,10 @@ Benchmark = Callable[[int, bool], Comparisons]
 
 
 def run_and_report(benchmarks: Iterable[Benchmark], *, quick: bool, out: Path | None) -> None:
-    """Print each comparison as it finishes, and write all to `out` as CSV. A ratio is a figure over the first one."""
+    """Run benchmarks, print each comparison as it finishes, and write all of them to `out` as CSV.
+
+    Each measurement comes with its ratio to the first one in its comparison.
+    """
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {platform.machine()} with {capability}")
     records = []
@@ -59,7 +65,10 @@ def run_and_report(benchmarks: Iterable[Benchmark], *, quick: bool, out: Path | 
 
 
 def compare_times(case: str, contenders: Mapping[str, Contender], rounds: int) -> list[BenchmarkRow]:
-    """Return each contender's median time for a call. A quick one is called several times a turn, as in a loop."""
+    """Time some named functions in turn for so many rounds, and return each one's median milliseconds for a call.
+
+    A quick function is called several times a turn, as it would be in a loop.
+    """
     calls_per_turn = {}
     for name, contender in contenders.items():
         contender()  # The first call may compile.
@@ -72,7 +81,7 @@ def compare_times(case: str, contenders: Mapping[str, Contender], rounds: int) -
 
 
 def seconds_per_call(contender: Contender, calls: int = 1) -> float:
-    """Call a contender several times in a row, and return the mean time of a call in seconds."""
+    """Call the function `contender` so many times in a row, and return the mean time of a call in seconds."""
     start = _synchronized_clock()
     for _ in range(calls):
         contender()
@@ -87,7 +96,10 @@ def _synchronized_clock() -> float:
 
 
 def compare_memory(case: str, contenders: Mapping[str, Contender]) -> Comparisons:
-    """Yield the peak memory of a new process for each contender, Python and torch included. It works on Linux only."""
+    """Call each named function in a new process, and yield the processes' peak memory, Python and torch included.
+
+    This yields nothing except on Linux.
+    """
     if not _PROCESS_STATUS.exists():
         return
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
@@ -96,7 +108,7 @@ def compare_memory(case: str, contenders: Mapping[str, Contender]) -> Comparison
 
 
 def _peak_megabytes(contender: Contender) -> float:
-    """Call a contender, and return the most memory that this process has held so far, in megabytes."""
+    """Call the function `contender`, and return the most memory that this process has held so far, in megabytes."""
     contender()
     return int(re.findall(r"VmHWM:\s*(\d+)", _PROCESS_STATUS.read_text())[0]) * 1024 / 1e6
 
@@ -112,6 +124,9 @@ def check_agreement(name: str, baseline: Tensor, expected: Tensor, tolerance: fl
 def forward_and_backward(
     forward: Callable[[Tensor], Tensor], module: nn.Module, drive: Tensor, gradient: Tensor
 ) -> Contender:
-    """Return a contender that computes an output, and then its gradients for the drive and a module's parameters."""
+    """Return a function to time, which computes `forward(drive)` and backpropagates `gradient` through it.
+
+    The gradients are taken for `drive` and for the parameters of `module`.
+    """
     inputs = [drive, *module.parameters()]
     return lambda: torch.autograd.grad(forward(drive), inputs, gradient, allow_unused=True)

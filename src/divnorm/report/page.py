@@ -83,7 +83,7 @@ class Claim:
 class CaptionedFigure(NamedTuple):
     """A figure of a report, with its title and caption.
 
-    Parameters
+    Attributes
     ----------
     name : str
         The report saves the figure as `figures/<name>.png` and `figures/<name>.pdf`.

@@ -54,12 +54,16 @@ class DepthOptions(ObjectOptions):
 
 
 class AdaptationDepth(ObjectStudy):
-    """The study that asks whether later layers fade more, and whether they do so themselves or inherit it."""
+    """The study that asks whether responses to moving objects fade more in a network's later layers.
+
+    It also asks whether those layers adapt themselves, or inherit the fading from their input.
+    """
 
     options_type = DepthOptions
     recipe_name = "adaptation-depth"
 
     def measure(self) -> list[Findings]:
+        """Measure accuracy on moving objects and how each layer's activity fades, and return the report's section."""
         task = TASKS[self.recipe.task](self.data.test)
         frames = score_frames(self.networks, task, self.seed)
         probe = replace(task, task=OneObjectProbe(self.data.test[:ACTIVITY_IMAGES]))
@@ -112,7 +116,10 @@ class AdaptationDepth(ObjectStudy):
 
 
 def _measure_activity(networks: Networks, probe: SceneTask, seed: int) -> Iterator[pd.DataFrame]:
-    """Yield each layer's activity over time, both as it is and with the layer before it `clamped`."""
+    """Yield a table of mean activity by frame for each network and layer, relative to the first frame.
+
+    In rows marked `clamped`, the layer before is held at its first frame's magnitude, so no fading is inherited.
+    """
     for name, network in networks.items():
         for depth, course in enumerate(_relative_activity(network, probe, seed)):
             yield course.assign(model=name, layer=depth, clamped=False)
@@ -133,7 +140,7 @@ def _relative_activity(network: Sequential, probe: SceneTask, seed: int) -> list
 
 
 def _claims(tables: Tables, model: str) -> Iterator[Claim]:
-    """Yield the thesis's claims about one adapting model."""
+    """Yield Lange's (2023) claims about one adapting network: it stays accurate, and its later layers fade more."""
     yield from four_object_claims(tables["by-objects"], model)
     first, late = (mean_where(tables["by-frame"], model=model, frame=frames) for frames in (0, LATE_FRAMES))
     yield Claim("stable", "keeps its accuracy over frames.", "Loss by frames 15 to 19, points", first - late, high=10)
@@ -189,7 +196,10 @@ def _maps_figure(networks: Networks, task: SceneTask, seed: int) -> CaptionedFig
 
 
 def _activity_figure(network: Sequential, table: pd.DataFrame) -> CaptionedFigure:
-    """Draw each layer's activity without the clamp in the top row, and with it in the bottom row."""
+    """Draw each layer's mean activity by frame, as it is in the top row, and with its input clamped in the bottom row.
+
+    The clamp holds the layer before at its first frame's magnitude, so any fading that remains is the layer's own.
+    """
     figure, grid = plots.panels(2, 3, height=6.8)
     diagrams.draw_network(grid[0], network, dict.fromkeys(range(len(LAYERS)), "record"))
     grid[0].set_title("e  Every layer is recorded")

@@ -35,7 +35,10 @@ def split_figure(height: float, widths: Sequence[float], titles: Sequence[str] =
 
 
 def draw_network(axes: Axes, network: nn.Sequential, marks: Mapping[int, str] | None = None) -> None:
-    """Draw a network from the top down, with a box for each stage. `marks` labels activations, counted from 0."""
+    """Draw a convolutional network as a column of boxes, with one for each convolution and each activation.
+
+    `marks` maps an activation's number, counted from 0, to a word to write beside it, such as "record".
+    """
     stages: list[tuple[str, str | None]] = []
     convolutions = [pair for pair in pairwise(network) if isinstance(pair[0], nn.Conv2d)]
     for depth, (convolution, activation) in enumerate(convolutions):
@@ -113,5 +116,8 @@ def include_origin(axes: Axes) -> None:
 
 
 def is_full_row(history: pd.DataFrame) -> pd.Series:
-    """Mark the rows of a training history that are worth drawing. A last row of only a few steps is too noisy."""
+    """Return a mask of the rows of a training history that are worth drawing.
+
+    Each row averages a fixed number of steps. A last row with fewer is too noisy, unless it is the only one.
+    """
     return (history.step % STEPS_PER_ROW == 0) | (history.step < STEPS_PER_ROW)

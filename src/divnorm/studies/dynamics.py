@@ -32,6 +32,7 @@ class Dynamics(Study):
         return {}  # Nothing here is random.
 
     def run(self, folder: Path) -> list[Findings]:
+        """Simulate a divisive unit for three values each of K and σ, and return the report's section."""
         by_k = {k: time_course(k=k) for k in (3.0, K, 7.0)}
         by_sigma = {sigma: time_course(sigma=sigma) for sigma in (0.5, SIGMA, 2.0)}
         spans = " and ".join(f"{span[0]}–{span[-1]}" for span in (FIRST_STIMULUS, SECOND_STIMULUS))
@@ -65,7 +66,7 @@ def time_course(k: float = K, sigma: float = SIGMA) -> pd.DataFrame:
 
 
 def _peak(course: pd.DataFrame, stimulus: range = FIRST_STIMULUS) -> float:
-    """Return the largest response during one of the two stimuli."""
+    """Return the largest response in a unit's time course during the time steps `stimulus`."""
     return course.response[stimulus].max()
 
 
@@ -75,13 +76,13 @@ def _settled_fraction(course: pd.DataFrame) -> float:
 
 
 def _half_time(course: pd.DataFrame) -> int:
-    """Return the number of steps that the first response takes to fall halfway from its peak to its settled level."""
+    """Return how many time steps the response to the first stimulus takes to fall halfway from its peak to its end."""
     response = course.response[FIRST_STIMULUS]
     return int((response > (response.max() + response.iloc[-1]) / 2).sum())
 
 
 def _claims(by_k: _Courses, by_sigma: _Courses) -> Iterator[Claim]:
-    """Yield the thesis's statements about the unit and its parameters."""
+    """Yield Lange's (2023) claims that a divisive unit adapts, and about what its parameters K and σ do."""
     statement = "The response falls while the stimulus stays on."
     yield Claim("response-adapts", statement, "Settled response over peak", _settled_fraction(by_k[K]), high=0.9)
 
@@ -113,7 +114,7 @@ def _format_axes(axes: Axes) -> None:
 
 
 def _response_figure(course: pd.DataFrame) -> CaptionedFigure:
-    """Draw the response and the feedback of the standard unit."""
+    """Draw a divisive unit's response and feedback over time, as a stimulus is shown twice."""
     figure, (axes,) = plots.panels(1, 1, height=3)
     axes.plot(course.step, course.response, color=plots.BLUE, label="Response R")
     axes.plot(course.step, course.feedback, "--", color=plots.ORANGE, label="Feedback G")
@@ -123,7 +124,7 @@ def _response_figure(course: pd.DataFrame) -> CaptionedFigure:
 
 
 def _parameters_figure(by_parameter: Mapping[str, _Courses]) -> CaptionedFigure:
-    """Draw a panel for each parameter, with a time course for each of its three values."""
+    """Draw a divisive unit's response and feedback over time for three values of K, and beside that for three of σ."""
     figure, grid = plots.panels(1, 2, height=3.3)
     for axes, (symbol, courses) in zip(grid, by_parameter.items(), strict=True):
         for (value, course), colour in zip(courses.items(), (plots.GREEN, plots.BLUE, plots.ORANGE), strict=True):

@@ -27,7 +27,10 @@ AUDIT_SEQUENCES = 500
 
 
 class ComparedModel(NamedTuple):
-    """A model's mechanism, with its label and colour in figures, and the subject that opens a claim about it."""
+    """One of the networks that studies compare, such as the additive one, with its label and colour in figures.
+
+    `subject` opens each claim about it, as in "The additive network", and `mechanism` builds its adaptation layer.
+    """
 
     label: str
     subject: str
@@ -70,7 +73,10 @@ def about_model(model: str, claims: Iterable[Claim]) -> list[Claim]:
 
 
 class Audits:
-    """The audits of a study's additive and divisive networks, in the forms that its report needs."""
+    """The results of `dn.audit` for a study's additive and divisive networks, as a table, paragraphs and claims.
+
+    An audit tests whether a trained mechanism adapts, or solves its task in another way, such as by subtracting frames.
+    """
 
     def __init__(self, networks: Networks, task: Task, seed: int) -> None:
         layers = [layer.name for layer in mechanisms_in(networks["additive"])]
@@ -92,7 +98,7 @@ class Audits:
         }
 
     def claims(self, **verdicts: str) -> list[Claim]:
-        """Return a claim for each `model="verdict"`, which holds if the audit reached that verdict."""
+        """Return a claim for each keyword such as `additive="adapts"`, which holds if that network's audit agrees."""
         claims = []
         for name, verdict in verdicts.items():
             agrees = self._audits[name].verdict == verdict

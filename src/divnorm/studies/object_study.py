@@ -64,7 +64,7 @@ class ObjectOptions(StudyOptions):
             self._require_retraining("dataset")
 
     def adjust(self, recipe: Recipe) -> Recipe:
-        """Return a study's recipe with the changes that these options ask for."""
+        """Return a study's training recipe with the changes that these options ask for, such as fewer epochs."""
         if self.epochs is not None:
             return replace(recipe, epochs=self.epochs)
         return replace(recipe, epochs=1, epoch_size=QUICK_EPOCH_SIZE) if self.quick else recipe
@@ -79,7 +79,10 @@ class ObjectOptions(StudyOptions):
 
 @dataclass
 class NetworkSet:
-    """The networks of several models that follow one recipe. Each is stored under the name `<name>-<model>`."""
+    """Some networks with the same task and training, one for each kind of adaptation in `models`, such as "additive".
+
+    Each is stored under the name `<name>-<model>`.
+    """
 
     name: str
     recipe: Recipe
@@ -125,6 +128,7 @@ class ObjectStudy(Study):
         return configuration
 
     def train(self, folder: Path) -> None:
+        """If the user asked to retrain, train all of the study's networks, with checkpoints in the run's folder."""
         if not self.retrain:
             return
         for group in self.sets:

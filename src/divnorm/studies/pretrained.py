@@ -1,4 +1,7 @@
-"""The study that runs the temporal protocols on networks that were never trained for them (Lange 2023, section 3.2)."""
+"""The study that runs experiments on adaptation, such as the oddball, on networks that were never trained for them.
+
+It follows Lange (2023), section 3.2.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -97,7 +100,10 @@ class PretrainedOptions(StudyOptions):
 
 
 class Pretrained(ObjectStudy):
-    """The study that tests a user's network with preset adaptation, and then the shipped novel-object networks."""
+    """The study that runs experiments on adaptation, such as repetition and the oddball, on trained networks.
+
+    It tests a user's network with fixed additive adaptation added, and then the shipped novel-object networks.
+    """
 
     options_type = PretrainedOptions
     recipe_name = "novel-object"
@@ -120,7 +126,10 @@ class Pretrained(ObjectStudy):
         return [self._test_preset(), *map(self._test_trained, ADAPTING_MODELS), self._test_in_noise()]
 
     def _test_preset(self) -> Findings:
-        """Run the protocols on the user's network."""
+        """Run the experiments on adaptation on the user's network, to which fixed additive adaptation was added.
+
+        Return their section of the report.
+        """
         section = Findings(
             f"{self.preset.name} with preset adaptation",
             f"Additive adaptation with α = {PRESET_ALPHA} and β = {PRESET_BETA} is added to a trained network, as in "
@@ -131,7 +140,10 @@ class Pretrained(ObjectStudy):
         return self._run_protocols(section, "pretrained", self.preset.network, self.preset.images, self.preset.layers)
 
     def _test_trained(self, name: str) -> Findings:
-        """Run the protocols on one of the novel-object networks."""
+        """Run the experiments on adaptation on the "additive" or the "divisive" novel-object network.
+
+        Return their section of the report.
+        """
         objects = self.data.test[: QUICK_OBJECTS if self.quick else OBJECTS]
         section = Findings(
             f"The {name} novel-object network",
@@ -148,7 +160,10 @@ class Pretrained(ObjectStudy):
     def _run_protocols(
         self, section: Findings, prefix: str, network: nn.Module, images: Tensor, layers: Sequence[str]
     ) -> Findings:
-        """Run every temporal protocol on a network, and add the results to a section under names with this prefix."""
+        """Run the seven experiments on adaptation, such as repetition and the oddball, on some layers of a network.
+
+        Add their tables, figures and claims to `section`, under names that start with `prefix`, and return it.
+        """
         partners = images.roll(1, 0)
         orientations = range(0, 180, 60 if self.quick else 30)
         protocols: dict[str, Callable[..., lab.Measurement]] = {
@@ -192,9 +207,13 @@ class Pretrained(ObjectStudy):
 
 
 class PresetNetwork:
-    """The user's network with preset adaptation added, and the images that the protocols will show it."""
+    """The user's network with additive adaptation added, and the images that the experiments will show it.
+
+    The adaptation is not learned, but has the α and β of Vinken et al. (2020).
+    """
 
     def __init__(self, options: PretrainedOptions) -> None:
+        """Load the network and the images that the options name, add adaptation, and choose the layers to record."""
         files = sample_photographs() if options.images is None else image_files(options.images)
         if len(files) < MIN_IMAGES:
             raise DataError(f"The oddball needs {MIN_IMAGES} images, and {options.images} has {len(files)}.")
@@ -269,7 +288,10 @@ def _evenly_spaced(items: Sequence[_Item], count: int) -> list[_Item]:
 
 
 def _protocol_claims(indices: pd.DataFrame) -> Iterator[Claim]:
-    """Yield what physiology predicts of the last layer. Each claim uses the less favourable end of an interval."""
+    """Yield the claims that a network's last layer adapts as the cortex does, from the experiments' `indices`.
+
+    A claim about one index uses the less favourable end of its 95% interval.
+    """
     last_layer = indices.drop_duplicates("index", keep="last").set_index("index")
     statement = "Responses sum less than linearly over time."
     exponent = last_layer.high["summation_exponent"]

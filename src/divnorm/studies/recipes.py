@@ -166,14 +166,14 @@ def _evaluate_novel_objects(network: Sequential, images: LabelledImages, seed: i
 
 
 def _evaluate_moving_objects(network: Sequential, images: LabelledImages, seed: int) -> Iterator[ConditionScore]:
-    """Score a network on the augmented task, and on objects that keep still."""
+    """Score a network on naming the newest object, when the objects move and flicker, and when they keep still."""
     yield from _task_scores(network, TASKS["augmented"](images), seed, frame="frame")
     frames = _frames(network, TASKS["novel-object"](images[:PROBE_IMAGES]), seed)
     yield ConditionScore("still objects", None, frames.correct.mean())
 
 
 def _evaluate_replacements(network: Sequential, images: LabelledImages, seed: int) -> Iterator[ConditionScore]:
-    """Score a network on the replacement task, and on that task with noise or with a drifting contrast."""
+    """Score a network on the task in which new objects replace old ones, also with noise or a drifting contrast."""
     yield from _task_scores(network, ReplacementTask(images), seed, idle="frames that the place was empty")
     for name, changes in DISTURBANCES.items():
         frames = _frames(network, ReplacementTask(images[:PROBE_IMAGES], **changes), seed)
@@ -181,7 +181,10 @@ def _evaluate_replacements(network: Sequential, images: LabelledImages, seed: in
 
 
 def _task_scores(network: Sequential, task: SceneTask, seed: int, **conditions: str) -> Iterator[ConditionScore]:
-    """Score a task as a whole, by the number of objects in view, and by each further `column="condition name"`."""
+    """Yield a network's accuracy on a task with objects: overall, by the objects in view, and by other columns.
+
+    Each keyword names a further column of `score_frames` to group by, and gives the condition's name for it.
+    """
     frames = _frames(network, task, seed)
     yield ConditionScore(TRAINING_TASK, None, frames.correct.mean())
     for column, condition in {"objects": "objects in view", **conditions}.items():

@@ -44,7 +44,10 @@ _ADAPTER_PLACES = {"same": scenes.TOP_LEFT, "other": scenes.BOTTOM_RIGHT}
 
 
 class Resensitization(ObjectStudy):
-    """The study that compares networks trained on the replacement task with twins trained on the novel-object task."""
+    """The study that asks whether networks recover from adaptation sooner if their task reuses the objects' places.
+
+    It compares networks trained on that replacement task with twins trained on the novel-object task.
+    """
 
     recipe_name = "resensitization"
     budget_source = "the default"
@@ -56,6 +59,7 @@ class Resensitization(ObjectStudy):
         self.twins = self.add_networks(NetworkSet("resensitization-original", twin_recipe, ADAPTING_MODELS))
 
     def measure(self) -> list[Findings]:
+        """Test accuracy, recovery and aftereffects in the networks from both tasks, and return the report's section."""
         tables = _measure({NEW_TASK: self.networks, ORIGINAL_TASK: self.twins}, self.data.test, self.seed)
         tables["training"] = training_table(self.networks)
         findings = Findings(
@@ -162,7 +166,7 @@ def _measure_aftereffect(network: Sequential, images: LabelledImages, seed: int)
 
 
 def _claims(tables: Tables, model: str) -> Iterator[Claim]:
-    """Yield the claims about one adapting model."""
+    """Yield the claims that a network trained on replaced objects recovers sooner, and shows an aftereffect."""
     clean = tables["accuracy"].query("condition == 'clean'")
     accuracy = mean_where(clean, model=model, trained_on=NEW_TASK)
     gain = accuracy - mean_where(clean, model="none", trained_on=NEW_TASK)
@@ -188,7 +192,10 @@ def _claims(tables: Tables, model: str) -> Iterator[Claim]:
 
 
 def _plot_with_twins(axes: Axes, table: pd.DataFrame, x: str, y: str) -> None:
-    """Plot a solid curve for each network from the new task, and a dashed one for its twin."""
+    """Plot `y` against `x` for each network, solid if it learned the replacement task and dashed if the original one.
+
+    The original one is the novel-object task, in which no object ever leaves.
+    """
     diagrams.plot_by_model(axes, table[table.trained_on == NEW_TASK], x, y, marker="o")
     diagrams.plot_by_model(axes, table[table.trained_on == ORIGINAL_TASK], x, y, linestyle="--", label=None)
 

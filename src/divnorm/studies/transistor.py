@@ -20,9 +20,13 @@ _DRAWN_GATE = 0.8
 
 
 class Transistor(Study):
-    """The study that measures the correlation of x and y as the gate z changes, by quadrature and by sampling."""
+    """The study of a density p(x, y, z) with a term xyz, in which z sets the sign of the correlation of x and y.
+
+    It measures that correlation at each z, by quadrature and by sampling.
+    """
 
     def run(self, folder: Path) -> list[Findings]:
+        """Measure how the correlation of two variables depends on a third, and return the report's section."""
         graph = Graph("xyz", {("x", "y", "z"): -1}, BaseMeasure(power=4, isotropic=True))
         table = _measure_correlations(graph, self.seed)
         findings = Findings(
@@ -43,7 +47,10 @@ class Transistor(Study):
 
 
 def _measure_correlations(graph: Graph, seed: int) -> pd.DataFrame:
-    """Return the correlation of x and y at each z. By symmetry, both have a mean of 0 and the same variance."""
+    """Return the correlation of a graph's variables x and y given each value of z, by quadrature and by sampling.
+
+    By symmetry, x and y have a mean of 0 and the same variance.
+    """
     density = torch.stack([_conditional_density(graph, float(z)) for z in _GATE_VALUES])
     exact = (density @ _GRID @ _GRID) / (density.sum(1) @ _GRID**2)
     samples = graph.sample(500, given={"z": _GATE_VALUES}, chains=64, seed=seed)
@@ -60,13 +67,13 @@ def _measure_correlations(graph: Graph, seed: int) -> pd.DataFrame:
 
 
 def _conditional_density(graph: Graph, z: float) -> Tensor:
-    """Return the density on the grid of x and y for one value of z, scaled so that its peak is 1."""
+    """Return a graph's density over a square grid of its variables x and y, for one value of z, with a peak of 1."""
     log_density = graph.log_density(torch.cartesian_prod(_GRID, _GRID, _GRID.new_tensor([z]))).detach()
     return (log_density - log_density.max()).exp().view(len(_GRID), -1)
 
 
 def _claims(table: pd.DataFrame) -> Iterator[Claim]:
-    """Yield the claims that z gates the correlation, and that sampling and quadrature agree."""
+    """Yield the claims that z sets the sign of the correlation of x and y, and that sampling and quadrature agree."""
     exact = table.quadrature
     yield Claim("negative", "Where z is low, x and y are opposed.", "Correlation", exact.iloc[0], high=-0.05)
     yield Claim("positive", "Where z is high, x and y agree.", "Correlation", exact.iloc[-1], low=0.05)
@@ -76,7 +83,7 @@ def _claims(table: pd.DataFrame) -> Iterator[Claim]:
 
 
 def _figure(graph: Graph, table: pd.DataFrame) -> CaptionedFigure:
-    """Draw two slices of the density, the factor graph, and the correlation as a function of the gate."""
+    """Draw the density of x and y at two values of z, its factor graph, and the correlation of x and y against z."""
     figure, (slices, motif, curve) = plots.panels(1, 3, height=3.5, width_ratios=(1, 0.8, 1.2))
     for z, colour in (-_DRAWN_GATE, plots.BLUE), (_DRAWN_GATE, plots.ORANGE):
         slices.contour(_GRID, _GRID, _conditional_density(graph, z), [0.1, 0.4, 0.8], colors=colour)

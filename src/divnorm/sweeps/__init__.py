@@ -151,7 +151,7 @@ def _run_unfinished(
 def _show_outcomes(
     outcomes: Generator[Outcome, None, None], cells: Mapping[CellFolder, Cell], unfinished: int, shown: bool
 ) -> dict[CellFolder, str]:
-    """Print each cell as it ends, above a progress bar, and return the cause of each failure."""
+    """Print a line as each of a sweep's jobs ends, above a progress bar, and return each failure's cause by folder."""
     causes = {}
     with closing(outcomes), progress_bar(shown=shown) as bar:
         task = bar.add_task("Cells", total=len(cells), completed=len(cells) - unfinished, note="")

@@ -51,7 +51,10 @@ class Cell(NamedTuple):
 
 
 class _DatasetIdentity(NamedTuple):
-    """The checksums of a data set's images, which go into the names of cells, and its number of test images."""
+    """The checksums of a data set's images, and its number of test images.
+
+    The checksums go into the names of a sweep's folders, so results from other images are never reused.
+    """
 
     checksums: list[str]
     test_images: int
@@ -68,7 +71,10 @@ def cell_name(cell: Any) -> str:
 
 
 def plan_cells(config: SweepConfig, folder: Path, *, download: bool = True) -> list[Cell]:
-    """Return the cells of a grid. Each one's folder is named for what it trains, so any other grid finds it again."""
+    """Return a sweep's cells, one for each combination of study, mechanism, layers and seed, each with its job.
+
+    A cell's folder is named for what it trains, so a changed grid in the same `folder` reuses its results.
+    """
     mechanisms = resolve_mechanisms(config)
     models = []
     for study in dict.fromkeys(config.study):
@@ -121,7 +127,10 @@ def _layer_sets(config: SweepConfig, study: str) -> list[tuple[int, ...]]:
 
 
 def _identify_dataset(name: str, data_folder: str | None, sweep_folder: Path, download: bool) -> _DatasetIdentity:
-    """Identify a data set by its images, or if they are not on this machine, by the cells started elsewhere."""
+    """Return the checksums of a data set's images, and its number of test images.
+
+    If the images are not here and may not be downloaded, the checksums come from the jobs already in `sweep_folder`.
+    """
     try:
         data = load_dataset(name, data_folder, download=download)
     except DataError:
@@ -139,7 +148,10 @@ def _identify_dataset(name: str, data_folder: str | None, sweep_folder: Path, do
 
 
 def _image_checksums(data: Dataset) -> list[str]:
-    """Return what identifies a data set's images. The digits go by name, since processors draw them differently."""
+    """Return the checksums of a data set's training and test images.
+
+    The built-in digits give only their name, since they are rendered with small differences on different processors.
+    """
     return [data.name] if data.name == "digits" else [data.train.checksum, data.test.checksum]
 
 
@@ -170,7 +182,7 @@ def train_and_score(pickled_factory: bytes, folder: Path, request: dict[str, Any
 
 
 def cell_recipe(training: dict[str, Any]) -> Recipe:
-    """Return the study's recipe with the layers and the budget of one cell."""
+    """Return a study's training recipe, with the adapting layers and the budget from a sweep's dict `training`."""
     budget = {key: training[key] for key in _BUDGET}
     return replace(RECIPES[training["study"]], layers=tuple(training["layers"]), **budget)
 
@@ -178,7 +190,10 @@ def cell_recipe(training: dict[str, Any]) -> Recipe:
 def _load_or_train(
     folder: Path, training: dict[str, Any], data: Dataset, factory: MechanismFactory | None
 ) -> Sequential:
-    """Return a cell's trained network. The folder is the cell's own, so whatever is damaged in it is made again."""
+    """Load the network that a sweep's cell has saved in `folder`, or else train it as `training` says and save it.
+
+    A damaged model file or checkpoint is made again.
+    """
     checkpoints = folder / "checkpoints"
     network = None
     with suppress(ModelFileError):
@@ -210,7 +225,10 @@ def _load_network(
 
 
 def _mechanism_parameters(network: Sequential) -> list[list[Any]]:
-    """Return the name, the layer's number and the mean over channels of each mechanism's parameters."""
+    """Return `[name, layer, mean]` for each parameter of a network's mechanisms, with the mean over channels.
+
+    `layer` is the number of the convolution that the mechanism follows, counted from 0.
+    """
     activations = [network[index] for index in activation_indices(network)]
     return [
         [name, layer, float(values.detach().mean())]

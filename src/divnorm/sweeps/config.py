@@ -58,7 +58,10 @@ class ConfigTable(BaseModel):
 
     @classmethod
     def _explain(cls, problem: Any, location: tuple[Any, ...], name: str) -> str:
-        """Return a message for one of pydantic's problems, whose `location` starts in this table."""
+        """Reword one of pydantic's validation errors as a message that names the key at fault and says what it must be.
+
+        `location` is the path of keys from this TOML table to the error, and `name` is the table's own name.
+        """
         key, *rest = location
         if key not in cls.model_fields:
             unknown = f"There is no key {key!r} under [{name}]." if name else f"There is no key {key!r}."
@@ -131,7 +134,7 @@ def _as_minutes(value: Any) -> Any:
 
 
 def _axis_field(values: str, **default: Any) -> Any:
-    """Return a field for one axis of the grid, whose `values` are described in words."""
+    """Return a pydantic field for a list of values to sweep over, such as seeds. `values` describes one in words."""
     description = f"{values}, or a list of from 1 to {MAX_CELLS:,} values like that"
     return Field(min_length=1, max_length=MAX_CELLS, description=description, **default)
 
@@ -238,7 +241,10 @@ class SweepConfig(ConfigTable):
     @field_validator("layers", mode="before")
     @classmethod
     def _as_layer_sets(cls, value: Any) -> list[Any]:
-        """Return a list with one entry for each network. A flat list of several numbers is refused as ambiguous."""
+        """Return the key `layers` as a list with one entry for each network: its adapting layers' numbers, or "all".
+
+        A flat list of several numbers is refused, since it could mean one network or several.
+        """
         sets = as_list(as_toml_value(value))
         if len(sets) > 1 and all(isinstance(layer, int) for layer in sets):
             raise ValueError(

@@ -1,4 +1,7 @@
-"""The figures of a sweep. Each table here has a column `model`, and `styles` holds the models that are drawn."""
+"""The figures of a sweep, which compare models. A model is a mechanism after a set of layers.
+
+Each table that these functions take names it in a column `model`, and `styles` has a line style for each to draw.
+"""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +32,10 @@ def with_model_names(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def most_accurate(accuracy: pd.Series, count: int) -> list[str]:
-    """Return at most so many models in their original order: the baseline, and the most accurate of the others."""
+    """Return the names of at most `count` models: the one without adaptation, and the most accurate of the others.
+
+    They keep the order that they have in the index of `accuracy`.
+    """
     ranking = accuracy.sort_values(ascending=False, kind="stable").index
     kept = sorted(ranking, key=lambda model: model != BASELINE)[:count]
     return [model for model in accuracy.index if model in kept]
@@ -61,7 +67,10 @@ def draw_seeds(axes: Axes, results: pd.DataFrame, summary: pd.DataFrame, styles:
 
 
 def plot_accuracies(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelStyles) -> Figure:
-    """Plot the accuracy in each condition that has no levels, and the gain in the first, with a row for each model."""
+    """Plot each model's accuracy in each test that gives one score and not a curve, such as "fresh noise".
+
+    A further panel shows its gain over no adaptation in the first test, which is the training task.
+    """
     conditions = summary[summary.level.isna()]
     first, *others = conditions.condition.unique()
     panels = [("accuracy", condition) for condition in (first, *others)]
@@ -80,7 +89,7 @@ def plot_accuracies(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelS
 
 
 def plot_conditions(summary: pd.DataFrame, styles: ModelStyles) -> Figure:
-    """Plot accuracy against level, with a panel for each condition that has levels and a curve for each model."""
+    """Plot each model's accuracy as a curve, with a panel for each quantity that the tests vary, such as contrast."""
     accuracies = summary[(summary.measure == "accuracy") & summary.level.notna() & (summary.condition != "layer")]
     conditions = list(accuracies.groupby("condition", sort=False))
     columns = 3 if len(conditions) > 4 else min(len(conditions), 2)
@@ -121,7 +130,10 @@ def plot_parameters(results: pd.DataFrame, summary: pd.DataFrame, styles: ModelS
 
 
 def _parameter_rows(table: pd.DataFrame, styles: ModelStyles) -> pd.DataFrame:
-    """Return the rows on the drawn models' parameters, with each `style`. A model with several layers is split up."""
+    """Return the rows of a sweep's table that hold learned parameters, for the models in `styles`, with their `style`.
+
+    A model that adapts in several layers gets a separate name for each layer.
+    """
     table = table[(table.condition == "layer") & table.model.isin(styles)]
     names = [f"{row.model}: layer {row.level:.0f}" if "+" in row.layers else row.model for row in table.itertuples()]
     return table.assign(style=[styles[model] for model in table.model], model=names)

@@ -73,17 +73,20 @@ class CellJob(NamedTuple):
     """This plain data holds whatever else the function needs, such as the data set's folder."""
 
     def write_request(self) -> None:
-        """Write down what the next attempt is to do, and forget the last attempt's failure."""
+        """Write the job's settings to `request.json` for a worker to read, and delete any record of a failure."""
         self.folder.write("request", {"identity": self.identity, **self.details})
         (self.folder.path / "failure.json").unlink(missing_ok=True)
 
     def result(self) -> dict[str, Any] | None:
-        """Return the stored result, or None unless it is whole and answers a request with this job's identity."""
+        """Return the result in the job's folder, or None if it is missing, damaged or was made with other settings."""
         result = self.folder.read("result")
         return result if result and result["identity"] == self.identity else None
 
     def run(self, threads: int) -> str | None:
-        """In a worker, carry out the folder's request unless it has a result, and return the cause if that fails."""
+        """In a worker process, do the work that the folder's `request.json` asks for, and write `result.json`.
+
+        Nothing is done if that result is there already. Return the cause of a failure, or None on success.
+        """
         path = self.folder.path
         try:
             _redirect_output(self.folder.log)

@@ -135,7 +135,7 @@ class _Worker:
         return next((line.partition(_REPLY_MARK)[2].strip() for line in process.stdout if _REPLY_MARK in line), "")
 
     def _start(self, job: CellJob) -> subprocess.Popen[str]:
-        """Start a process. Any error as it loads goes to the log of its first job."""
+        """Start a worker process for the sweep. Any error as it loads goes to the log of `job`, which is its first."""
         with job.folder.log.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "divnorm.sweeps"],

@@ -49,7 +49,7 @@ _LearnedNames = Annotated[list[str], BeforeValidator(as_list), AfterValidator(la
 
 
 class SweptMechanism(NamedTuple):
-    """One value on a sweep's axis of mechanisms."""
+    """One of the mechanisms that a sweep compares: its name, its settings, and a factory that builds it for a layer."""
 
     name: str
     description: dict[str, Any]
@@ -62,7 +62,7 @@ class SweptMechanism(NamedTuple):
 
 
 def resolve_mechanisms(config: SweepConfig) -> list[SweptMechanism]:
-    """Return the mechanisms that a sweep asks for, with one for each point of a variant's grid."""
+    """Return the mechanisms that a sweep asks for, with one for each combination of any arguments that it varies."""
     available = {NONE: [SweptMechanism(NONE, {"type": NONE}, None, cloudpickle.dumps(None), {})]}
     available |= {name: [_builtin_mechanism(name, name, {})] for name in MECHANISMS}
     for name, variant in config.mechanisms.items():
@@ -85,7 +85,10 @@ def resolve_mechanisms(config: SweepConfig) -> list[SweptMechanism]:
 
 
 def _checked_type(choice: Any, key: str, names: Mapping[str, Any]) -> str | type[Mechanism] | Mechanism:
-    """Return one of the `names`, or a user's own class or instance. A built-in class gives its name."""
+    """Check a sweep's choice of mechanism, and return it as one of `names`, or as a user's own class or instance.
+
+    A built-in class gives its name. Anything else raises an `ArgumentError` that names the setting `key`.
+    """
     if isinstance(choice, type) and issubclass(choice, Mechanism):
         return _BUILTIN_NAMES.get(choice, choice)
     if isinstance(choice, Mechanism):
@@ -98,7 +101,10 @@ def _checked_type(choice: Any, key: str, names: Mapping[str, Any]) -> str | type
 
 
 def _expand_variant(name: str, variant: Any) -> Iterator[SweptMechanism]:
-    """Yield a mechanism for each combination of the values in a variant's grid, or just one if it has no grid."""
+    """Yield the mechanisms that a sweep's table [mechanisms.NAME] describes.
+
+    There is one for each combination of the arguments' values under its key `grid`, or just one if it has no such key.
+    """
     key = f"mechanisms.{name}"
     if not isinstance(variant, Mapping) or "type" not in variant:
         raise ArgumentError(f'[{key}] must be a table with the key type, such as type = "additive".')
@@ -117,7 +123,10 @@ def _expand_variant(name: str, variant: Any) -> Iterator[SweptMechanism]:
 
 
 def _checked_grid(grid: Any, fixed: Mapping[str, Any], key: str) -> dict[str, list[Any]]:
-    """Return the values to try for each argument in a variant's grid."""
+    """Check the `grid` of a sweep's table [mechanisms.NAME], and return the list of values to try for each argument.
+
+    No argument may also be among the `fixed` ones.
+    """
     if not isinstance(grid, Mapping):
         raise ArgumentError(f"{key}.grid must be a table of lists, such as grid = {{beta = [0.5, 1, 2]}}.")
     axes = {argument: as_list(as_toml_value(values)) for argument, values in grid.items()}
@@ -129,7 +138,7 @@ def _checked_grid(grid: Any, fixed: Mapping[str, Any], key: str) -> dict[str, li
 
 
 def _label(value: Any) -> Any:
-    """Return a grid's value as it appears in tables: a number as it is, and anything else as text."""
+    """Return a swept argument's value as it appears in tables: a number as it is, and anything else as text."""
     return value if isinstance(value, int | float) else str(getattr(value, "__name__", value))
 
 
@@ -144,10 +153,10 @@ def _builtin_mechanism(name: str, type_name: str, arguments: dict[str, Any]) -> 
 
 @cache
 def _argument_table(type_name: str) -> type[ConfigTable]:
-    """Return the schema of the arguments that a variant of a built-in mechanism may set.
+    """Return the pydantic model of the arguments that a sweep may set for the built-in mechanism `type_name`.
 
-    The constructor checks their ranges. Their types decide how they are written in a cell's description, so they
-    must not change: 2 and 2.0 would name different cells.
+    The mechanism's constructor checks their ranges. Their types must not change, since the values are hashed into the
+    names of the sweep's folders, where 2 and 2.0 would differ.
     """
     cls = MECHANISMS[type_name]
     defaults: dict[str, Any] = {} if _needs_channels(cls) else {"per_channel": False}
@@ -174,7 +183,10 @@ def _argument_table(type_name: str) -> type[ConfigTable]:
 def _custom_mechanism(
     name: str | None, source: type[Mechanism] | Mechanism, arguments: dict[str, Any]
 ) -> SweptMechanism:
-    """Return a mechanism for a user's class with its arguments, or for an instance, which each layer gets a copy of."""
+    """Return a sweep's entry for a user's own mechanism, with a checksum of its code and a pickled factory.
+
+    `source` is a class to build with `arguments`, or an instance, which each layer gets a copy of.
+    """
     if isinstance(source, Mechanism):
         cls = type(source)
         name = name or f"{cls.__name__}({source.extra_repr()})"
@@ -198,9 +210,9 @@ def _custom_mechanism(
 
 
 def _pickle_with_code(name: str, factory: MechanismFactory, modules: set[str]) -> bytes:
-    """Pickle a factory together with the code that it uses from these Python modules.
+    """Pickle a function that builds a user's mechanism, together with the code that it uses from the named `modules`.
 
-    A worker thus runs the code that the checksum was taken of, even if it cannot import it, or the file was edited.
+    A sweep's worker thus runs the code as it was at the start, even if it cannot import it, or the file was edited.
     """
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack:
@@ -230,7 +242,10 @@ def _check_constructs(name: str, factory: MechanismFactory, arguments: Mapping[s
 
 
 def _construct(cls: type[Mechanism], arguments: Mapping[str, Any], channels: int) -> Mechanism:
-    """Return a new mechanism for a layer with so many channels. `per_channel` gives each its own parameters."""
+    """Return `cls(**arguments)`, a new mechanism for a layer with so many channels.
+
+    If `arguments` has `per_channel` set, each channel gets its own parameters.
+    """
     arguments = copy.deepcopy(dict(arguments))  # An argument may be a module, which the layers must not share.
     if arguments.pop("per_channel", False) or _needs_channels(cls):
         arguments["channels"] = channels

@@ -65,7 +65,10 @@ def _describe_variants(cells: Sequence[Cell]) -> str:
 
 
 def _describe_failures(failures: pd.DataFrame) -> list[str]:
-    """Return a caution, and then a paragraph for each cause of failure that names the cells which had it."""
+    """Return paragraphs for a sweep's report: a warning that its means leave out failed cells, and then their causes.
+
+    Each cause has one paragraph, which names the cells that had it.
+    """
     paragraphs = []
     for cause, cells in failures.groupby("cause", sort=False):
         models = []
@@ -83,7 +86,10 @@ def _describe_failures(failures: pd.DataFrame) -> list[str]:
 
 
 def _study_section(result: SweepResult, study: str, identity: dict[str, Any]) -> Findings:
-    """Return the section on one study. The data and the training budget are read from one cell's `identity`."""
+    """Return the section of a sweep's report on one study, with a ranking of its models and their figures.
+
+    The data set and the training budget are read from `identity`, the settings of any one of the study's jobs.
+    """
     results, summary, training, cells = (
         figures.with_model_names(table[table.study == study])
         for table in (result.results, result.summary, result.training, result.cells)

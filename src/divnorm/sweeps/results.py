@@ -123,7 +123,10 @@ class SweepResult:
         return figure
 
     def _task_accuracy(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Return the rows on the training task's accuracy. Their `model` names the study, if there are several."""
+        """Return the rows of `results` or `summary` that hold accuracy on the training task, with a column `model`.
+
+        That column names the mechanism and its layers, and also the study if the sweep has several.
+        """
         table = figures.with_model_names(table[(table.measure == "accuracy") & (table.condition == TRAINING_TASK)])
         return table.assign(model=table.study + ": " + table.model) if self.results.study.nunique() > 1 else table
 
@@ -179,7 +182,10 @@ def _unfinished_status(
 
 
 def _gains(results: pd.DataFrame) -> pd.DataFrame:
-    """Return each accuracy minus that of the baseline with the same seed, and so the same weights, batches and test."""
+    """Return rows with the measure "gain": each network's accuracy minus that of the network without adaptation.
+
+    The two have the same seed, and so the same initial weights, batches and test sequences.
+    """
     scores = results[(results.measure == "accuracy") & (results.condition != "layer")]
     keys = ["study", "seed", "condition", "level"]
     baseline = scores.loc[scores.mechanism == NONE, [*keys, "value"]]

@@ -128,7 +128,7 @@ def run_on_slurm(
 
 
 def live_states(folder: Path) -> dict[str, str]:
-    """Return the state, such as "pending", of each cell that has a job in the queue, by the name of its folder."""
+    """Return the SLURM state, such as "pending", of each of a sweep's unfinished jobs, by its cell's folder name."""
     if not (folder.is_dir() and shutil.which("squeue")):
         return {}
     try:
@@ -163,10 +163,10 @@ def _poll_queue(folder: Path, clusters: str | None, retries: int) -> dict[str, _
 
 
 def _read_queue(folder: Path, next_clusters: str | None) -> dict[str, _QueueEntry]:
-    """Return each cell's newest job among those that were submitted from this folder and that SLURM still remembers.
+    """Return the newest SLURM job of each of a sweep's cells, under the name of the cell's folder.
 
-    Each submission is looked for on the clusters that it went to. Those of the next submission must answer too, so
-    that a misspelt name is found before any job is sent there.
+    Only jobs that were submitted from `folder` count, and each is looked for on the clusters that it went to. The
+    clusters for the next submission, `next_clusters`, must answer too, so that a misspelt name is found early.
     """
     listings = {file.parent: _read_listing(file) for file in sorted(folder.glob("*/cells.json"))}
     all_clusters = dict.fromkeys([next_clusters, *(listing["clusters"] for listing in listings.values())])
@@ -181,7 +181,10 @@ def _read_queue(folder: Path, next_clusters: str | None) -> dict[str, _QueueEntr
 
 
 def _squeue(clusters: str | None) -> list[list[str]]:
-    """Return the id, state, index and name of each of the user's jobs. None stands for this machine's cluster."""
+    """Return the id, state, array index and name of each of the user's SLURM jobs on the named clusters.
+
+    If `clusters` is None, the jobs are those on this machine's own cluster.
+    """
     command = ["squeue", "--me", "--all", "--noheader", "--array", "--states=all", "--format=%i|%T|%K|%j"]
     if clusters:
         command.append(f"--clusters={clusters}")
@@ -194,7 +197,10 @@ def _squeue(clusters: str | None) -> list[list[str]]:
 
 
 def _read_listing(file: Path) -> dict[str, Any]:
-    """Return the `cells` of one submission, in the order of its array, and the `clusters` that it went to."""
+    """Read the `cells.json` that a sweep wrote when it submitted a SLURM job array.
+
+    Return its `cells`, the names of the jobs' folders in the array's order, and the `clusters` that the array went to.
+    """
     try:
         listing = json.loads(file.read_bytes())
         return {"cells": list(listing["cells"]), "clusters": listing.get("clusters")}
@@ -204,7 +210,10 @@ def _read_listing(file: Path) -> dict[str, Any]:
 
 
 def _submit(jobs: Sequence[CellJob], folder: Path, settings: Mapping[str, Any]) -> None:
-    """Submit jobs as one array, from a new folder that also lists their cells."""
+    """Submit a sweep's jobs to SLURM as one array, with the options in `settings`.
+
+    The submission gets a new subfolder of `folder`, whose `cells.json` says which job has which index.
+    """
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 

@@ -32,7 +32,10 @@ _CONTRASTS = {LATTICE: np.geomspace(1e-3, 1, 19), REFERENCE: np.geomspace(1e-6, 
 
 
 def cueing_tables(lattice: Lattice, seed: int, sweeps: int) -> dict[str, pd.DataFrame]:
-    """Return both models' neutral and cued curves in each condition, and the gains that summarize each cue's effect."""
+    """Return contrast-response curves with and without each attentional cue, and the gains that summarize its effect.
+
+    The two tables cover the lattice model and the model of Reynolds & Heeger (2009).
+    """
 
     @cache
     def curve(model: str, size: float, cue: Cue) -> np.ndarray:

@@ -23,7 +23,7 @@ _HIT_RATE = "Target most salient (%)"
 
 
 def pop_out_figure(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
-    """Draw a singleton display, the lattice's salience for it, and how often each model finds the singleton."""
+    """Draw a search display with one odd orientation, its salience map, and how often each model finds the odd item."""
     figure, (picture, salience, point, pooled) = plots.panels(1, 4, height=3.1)
     (display,) = measurements.singleton_displays(observers.seed, 1, 90)
     _draw_search_display(picture, display)
@@ -43,7 +43,10 @@ def pop_out_figure(observers: Observers, table: pd.DataFrame) -> CaptionedFigure
 
 
 def grouping_figure(observers: Observers, areas: pd.DataFrame, curves: pd.DataFrame) -> CaptionedFigure:
-    """Draw a display, the lattice's gates for it, and each model's ROC curve, with a row for each type of border."""
+    """Draw two textures that meet, the lattice's gates for them, and each model's ROC curve for finding the border.
+
+    One row is for a border in contrast, and the other for a border in orientation.
+    """
     figure, grid = plots.panels(2, 3, height=6)
     area = areas.set_index(["borders", "model"]).area
     examples = measurements.border_displays(observers.seed, 1)
@@ -89,7 +92,10 @@ def cueing_figure(curves: pd.DataFrame, effects: pd.DataFrame) -> CaptionedFigur
 
 
 def guided_search_figure(observers: Observers, table: pd.DataFrame) -> CaptionedFigure:
-    """Draw a mixed display, the lattice's attention and salience for it, and how much knowing the orientation helps."""
+    """Draw a search display with distractors of mixed orientations, and the lattice's attention and salience for it.
+
+    The last panel shows how much it helps to know the target's orientation.
+    """
     figure, (picture, attention, salience, scores) = plots.panels(1, 4, height=3.1)
     (display,) = measurements.mixed_displays(observers.seed, 4)[0]
     maps = _lattice_maps(observers, display, relevance=Cue(orientation=0))

@@ -37,7 +37,10 @@ Display = SearchDisplay | BorderDisplay
 
 @dataclass
 class Observers:
-    """The models that look at the displays, with the seed of their inference."""
+    """The two fitted models that the study of attention shows its displays to, with the seed of their inference.
+
+    They are the lattice, which models a whole image, and the MGSM, which models one patch at a time.
+    """
 
     lattice: Lattice
     mgsm: MGSM
@@ -48,7 +51,10 @@ class Observers:
         return self.lattice.infer(_stack_images(displays), sweeps=100, seed=self.seed, relevance=relevance)
 
     def energy(self, displays: Sequence[Display]) -> Tensor:
-        """Return the squares of the lattice's filter coefficients, as `[displays, 8, orientations, rows, columns]`."""
+        """Return the squares of the lattice's filter coefficients, as `[displays, 8, orientations, rows, columns]`.
+
+        The rows and columns are those of the lattice's sites, each of which has 8 filters of each orientation.
+        """
         return sites.coefficients(self.lattice.checked_filters(), _stack_images(displays)).square()
 
     def amplitudes(self, displays: Sequence[Display]) -> Tensor:
@@ -56,9 +62,10 @@ class Observers:
         return sites.amplitudes(self.energy(displays).sqrt())
 
     def responses(self, displays: Sequence[SearchDisplay]) -> dict[str, Tensor]:
-        """Return each model's responses, as `[displays, orientations, y, x]`.
+        """Return the responses `[displays, orientations, y, x]` of the lattice, the MGSM and two baselines, by name.
 
-        The MGSM is slow, so its responses are left at zero wherever no score reads them.
+        The baselines are the filters' amplitudes, and those divided by their local root mean square. The MGSM is slow,
+        so its responses are left at zero away from the search items.
         """
         lattice = torch.from_numpy(self.infer(displays).response.values)
         mixture = torch.zeros_like(lattice)
@@ -70,7 +77,10 @@ class Observers:
         return {LATTICE: lattice, MIXTURE: mixture, ENERGY: plain, DIVISION: plain / _pool(plain, 7).clamp_min(1e-6)}
 
     def border_evidence(self, displays: Sequence[BorderDisplay]) -> dict[str, Tensor]:
-        """Return each model's evidence for a border between each pair of adjacent sites, as `[displays, pairs]`."""
+        """Return each model's evidence for a texture border between two neighbouring places, as `[displays, pairs]`.
+
+        The places are the lattice's sites, and the models are the lattice, the MGSM and plain filter energy.
+        """
         gates = self.infer(displays)[["gate_right", "gate_below"]].mean("orientation")
         right, below = (torch.from_numpy(gate.values) for gate in gates.values())
         log_energy = self.energy(displays).mean(1).clamp_min(1e-12).log()
@@ -90,7 +100,10 @@ def singleton_displays(seed: int, count: int, difference: float) -> list[SearchD
 
 
 def mixed_displays(seed: int, count: int) -> dict[int, list[SearchDisplay]]:
-    """Return search displays for each orientation of the target. Each distractor has one of the other three."""
+    """Return `count // 4` search displays for each of the target's four orientations, under that angle.
+
+    Each distractor has one of the other three orientations, so the target does not pop out.
+    """
     return {
         angle: [search_display(45, rng, target=angle) for rng in _generators(seed, 10 + angle, count // 4)]
         for angle in ORIENTATIONS
@@ -106,7 +119,10 @@ def border_displays(seed: int, count: int) -> dict[str, list[BorderDisplay]]:
 
 
 def pop_out_table(observers: Observers, count: int) -> pd.DataFrame:
-    """Return how often each model finds a singleton, for each difference in orientation."""
+    """Return how often each model responds most to the one odd item in a search display, for each angle of that item.
+
+    The angle is the difference between its orientation and that of all other items.
+    """
     rows = []
     for difference in DIFFERENCES:
         displays = singleton_displays(observers.seed, count, difference)
@@ -157,7 +173,10 @@ def grouping_tables(observers: Observers, count: int) -> dict[str, pd.DataFrame]
 
 
 def _search_scores(displays: Sequence[SearchDisplay], responses: Tensor) -> Iterator[dict[str, Any]]:
-    """Yield, for each readout, how often the target has the largest response, with Wilson's 95% interval."""
+    """Yield how often the search target has the largest response of all items, with Wilson's 95% interval.
+
+    One row reads `responses` at single positions, and the other pools them over 3×3 positions.
+    """
     masks = torch.stack([_item_masks(display) for display in displays])
     targets = torch.tensor([display.target for display in displays])
     for readout, maps in (POINT, responses), (POOLED, _pool(responses)):
@@ -175,7 +194,10 @@ def _site_pairs(display: BorderDisplay) -> tuple[Tensor, Tensor]:
 
 
 def _inner_pairs(horizontal: Tensor, vertical: Tensor) -> Tensor:
-    """Join the values of horizontal and vertical pairs of sites along one axis, without those at the image's edge."""
+    """Flatten and join two maps of values for pairs of neighbouring lattice sites, without the pairs at the edge.
+
+    `horizontal` is `[..., rows, columns - 1]`, `vertical` is `[..., rows - 1, columns]`, and the result `[..., pairs]`.
+    """
     return torch.cat([pairs[..., 1:-1, 1:-1].flatten(-2) for pairs in (horizontal, vertical)], -1)
 
 

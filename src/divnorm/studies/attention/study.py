@@ -27,6 +27,7 @@ class Attention(Study):
         return {"seed": self.seed, "displays": self.displays, "cue sweeps": self.cue_sweeps}
 
     def run(self, folder: Path) -> list[Findings]:
+        """Test the shipped models on pop-out, grouping, guided search and cueing, and return the report's section."""
         observers = Observers(load("lattice-bsds500"), load("mgsm-bsds500"), self.seed)
         experiments: dict[str, Callable[[], Tables]] = {
             "pop-out": lambda: {"pop-out": measurements.pop_out_table(observers, self.displays)},
@@ -59,7 +60,10 @@ class Attention(Study):
 
 
 def _claims(tables: Tables) -> Iterator[Claim]:
-    """Yield the claims about pop-out, grouping, cueing and guided search, and last the two post hoc ones."""
+    """Yield the claims about pop-out, grouping, cueing and guided search.
+
+    The last two use pooled responses, a criterion that was chosen after the results were seen.
+    """
     hit_rate = "Displays in which it is the most salient of 49 items, %"
     search = tables["pop-out"].set_index(["model", "readout", "difference"]).percent_found.sort_index()[LATTICE]
     hits = search[POINT]

@@ -44,7 +44,7 @@ def _task_figure(network: Sequential, data: Dataset, seed: int) -> CaptionedFigu
 
 
 def _accuracy_figure(table: pd.DataFrame) -> CaptionedFigure:
-    """Draw accuracy in each kind of test, with the panels named by their letters in the thesis."""
+    """Draw each network's accuracy by contrast and in each kind of noise, as in Figure 3.1c–h of Lange (2023)."""
     table = table.assign(**{column: 100 * table[column] for column in ("accuracy", "low", "high")})
     figure, (c, d, e, f, g, h) = plots.panels(2, 3, height=6.2, sharey=True)
 
@@ -86,13 +86,16 @@ def _plot_bars(axes: Axes, table: pd.DataFrame, conditions: list[str]) -> None:
 
 
 def _plot_levels(axes: Axes, table: pd.DataFrame, test: str, **settings: Any) -> None:
-    """Plot each model's accuracy over the levels of one test, and apply some settings to the axes."""
+    """Plot each network's accuracy against the quantity that `test` varies, such as "contrast" or "variance".
+
+    `settings` are passed to `axes.set`.
+    """
     diagrams.plot_by_model(axes, table[table.test == test], "level", "accuracy", marker="o")
     axes.set(**settings)
 
 
 def _feature_maps_figure(networks: Networks, data: Dataset, seed: int) -> CaptionedFigure:
-    """Draw each model's first-layer maps for one test frame, after an adapter with its noise and after another."""
+    """Draw each network's first-layer maps for one noisy image, after a frame of the same noise and of other noise."""
     task = NoiseTask(data.test, (LOW_CONTRAST,))
     repeated = next(batches(task, 1, seed)).frames
     fresh = next(batches(task, 1, seed + 1)).frames

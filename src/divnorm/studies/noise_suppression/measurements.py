@@ -44,14 +44,20 @@ def parameter_table(networks: Networks) -> pd.DataFrame:
 
 
 def _parameters(mechanism: Mechanism) -> dict[str, float]:
-    """Return a mechanism's parameters as numbers, with the subtraction weight if the mechanism is additive."""
+    """Return a mechanism's parameters as numbers. An additive one also gets `weight`, which is α(1−α)β.
+
+    That is the multiple of its response to a frame which it subtracts two frames later, after a blank.
+    """
     values = {name: value.item() for name, value in mechanism.natural_values().items()}
     _add_subtraction_weight(values)
     return values
 
 
 def _add_subtraction_weight(parameters: dict[str, Any] | pd.DataFrame) -> None:
-    """To an additive mechanism's parameters, add the `weight` with which it subtracts a frame after a silent one."""
+    """Add the entry `weight`, which is α(1−α)β, to the parameters of an additive mechanism, and leave others alone.
+
+    That is the multiple of its response to a frame which the mechanism subtracts two frames later, after a blank.
+    """
     if "beta" in parameters:
         parameters["weight"] = parameters["alpha"] * (1 - parameters["alpha"]) * parameters["beta"]
 
@@ -63,7 +69,10 @@ def feature_maps(network: Sequential, frames: Tensor) -> Tensor:
 
 
 def first_layer_table(networks: Networks, images: LabelledImages, seed: int) -> pd.DataFrame:
-    """Return the first layer's mean responses and its subtraction weight, measured on 256 low-contrast sequences."""
+    """Return each network's mean first-layer response to each frame of 256 low-contrast sequences of the noise task.
+
+    `subtraction_weight` measures how much of the first frame, the noise alone, the layer subtracts from the last.
+    """
     repeated = next(batches(NoiseTask(images, (LOW_CONTRAST,)), 256, seed)).frames
     fresh = next(batches(NoiseTask(images, (LOW_CONTRAST,), fresh=True), 256, seed)).frames
     rows = []

@@ -61,6 +61,7 @@ class NoiseSuppression(Study):
     options_type = NoiseOptions
 
     def __init__(self, options: NoiseOptions, *, control: bool = True) -> None:
+        """Load the data set, and choose the training budget and the networks to compare."""
         super().__init__(options)
         self.data = load_dataset(options.dataset or _default_dataset(options), options.data)
         self.recipe = RECIPES["noise-suppression"]
@@ -95,6 +96,7 @@ class NoiseSuppression(Study):
             self.networks[name].notes["baseline"] = "none"
 
     def run(self, folder: Path) -> list[Findings]:
+        """Save the trained networks, test and audit them in noise, and return the report's section."""
         for name, network in self.networks.items():
             save(network, folder / "models" / f"{name}.safetensors")
         audits = Audits(self.networks, NoiseTask(self.data.test), self.seed)
@@ -165,7 +167,7 @@ class _ModelResults:
         return self.percent("training") - self.percent(test, level)
 
     def offset_loss(self) -> float:
-        """Return the larger of the losses in noise whose mean is off by −0.2 and by 0.2."""
+        """Return the points of accuracy lost in Gaussian noise with a mean off by −0.2 or 0.2, whichever is worse."""
         return max(self.loss("mean", -0.2), self.loss("mean", 0.2))
 
     def gain_over(self, baseline: "_ModelResults", contrast: float) -> float:
@@ -174,7 +176,10 @@ class _ModelResults:
 
 
 def _claims(tables: Tables, *, on_cifar: bool) -> Iterator[Claim]:
-    """Yield the thesis's statements as claims. Those about particular values are tested only on its CIFAR-10."""
+    """Yield Lange's (2023) claims about each network in noise. Those about particular values need `on_cifar`.
+
+    They were published for CIFAR-10, and are not tested on other data sets.
+    """
     results = {model: _ModelResults(tables, model) for model in tables["accuracy"].model.unique()}
     baseline = results.pop("none")
     additive = results["additive"]
@@ -211,7 +216,7 @@ def _control_claims(model: _ModelResults, additive: _ModelResults, baseline: _Mo
 
 
 def _adaptation_claims(model: _ModelResults, baseline: _ModelResults) -> Iterator[Claim]:
-    """Yield the claims that apply to every form of adaptation."""
+    """Yield the claims that an adapting network beats `baseline` in recurring noise, and how far that generalizes."""
     yield _low_contrast_claim(model, baseline)
     statement = "gains more at low contrast than at high contrast."
     difference = model.gain_over(baseline, LOW_CONTRAST) - model.gain_over(baseline, HIGH_CONTRAST)
@@ -232,7 +237,7 @@ def _adaptation_claims(model: _ModelResults, baseline: _ModelResults) -> Iterato
 
 
 def _additive_claims(model: _ModelResults, on_cifar: bool) -> Iterator[Claim]:
-    """Yield the claims that the additive network learns to subtract the adapter from the test frame."""
+    """Yield the claims that the additive network learns to subtract the first frame, the noise alone, from the last."""
     learned = model.parameters.learned
     layer = model.first_layer
     statement = "learns parameters that subtract the adapter."
@@ -251,7 +256,7 @@ def _additive_claims(model: _ModelResults, on_cifar: bool) -> Iterator[Claim]:
 
 
 def _divisive_claims(model: _ModelResults, additive: _ModelResults) -> Iterator[Claim]:
-    """Yield the claims that a divisive network is robust to fresh noise, and that its parameters vanish."""
+    """Yield the claims that a divisive network copes when the noise changes, and that K, σ and α fall towards zero."""
     statement = "loses much less in fresh noise than the additive one does."
     difference = additive.loss("fresh") - model.loss("fresh")
     yield Claim("fresh-noise", statement, "Additive loss minus this loss, points", difference, low=10)

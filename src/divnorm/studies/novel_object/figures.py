@@ -121,7 +121,10 @@ def _fields_figure(network: Sequential, table: pd.DataFrame, probe: TwoObjectPro
 
 
 def _swap_figure(networks: Networks, table: pd.DataFrame, probe: TwoObjectProbe, seed: int) -> CaptionedFigure:
-    """Draw a feature map before and after the swap, and how the swap changes each model's answers."""
+    """Draw what happens when the first layer's responses to an old and a new object exchange their magnitudes.
+
+    The panels show a feature map before and after the swap, and how often each network names each object.
+    """
     figure, grid = plots.panels(2, 5, height=4.8, width_ratios=(1, 1, 1.2, 1.2, 1.2))
     frames = next(batches(probe, 1, seed)).frames
     for model, row in zip(ADAPTING_MODELS, (grid[:5], grid[5:]), strict=True):
@@ -173,7 +176,10 @@ def _contrast_figure(tables: Tables) -> CaptionedFigure:
 
 
 def _feature_maps_figure(table: pd.DataFrame, data: Dataset) -> CaptionedFigure:
-    """Draw the last layer's class profiles at both contrasts, and their correlation in each layer."""
+    """Draw how strongly each class drives each feature map of the last convolution, at low and at high contrast.
+
+    A further panel shows how well the two contrasts correlate, in each layer.
+    """
     figure, (left, right) = diagrams.split_figure(4.6, (3, 1))
     summary = right.subplots()
     classes = [data.classes[label] for label in sorted(table.label.unique())]

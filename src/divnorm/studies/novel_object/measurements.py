@@ -33,7 +33,10 @@ STANDARD_ONSET = 5
 
 
 def measure_all(networks: Networks, images: LabelledImages, seed: int) -> dict[str, pd.DataFrame]:
-    """Return the tables of accuracy, and for the adapting networks those of activity."""
+    """Run every test of the study of novel objects on some networks, and return the tables by name.
+
+    All networks are scored for accuracy, and the adapting ones also have their activity recorded.
+    """
     adapting = {name: networks[name] for name in ADAPTING_MODELS}
     probe_images = images[:PROBE_IMAGES]
     task = score_frames(networks, NovelObjectTask(images), seed, "The task")
@@ -97,9 +100,10 @@ def _record_fields(network: Sequential, images: LabelledImages, seed: int) -> It
 
 
 def _record_swap(network: Sequential, images: LabelledImages, seed: int) -> Iterator[pd.DataFrame]:
-    """Yield how often the network names each of two objects, with and without their magnitudes swapped.
+    """Yield how often a network names the old and the new of two objects, by frame, with and without a swap.
 
-    Only objects of different classes count. Both have full contrast, so their magnitudes differ by adaptation alone.
+    The swap exchanges the magnitudes of the first layer's responses to the two. Only objects of different classes
+    count. Both have full contrast, so their magnitudes differ by adaptation alone.
     """
     for onset, swapped in product(ONSETS, (False, True)):
         probe = TwoObjectProbe(images[:PROBE_IMAGES], onset=onset, contrasts=(FULL, FULL))
@@ -138,7 +142,10 @@ def object_fields(network: Sequential, probe: TwoObjectProbe) -> dict[str, Tenso
 
 
 def swap_magnitudes(network: Sequential, probe: TwoObjectProbe) -> AbstractContextManager[None]:
-    """Return a context in which the two objects' fields exchange their magnitudes, from the second one's onset."""
+    """Return a context in which the first layer's responses to the two objects of `probe` exchange their magnitudes.
+
+    The swap starts at the frame in which the second object appears.
+    """
     fields = object_fields(network, probe)
     return lab.swap(network, FIRST_LAYER, fields["first"], fields["second"], start=probe.onset)
 
@@ -151,7 +158,10 @@ def class_profiles(feature_maps: pd.DataFrame, model: str, layer: int) -> list[n
 
 
 def profile_correlations(feature_maps: pd.DataFrame, model: str) -> list[float]:
-    """Return, for each layer, the mean correlation between a class's profiles at low and at high contrast."""
+    """Return, for each layer, how far a class drives the same feature maps at low and at high contrast.
+
+    That is the correlation over maps between the two contrasts' `class_profiles`, averaged over classes.
+    """
     correlations = []
     for layer in range(len(LAYERS)):
         faint, full = map(pd.DataFrame, class_profiles(feature_maps, model, layer))

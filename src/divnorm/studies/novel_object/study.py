@@ -25,6 +25,7 @@ class NovelObject(ObjectStudy):
     recipe_name = "novel-object"
 
     def measure(self) -> list[Findings]:
+        """Test and audit the networks on naming the newest object, and return the report's section."""
         tables = measure_all(self.networks, self.data.test, self.seed)
         audits = Audits(self.networks, NovelObjectTask(self.data.test), self.seed)
         tables["audit"] = audits.table()
@@ -44,7 +45,7 @@ class NovelObject(ObjectStudy):
 
 
 def _claims(tables: Tables) -> Iterator[Claim]:
-    """Yield the thesis's statements about each of the three models as claims."""
+    """Yield Lange's (2023) claims about the additive network, the divisive one and the one without adaptation."""
     yield from about_model("none", _baseline_claims(tables))
     for model in ADAPTING_MODELS:
         for claims_of in _behaviour_claims, _salience_claims, _contrast_claims:

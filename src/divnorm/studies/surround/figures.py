@@ -77,7 +77,10 @@ def _draw_graph(axes: Axes) -> None:
 
 
 def tuning_figure(tables: Tables, amplitudes: Amplitudes) -> CaptionedFigure:
-    """Draw each main model's tuning for size above its tuning for surround orientation, with any recorded cells."""
+    """Draw the tuning for size above the tuning for surround orientation, for the third-order model, MGSM and GSM.
+
+    Any recorded V1 cells in `tables` are drawn over them.
+    """
     cells = tables.get("recorded-cells")
     figure, grid = plots.panels(2, 3, height=6, sharey="row")
     for name, above, below in zip(MAIN_MODELS, grid[:3], grid[3:], strict=True):
@@ -121,7 +124,7 @@ def _by_seed(table: pd.DataFrame, model: str) -> list[pd.DataFrame]:
 
 
 def _plot_violins(axes: Axes, draws: Mapping[float, np.ndarray], scale: float, width: float, colour: str) -> None:
-    """Plot a violin at each level, of the central 98% of its draws divided by `scale`."""
+    """Plot a violin at each key of `draws`, such as a diameter, of the central 98% of its values divided by `scale`."""
     central = [x[x.between(*x.quantile([0.01, 0.99]))] / scale for x in map(pd.Series, draws.values())]
     bodies: Any = axes.violinplot(central, list(draws), widths=width, showextrema=False)["bodies"]
     for body in bodies:
@@ -129,7 +132,10 @@ def _plot_violins(axes: Axes, draws: Mapping[float, np.ndarray], scale: float, w
 
 
 def _overlay_cells(size: Axes, surround: Axes, cells: pd.DataFrame, best_diameter: float) -> None:
-    """Add the recorded cells to a model's panels, with their diameters rescaled to peak at `best_diameter`."""
+    """Add recorded V1 cells' tuning curves to a model's panels for size and for surround orientation.
+
+    Each cell's diameters are rescaled so that it peaks at `best_diameter`.
+    """
     style: dict[str, Any] = {"color": "0.35", "marker": "o", "markersize": 3, "linewidth": 0.5, "scalex": False}
     discs = cells[(cells.experiment == "size") & ~cells.condition.str.contains("annul|hole", case=False)]
     for _, curve in discs.groupby(["dataset", "condition"]):
@@ -182,7 +188,7 @@ def _cells_figure(cells: pd.DataFrame) -> CaptionedFigure:
 
 
 def _masking_figure(table: pd.DataFrame) -> CaptionedFigure:
-    """Draw each main model's contrast response under orthogonal masks of several contrasts."""
+    """Draw the contrast response of the third-order model, MGSM and GSM, under orthogonal masks of each contrast."""
     figure, grid = plots.panels(1, 3, height=3, sharey=True)
     for name, axes in zip(MAIN_MODELS, grid, strict=True):
         rows = _by_seed(table[table.contrast > 0], name)[0]
@@ -199,7 +205,10 @@ def _masking_figure(table: pd.DataFrame) -> CaptionedFigure:
 
 
 def _likelihood_figure(tables: Tables) -> CaptionedFigure:
-    """Draw each fit's held-out likelihood beside its two indices of tuning, with a row for each recipe."""
+    """Draw each fitted model's held-out likelihood beside two measures of how much it is tuned like V1.
+
+    They are its suppression index, and its response in a parallel surround over that in an orthogonal one.
+    """
     fits = tables["likelihood"].query("split == 'test'").merge(tables["indices"])
     names = [name for name in RECIPES if name in set(fits.model)]
     height = 0.9 + 0.36 * len(names)
@@ -226,7 +235,10 @@ def _likelihood_figure(tables: Tables) -> CaptionedFigure:
 
 
 def _gates_figure(model: ThirdOrder, table: pd.DataFrame) -> CaptionedFigure:
-    """Draw the posterior weight of each surround group for the gratings, and the gates' distribution in the prior."""
+    """Draw how much each orientation's surround filters count in the centre's normalization, for each grating.
+
+    A further panel shows the distribution of the third-order model's gates under its prior.
+    """
     figure, grid = plots.panels(2, 3, height=5)
     for name, (size, surround) in ("third-order", grid[:2]), ("mgsm", grid[3:5]):
         for axes, protocol in (size, "size"), (surround, "surround"):

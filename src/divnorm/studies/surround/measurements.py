@@ -34,7 +34,10 @@ Amplitudes = Mapping[tuple[str, str], Mapping[float, np.ndarray]]
 
 
 def tuning_tables(models: FittedModels, seed: int) -> dict[str, pd.DataFrame]:
-    """Run the grating protocols on every model's vertical cell, and return a table for each, and one of `indices`."""
+    """Measure the tuning of each model's vertical unit to gratings: size, surround orientation, contrast and masking.
+
+    Return a table for each of those, and the table `indices` of summaries such as the suppression index.
+    """
     curves = defaultdict(list)
     indices = []
     with progress_bar() as bar:
@@ -72,7 +75,10 @@ def _indices(size: xr.DataArray, surround: xr.DataArray, contrast: xr.DataArray)
 
 
 def centre_size_table(model: ThirdOrder, seed: int) -> pd.DataFrame:
-    """Return the ratio of responses in a parallel and an orthogonal surround, for two cells and each size of centre."""
+    """Return the response in a parallel surround over that in an orthogonal one, for centre gratings of 6 to 14 px.
+
+    The table covers the third-order model's units of the first two orientations.
+    """
     cell = partial(model.respond, seed=seed)
     rows = []
     for unit, orientation in enumerate(model.orientations[:2]):
@@ -102,7 +108,10 @@ def likelihood_table(models: FittedModels, held_out: Mapping[str, Tensor], seed:
 
 
 def _observe_gratings(model: SpatialModel, seed: int) -> Iterator[tuple[str, np.ndarray, Tensor]]:
-    """Yield the name, the levels and the noisy coefficients `[levels * phases, filters]` of two grating protocols."""
+    """Yield a model's noisy filter coefficients for gratings that vary in "size", and then in "surround" orientation.
+
+    Each item has that name, the diameters or angles as `levels`, and the coefficients `[levels * phases, filters]`.
+    """
     protocols = {
         "size": size_displays(CENTRE, range(1, 22, 2), [HIGH_CONTRAST]).squeeze("contrast"),
         "surround": surround_displays(CENTRE, range(-90, 91, 15)),
@@ -124,7 +133,11 @@ def posterior_amplitudes(models: Mapping[str, SpatialModel], seed: int) -> Ampli
 
 
 def gate_table(third_order: ThirdOrder, mgsm: MGSM, seed: int) -> pd.DataFrame:
-    """Return each surround group's posterior weight: π in the third-order model, and the responsibility in the MGSM."""
+    """Return how much each orientation's surround filters count in the centre's normalization, for each grating.
+
+    That `share` is the posterior mean of w / (1 + Σw) for the third-order model's gates w, and the MGSM's
+    responsibility.
+    """
     rows = []
     for protocol, levels, coefficients in _observe_gratings(mgsm, seed):
         w = third_order.posterior(coefficients, draws=200, seed=seed).w.values[0]
@@ -140,7 +153,11 @@ def gate_table(third_order: ThirdOrder, mgsm: MGSM, seed: int) -> pd.DataFrame:
 
 
 def correlation_table(model: ThirdOrder) -> pd.DataFrame:
-    """Return the canonical correlation of a centre pair with each surround pair, when only their gate is open."""
+    """Return the correlation that the model has learned between the centre and each position in the surround.
+
+    It is the canonical correlation between two pairs of even and odd filters of one orientation, when only that
+    orientation's gate is open.
+    """
     density = model.density()
     open_gates = density.prior.gates(model.coupling.new_zeros(density.gates))
     rows = []

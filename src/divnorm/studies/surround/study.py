@@ -69,6 +69,7 @@ class Surround(Study):
         }
 
     def run(self, folder: Path) -> list[Findings]:
+        """Load or fit the models of natural images, show them gratings, and return the report's section."""
         if self.fits:
             models = self.fits.fit_or_load(folder)
             first_seed: dict[str, Any] = {name: models[name, self.seed] for name in MAIN_MODELS}
@@ -122,7 +123,10 @@ class Surround(Study):
 
 
 class FolderFits:
-    """The fits to a folder of photographs. The main models are fitted with each seed, and the others with the first."""
+    """The models that the study of the surround fits to a user's folder of photographs.
+
+    The third-order model, the MGSM and the GSM are fitted with each seed, and their variants only with the first.
+    """
 
     def __init__(self, folder: str | Path, options: SurroundOptions) -> None:
         self.splits = _split_images(folder)
@@ -178,7 +182,10 @@ class FolderFits:
 
 
 def _split_images(folder: str | Path) -> dict[str, list[Path]]:
-    """Return the image files of each split. Unless there are subfolders train and test, every fifth is held out."""
+    """Return a folder's image files under the name of their split, such as "train" and "test".
+
+    Unless the folder has subfolders train and test, every fifth image is held out for the test.
+    """
     splits = {split: image_files(path) for split, path in split_folders(folder).items()}
     if "test" in splits:
         return splits
@@ -194,7 +201,10 @@ def _short_hash(content: bytes) -> str:
 
 
 def _claims(tables: dict[str, pd.DataFrame]) -> Iterator[Claim]:
-    """Yield the claims that the tables can decide. Each claim about the third-order model takes its worst seed."""
+    """Yield the claims that the models are tuned like V1 and explain new images, as far as `tables` can test them.
+
+    Each claim about the third-order model uses the worst of its fits with different seeds.
+    """
     indices = tables["indices"].query("model == 'third-order'")
     statement = "A large grating suppresses the response, as in V1."
     suppression = indices.suppression_index.to_numpy()
