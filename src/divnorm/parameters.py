@@ -216,7 +216,7 @@ class UserCode(NamedTuple):
 
     @property
     def computes_names(self) -> bool:
-        """Return whether the methods look attributes up by computed names, so that they might read any."""
+        """Return whether a user's layer calls `getattr`, `setattr` or `vars`, and so might read any attribute."""
         return not self.names.isdisjoint(("getattr", "setattr", "vars"))
 
 
@@ -280,7 +280,7 @@ class CheckedSettings(nn.Module):
 
 
 class _RunningStep(NamedTuple):
-    """The layer whose step is running in this context, and whether the call is only a probe by the tracer."""
+    """The mechanism whose `step` is running now, and whether it was called on dummy tensors to build a kernel."""
 
     layer: nn.Module
     is_probe: bool
@@ -291,7 +291,11 @@ _running_step: ContextVar[_RunningStep | None] = ContextVar("running_step", defa
 
 @contextmanager
 def guarding_step(layer: nn.Module, *, is_probe: bool) -> Iterator[None]:
-    """Within the block, the layer's step may not read a parameter from `self`, and a probe may assign no attribute."""
+    """Within the block, make it an error for a mechanism's step to read `self.alpha` in place of `p.alpha`.
+
+    `is_probe` means that the step runs on dummy tensors to build a kernel. Assigning an attribute then raises
+    `NotFusable`, since a kernel would not repeat the assignment.
+    """
     if torch.compiler.is_compiling():
         yield
         return
@@ -314,6 +318,7 @@ class RangedParameters(CheckedSettings, KeepsPrecision):
     def __init__(
         self, parameters: Mapping[str, Real | Numbers], channels: int | None, learn: bool | Collection[str]
     ) -> None:
+        """Check each initial value, and store it as `raw_<name>`: a parameter if it is learned, or else a buffer."""
         super().__init__()
         learned = learned_names(learn, list(parameters))
         if channels is not None and not (isinstance(channels, Integral) and channels > 0):
@@ -402,7 +407,7 @@ class RangedParameters(CheckedSettings, KeepsPrecision):
             )
 
     def _natural_value(self, name: str) -> Tensor:
-        """Return one parameter's raw value, reflected into its range."""
+        """Return a parameter as the equations use it: the stored `raw_<name>`, reflected into its allowed range."""
         raw = getattr(self, f"raw_{name}")
         if raw.itemsize < 4:
             raise TypeError(f"raw_{name} is in {raw.dtype}, which rounds a slow decay to none. Keep it in float32.")
@@ -422,7 +427,10 @@ class RangedParameters(CheckedSettings, KeepsPrecision):
 
 
 def _is_numeric(value: object) -> bool:
-    """Return whether a value is a number, a bool or an array. Other libraries attach other objects to modules."""
+    """Return whether a value is a number, a bool or an array, and so may be meant as a setting of a layer.
+
+    Other objects are not taken for settings, since libraries attach those to modules.
+    """
     if isinstance(value, list | tuple):
         return all(map(_is_numeric, value))
     return isinstance(value, Number | np.generic | np.ndarray | Tensor) and not isinstance(value, nn.Parameter)
@@ -442,7 +450,7 @@ _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class ComputedValue(Tensor):
-    """A parameter's value, which is computed anew at each reading and so refuses a change in place."""
+    """The tensor that reading `layer.alpha` gives. It is computed from `raw_alpha`, so it refuses a change in place."""
 
     # For `layer.alpha += 0.1`, these return a new tensor, which Python then assigns to the parameter.
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
@@ -471,6 +479,7 @@ class ComputedValue(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Refuse a torch function that would change this value in place, and run any other as on a plain tensor."""
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         is_in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))

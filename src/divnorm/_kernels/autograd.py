@@ -17,7 +17,10 @@ class Launch(Protocol):
 
     @property
     def identity(self) -> Hashable:
-        """Return a key that identifies the compiled code, together with the inputs' dtype, device and presence."""
+        """Return a key for the compiled code, so that each kernel is checked against plain torch only once.
+
+        The caller adds the inputs' dtype and device to the key, and which inputs are None.
+        """
 
     def forward(self) -> tuple[OptionalTensors, Tensor | None]:
         """Run the forward kernel, and return its outputs and a tensor to save for the backward kernel."""
@@ -34,16 +37,16 @@ class KernelOperation(Protocol):
         """Return a key for the set of kernels that are all given up if one of them fails."""
 
     def prepare(self, *inputs: Any) -> Launch:
-        """Lay out the kernels' work and memory for these inputs."""
+        """Return the `Launch` that runs this operation's kernels on the input tensors, with its work divided up."""
 
     def reference(self, *inputs: Any) -> OptionalTensors:
         """Compute the outputs in plain torch, which autograd can differentiate any number of times."""
 
     def shortened(self) -> "KernelOperation":
-        """Return an operation that uses the same kernels on as little work as possible."""
+        """Return a small version of this operation that uses the same kernels, to check them against plain torch."""
 
     def random_inputs(self, like: Any, generator: torch.Generator) -> OptionalTensors:
-        """Draw inputs for a shortened operation that resemble `like`, the inputs of the full one."""
+        """Draw small inputs on which to check the kernels. They resemble `like`, the inputs of the real call."""
 
 
 def run_operation(operation: KernelOperation, *inputs: Tensor | None) -> Any:
@@ -56,7 +59,7 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operation: KernelOperation, *inputs: Any) -> tuple[Tensor | None, ...]:
-        """Return the outputs of an operation, from its forward kernel if that passes its check."""
+        """Return an operation's outputs from its forward kernel, or from plain torch if the two disagreed in a test."""
         ctx.operation = operation
         ctx.set_materialize_grads(False)
         launch = operation.prepare(*inputs)
@@ -71,7 +74,11 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        """Return the gradients of the inputs, from the backward kernel if it applies and passes its check."""
+        """Return the gradients of an operation's inputs, from its backward kernel or else from plain torch.
+
+        Plain torch is used for higher derivatives, for vectorized gradients, and if the kernel disagreed with it in a
+        test.
+        """
         *inputs, saved = ctx.saved_tensors
         operation = ctx.operation
         needed = ctx.needs_input_grad[1:]

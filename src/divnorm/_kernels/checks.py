@@ -26,14 +26,15 @@ class KernelTrial(NamedTuple):
 
 
 def failure_of(family: Hashable) -> str | None:
-    """Return why a family of kernels is no longer used, or None if none of them has failed."""
+    """Return why the kernels with the key `family`, such as all those of one step, were given up, or else None."""
     return _failures.get(family)
 
 
 def passes(family: Hashable, kernel: Hashable, make_trial: Callable[[], KernelTrial]) -> bool:
-    """Return whether a kernel may be used. The first time, it must agree with plain torch in a trial.
+    """Return whether a kernel may be used.
 
-    If it does not, or if it cannot be compiled, no kernel of its family is used again in this process.
+    The first time, it must agree with plain torch on a small test problem. If it does not, or if it cannot be compiled,
+    no kernel with the same key `family` is used again in this process.
     """
     if family in _failures:
         return False
@@ -60,7 +61,7 @@ def random_like(like: Tensor, generator: torch.Generator, shape: Sequence[int] |
 
 
 def _disagreement(trial: KernelTrial) -> str | None:
-    """Run a trial, and describe how the kernel differs from plain torch. Return None if they agree."""
+    """Run a kernel and plain torch on a test problem, and describe how they differ. Return None if they agree."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(_ATTEMPTS):
         inputs = trial.draw_inputs(generator)
@@ -81,7 +82,10 @@ def _errors(actual: OptionalTensors, expected: OptionalTensors) -> list[float]:
 
 
 def _relative_error(actual: Tensor | None, expected: Tensor) -> float:
-    """Return the mean relative error. No element counts for more than 1, so a few near a kink weigh little."""
+    """Return the mean relative error of `actual` against `expected`.
+
+    No element counts for more than 1, so a few that rounding has put on the other side of a threshold weigh little.
+    """
     if actual is None or actual.shape != expected.shape:
         return math.inf
     actual, expected = (x.detach().cpu().to(torch.promote_types(x.dtype, torch.float32)) for x in (actual, expected))

@@ -164,8 +164,8 @@ def openmp_parallel() -> Any:
 class KeepsPrecision(nn.Module):
     """A module whose tensors stay in float32 when the model around it is converted to half precision.
 
-    In bfloat16 a decay of 0.999 would round to 1. If torch no longer calls this method, the tensors are converted
-    like any others, and `RangedParameters` refuses to compute with them.
+    In bfloat16 a decay of 0.999 would round to 1. It overrides torch's private `_apply`. If torch no longer calls that,
+    the tensors are converted like any others, and `RangedParameters` refuses to compute with them.
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Any:
@@ -178,7 +178,7 @@ class KeepsPrecision(nn.Module):
 
 
 class _MissingDispatchMode:
-    """A stand-in for torch's dispatch modes that fails when it is entered, so that steps fall back to the loop."""
+    """A stand-in for `TorchDispatchMode` if torch lacks it. Entering it fails, so mechanisms run in a Python loop."""
 
     def __enter__(self) -> None:
         raise NotImplementedError("this release of torch does not let divnorm follow its operations")

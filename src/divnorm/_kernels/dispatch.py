@@ -62,7 +62,7 @@ def can_use_cpu_kernels(*tensors: Tensor) -> bool:
 
 
 def can_use_scan_kernels(first: Tensor, *others: Tensor) -> bool:
-    """Return whether the kernels of an elementwise scan, on the CPU or a GPU, can take these tensors."""
+    """Return whether the kernels that run a mechanism over time, on the CPU or a GPU, can take these tensors."""
     return is_eager(first, *others) and not _in_reference_loop.get() and kernels_on(first.device) is not None
 
 

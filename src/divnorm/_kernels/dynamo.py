@@ -10,7 +10,7 @@ from divnorm._kernels import compat
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def needs_one_graph() -> bool:
-    """Return whether the compiler was given `fullgraph=True` or is exporting, so that only the plain loop will do."""
+    """Return whether `torch.compile` has `fullgraph=True` or is exporting, so that mechanisms cannot use kernels."""
     return compat.compiles_one_graph()
 
 

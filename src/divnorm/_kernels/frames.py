@@ -14,7 +14,10 @@ from divnorm._kernels.dispatch import can_use_cpu_kernels
 
 
 class Frames(NamedTuple):
-    """A batch of sequences, stored as one row for each frame or for each run of equal frames."""
+    """A batch of sequences with time folded into the batch axis, as the tensor `rows` of shape `[frames, ...]`.
+
+    Consecutive frames that are equal may be stored only once.
+    """
 
     rows: Tensor
     batch: int
@@ -43,7 +46,7 @@ class Frames(NamedTuple):
         return self._replace(rows=_take_rows(self.rows, torch.from_numpy(np.flatnonzero(is_new))), runs=runs)
 
     def every_frame(self) -> Frames:
-        """Return the same sequences with a separate row for every frame."""
+        """Return the same sequences with every frame stored separately, even one that repeats the frame before."""
         if self.runs is None:
             return self
         return Frames(_take_rows(self.rows, self.runs.flatten()), self.batch, self.time)
@@ -90,7 +93,10 @@ def concat_time(sequences: Sequence[Tensor]) -> Tensor:
 
 
 def output_buffer(shape: Sequence[int], *inputs: Tensor) -> Tensor | None:
-    """Return memory on huge pages to pass as a torch function's `out`, or None if torch must allocate the result."""
+    """Return a CPU tensor that is quick to fill, to pass as a torch function's `out`, or None if that is not allowed.
+
+    It is not allowed if any of the function's `inputs` needs gradients, or is one that the CPU's kernels cannot take.
+    """
     is_allowed = can_use_cpu_kernels(*inputs) and not any(x.requires_grad for x in inputs)
     return simd.empty(shape, inputs[0].dtype) if is_allowed else None
 

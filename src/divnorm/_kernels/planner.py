@@ -1,4 +1,7 @@
-"""The plan of a scan: what it must compute, on whichever device, and the same computation in plain torch."""
+"""The description of a *scan*, which is one run of a mechanism's step over all frames, on whichever device.
+
+It also has the same computation in plain torch, against which the kernels are checked.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ class PoolWindow(NamedTuple):
         return image_height % self.height == 0 and image_width % self.width == 0
 
     def offsets(self, image_width: Value, channels: Value) -> list[Value]:
-        """Return how far each unit of a window lies from its first in a channels-last image, in reading order."""
+        """Return the flat offset of each pixel of a pooling window from its top left one, in a channels-last image."""
         return [(y * image_width + x) * channels for y in range(self.height) for x in range(self.width)]
 
 
@@ -48,7 +51,10 @@ NO_POOL = PoolWindow()
 
 
 class ScanInputs(NamedTuple):
-    """The tensors of a scan that can have gradients. The axes of each frame are in memory order."""
+    """The tensors that go into one run of a mechanism over time, all of which can have gradients.
+
+    The axes of each frame are permuted into the order that they have in memory.
+    """
 
     source: Tensor
     """This is the drive or the convolution's input, as `[rows, ...]` or, with a coupling, as `[batch, time, ...]`."""
@@ -61,19 +67,20 @@ class ScanInputs(NamedTuple):
 
 
 class ScanBackend(Protocol):
-    """A class that launches the kernels of a scan on one kind of device."""
+    """A class that launches the kernels which run a mechanism over time, on one kind of device."""
 
     def __call__(self, plan: ScanPlan, inputs: ScanInputs) -> Launch:
-        """Lay out the kernels' work and memory for a plan and its inputs."""
+        """Return the `Launch` that runs a mechanism's kernels with the settings in `plan`, on the tensors `inputs`."""
 
     def trial_frames(self, plan: ScanPlan) -> int:
-        """Return the length of a short sequence that uses the same kernels as the plan."""
+        """Return the length of a short sequence that uses the same kernels as `plan`, on which to check them."""
 
 
 class ScanPlan(NamedTuple):
-    """Everything that defines a scan, apart from its `ScanInputs`.
+    """The settings of one run of a mechanism over time: its step, its shapes, and any fused convolution or pool.
 
-    It is a `KernelOperation` whose outputs are the response, the final state and the channel sums.
+    The tensors are in `ScanInputs`. It is a `KernelOperation` whose outputs are the response, the final state, and the
+    sum of each channel's responses in each frame.
     """
 
     backend: ScanBackend
@@ -106,7 +113,7 @@ class ScanPlan(NamedTuple):
 
     @property
     def response_shape(self) -> tuple[int, ...]:
-        """Return the shape of the response, whose batch and time axes are merged if the source's are."""
+        """Return the shape of the response. Batch and time are one axis, unless the mechanism's units interact."""
         if self.coupling:
             return self.batch, self.time, *self.frame
         return self.batch * (self.time - self.skipped), *self.output
@@ -117,7 +124,7 @@ class ScanPlan(NamedTuple):
 
     @property
     def leaves_units_unpooled(self) -> bool:
-        """Return whether some units at the edge lie in no window. The kernels do not visit those."""
+        """Return whether the max-pool leaves out units at the image's bottom or right edge. The kernels skip those."""
         return self.window != NO_POOL and not self.window.covers(*self.frame[:2])
 
     @property
@@ -128,7 +135,7 @@ class ScanPlan(NamedTuple):
         return self.backend(self, ScanInputs(*inputs))
 
     def reference(self, *inputs: Any) -> OptionalTensors:
-        """Compute the response, the final state and the channel sums with the reference loop."""
+        """Compute the response, the final state and each channel's summed responses in a plain loop over frames."""
         source, weights, parameters, initial = inputs
         rows = source.to(parameters.dtype) if self.convolution is None else self.convolution.reference(source, weights)
         drive = rows.reshape(self.batch, self.time, *self.frame) if self.runs is None else rows[self.runs]
@@ -148,13 +155,16 @@ class ScanPlan(NamedTuple):
         return response, torch.stack(list(state), 1) if self.keep_state else None, sums
 
     def shortened(self) -> ScanPlan:
-        """Return the plan for one short sequence, which repeats and skips frames if this plan does."""
+        """Return the same settings for one short sequence, on which the kernels are checked against plain torch.
+
+        That sequence has repeated frames, and frames whose response is dropped, if the real ones do.
+        """
         time = self.backend.trial_frames(self)
         runs = None if self.runs is None else (torch.arange(time, device="cpu")[None] + 1) // 2
         return self._replace(batch=1, time=time, runs=runs, skipped=time - 1 if self.skipped else 0)
 
     def random_inputs(self, like: Any, generator: torch.Generator) -> ScanInputs:
-        """Draw inputs for a shortened plan that resemble `like`, the inputs of the full one.
+        """Draw small inputs on which to check the kernels. They resemble `like`, the inputs of the real call.
 
         The parameters stay near the real ones and in their ranges, but avoid values such as 0, which would hide faults.
         """

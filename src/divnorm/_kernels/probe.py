@@ -1,8 +1,8 @@
-"""The cache of traced steps, and the probe that tells whether a cached trace still describes a step.
+"""The cache of *traces*, the recorded operations of mechanisms' steps, and the test of whether one is still valid.
 
-A step can depend on anything that Python can reach, so no list of attributes could tell that. Instead a user's step
-is probed before every use: it runs without computing anything, which takes microseconds, while each call into torch
-is logged. The log is the key to its trace.
+A step can depend on anything that Python can reach, so no list of attributes could tell that. Instead a user's step is
+*probed* before every use: it runs without computing anything, which takes microseconds, while each call into torch is
+logged. The log is the key to its trace.
 """
 
 import pickle
@@ -32,11 +32,15 @@ _intern = lru_cache(maxsize=_CACHE_SIZE)(TracedStep)
 
 
 class KernelFailure(NotFusable):
-    """The reason that a traced step runs on the loop: one of its kernels failed to compile, or gave other results."""
+    """The reason that a step runs in a Python loop: its kernel failed to compile, or disagreed with plain torch."""
 
 
 class _StepSignature(NamedTuple):
-    """The arguments that a step takes, and the number of times that it couples units."""
+    """What is needed to call a mechanism's step on dummy tensors, in order to record its operations.
+
+    That is each state variable's value at rest, the number of parameters, how often units exchange values, and the
+    dtype.
+    """
 
     rest: tuple[float, ...]
     parameters: int
@@ -45,12 +49,12 @@ class _StepSignature(NamedTuple):
 
     @property
     def states(self) -> int:
-        """Return the number of state variables to trace with, which includes one for each coupling."""
+        """Return the number of state variables, plus one for each value that a unit receives from other units."""
         return len(self.rest) + self.couplings
 
 
 class _ProbeLog(NamedTuple):
-    """Everything that a step asked of torch in one run."""
+    """The torch calls that a mechanism's step made on dummy tensors, which are the key to its cached operations."""
 
     calls: tuple[Hashable, ...]
     hides_gradient: bool
@@ -67,12 +71,12 @@ def trace_step(
     couplings: int = 0,
     identity: Hashable = None,
 ) -> TracedStep | NotFusable:
-    """Return the traced form of a step, or the reason that the kernels cannot run it.
+    """Return the recorded operations from which a step's kernels are written, or the reason that it can have none.
 
     `rest` holds the initial value of each state variable, and `parameters` counts the parameters. The step must call
-    `couple` exactly `couplings` times, and never on a value that depends on another such call in the same frame.
-    An `identity` must stand for all that the step depends on, and then the step is probed only on its first use.
-    Only divnorm's own steps have one.
+    `couple` exactly `couplings` times, and never on a value that depends on another such call in the same frame. Only
+    divnorm's own steps have an `identity`, a key for all that the step depends on. Others are run on dummy tensors at
+    every use, to see whether they have changed.
     """
     signature = _StepSignature(tuple(rest), parameters, couplings, dtype)
     traced = None if identity is None else _traces.get((identity, signature))
@@ -90,7 +94,11 @@ def trace_step(
 def _with_couplings_as_state(
     step: StepFunction, states: int, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Run a step as an elementwise one, with what each unit receives and sends passed as extra state variables."""
+    """Run a step whose units interact as if they did not, so that it can be recorded as elementwise operations.
+
+    What each unit receives from `couple` is read from extra entries of `state`, after the first `states`. What it
+    passes to `couple` is appended to the next state.
+    """
     received = list(state[states:])
     sent = []
 
@@ -110,7 +118,10 @@ def _with_couplings_as_state(
 def _probe_and_trace(
     step: StepFunction, signature: _StepSignature, device: torch.device, *, may_be_random: bool
 ) -> TracedStep | NotFusable:
-    """Probe a step, and look up its trace under the probe's log. If the log is new, trace the step."""
+    """Return a step's recorded forward and backward operations, or the reason that it can have no kernel.
+
+    A quick run on dummy tensors logs the step's torch calls. The slow recording is cached under that log.
+    """
     probe = partial(_probe, step, signature, device)
     try:
         log = _without_global_randomness(probe) if may_be_random else probe()
@@ -137,7 +148,10 @@ def _remember(key: Hashable, traced: TracedStep | NotFusable) -> None:
 
 
 def _check_constancy(step: StepFunction, signature: _StepSignature, expected: _ProbeLog) -> None:
-    """Raise `NotFusable` unless a step always repeats its log on the CPU, where its trace will be made."""
+    """Raise `NotFusable` unless a step makes the `expected` torch calls in each of many runs on dummy CPU tensors.
+
+    A kernel would freeze whatever the step did when it was recorded, on the CPU.
+    """
     for repeat in range(_REPEATS):
         with torch.set_grad_enabled(repeat % 2 == 0):
             if _probe(step, signature, CPU).calls != expected.calls:
@@ -145,7 +159,10 @@ def _check_constancy(step: StepFunction, signature: _StepSignature, expected: _P
 
 
 def _trace(step: StepFunction, signature: _StepSignature) -> TracedStep | NotFusable:
-    """Trace a step twice, since the probe cannot see its backward pass, and return the trace if both agree."""
+    """Record a step's forward and backward operations, and return them or the reason that it can have no kernel.
+
+    They are recorded twice and must agree, since no other check would notice a backward pass that varies.
+    """
     try:
         first, second = (record_passes(step, signature.states, signature.parameters, signature.dtype) for _ in range(2))
     except NotFusable as reason:
@@ -162,7 +179,10 @@ def _in_new_thread(function: Callable[[], Any]) -> Any:
 
 
 def _probe(step: StepFunction, signature: _StepSignature, device: torch.device) -> _ProbeLog:
-    """Log a step's calls into torch without running them, in the caller's thread, context and grad mode."""
+    """Call a mechanism's step on dummy tensors, and return the log of its torch calls, none of which is computed.
+
+    It runs in the caller's thread, context and grad mode.
+    """
     mode = _ProbeMode(signature.dtype, device)
     drive = mode.new_value()
     state = [mode.new_value() for _ in range(signature.states)]
@@ -173,7 +193,7 @@ def _probe(step: StepFunction, signature: _StepSignature, device: torch.device) 
 
 
 class _ProbeMode(TorchFunctionMode):
-    """A mode that logs each torch function and answers it with a placeholder."""
+    """A torch function mode that logs each call, and returns a dummy tensor without computing anything."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -185,13 +205,13 @@ class _ProbeMode(TorchFunctionMode):
         self.hides_gradient = False
 
     def new_value(self) -> Tensor:
-        """Return the next placeholder, and note its number for the log."""
+        """Return a new dummy tensor, and give it the next number, by which the log of torch calls refers to it."""
         value = _placeholder(self.dtype, len(self.labels))
         self.labels[id(value)] = (len(self.labels),)
         return value
 
     def describe(self, operands: Any) -> tuple[Hashable, ...]:
-        """Return the log's entry for each operand: the number of a placeholder, or the text of a constant."""
+        """Return how to log each operand of a torch call: as a dummy tensor's number, or as a constant's text."""
         return tuple([self.labels.get(id(x)) or _describe_constant(x) for x in operands])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -209,7 +229,10 @@ class _ProbeMode(TorchFunctionMode):
 
 @cache
 def _placeholder(dtype: torch.dtype, number: int) -> Tensor:
-    """Return a distinct tensor for each number. It is a real one, so a step's type checks give the usual answers."""
+    """Return a cached dummy tensor, a distinct one for each `number`, on which to call a mechanism's step.
+
+    It is a real tensor, so any type checks in the step give the usual answers.
+    """
     with torch.inference_mode(False):
         return torch.ones(2, dtype=dtype, device="cpu")
 
@@ -228,7 +251,11 @@ def _describe_constant(operand: Any) -> Hashable:
 
 
 def _without_global_randomness(probe: Callable[[], _ProbeLog]) -> _ProbeLog:
-    """Run a probe. If it draws from Python's or NumPy's global generator, rewind them and raise `NotFusable`."""
+    """Call `probe`, which runs a mechanism's step on dummy tensors, and return its log of torch calls.
+
+    If the step draws from Python's or NumPy's global generator, rewind both and raise `NotFusable`, since a kernel
+    would freeze the draw.
+    """
     original = latest = _generator_states()
     for _ in range(3):  # Draws by another thread are unlikely to fall within every one of three probes.
         try:

@@ -1,4 +1,4 @@
-"""The plain torch definitions that every kernel must agree with: the loop over frames, and the couplings of units."""
+"""The plain torch definitions that every kernel must agree with: the loop over frames, and how units interact."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,7 +50,7 @@ class Coupling(NamedTuple):
     """If this is false, a unit is left out of its own sum. Subtracting a large unit afterwards would lose the rest."""
 
     def reaches(self, rank: int) -> dict[int, Reach]:
-        """Return the pool's reach along each axis after the batch, for a frame with `rank` axes."""
+        """Return how many units the pool spans, or "all", along each non-batch axis of a frame with `rank` axes."""
         return {axis: self.features if axis == self.axis % rank else self.space for axis in range(1, rank)}
 
     def has_kernels(self) -> bool:
@@ -95,14 +95,17 @@ class Coupling(NamedTuple):
 
 
 def couple(units: Tensor, coupling: Coupling) -> Tensor:
-    """Apply a coupling inside a step, in a way that lets the tracer find it."""
+    """Return what each unit receives from other units, through the pool or the matrix that `coupling` describes.
+
+    A mechanism's step calls this in place of `coupling.apply`, so that the call can be intercepted to build a kernel.
+    """
     override = None if torch.compiler.is_compiling() else _coupling_override.get()
     return coupling.apply(units) if override is None else override(units)
 
 
 @contextmanager
 def override_coupling(function: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Make `couple` call `function` within this block, whatever coupling the step passes."""
+    """Within this block, make `couple` return `function(units)` in place of a step's own pool or matrix."""
     token = _coupling_override.set(function)
     try:
         yield

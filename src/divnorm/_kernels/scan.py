@@ -1,4 +1,4 @@
-"""The two ways to run a traced step on the kernels: as an elementwise scan, or as a scan that couples units.
+"""The two ways to run a mechanism's step over time on kernels: for independent units, and for units that interact.
 
 The kernels see the axes of each frame in memory order, so channels-last tensors are permuted on the way in and out.
 """
@@ -21,7 +21,7 @@ from divnorm._kernels.triton.scan import GpuLaunch
 
 
 class ScanResult(NamedTuple):
-    """The response of an elementwise scan, with its final state and channel sums if those were requested."""
+    """A mechanism's response from a kernel, with its final state and each channel's summed responses if requested."""
 
     frames: Frames
     state: Sequence[Tensor] | None
@@ -48,12 +48,12 @@ def elementwise_scan(
     in_place: bool = False,
     channel_sums: ChannelSums = None,
 ) -> ScanResult:
-    """Compute what `reference_scan` does on the kernels, and max-pool the response over `window`.
+    """Run a mechanism's elementwise step over all frames on a kernel, and max-pool the response over `window`.
 
-    The state and the parameters must have the `working_dtype`, and a `state` of None starts at rest. With `last`,
-    only the last frame's response is returned. With a `convolution`, the frames are its input, and must be padded
-    already and need no gradients. `in_place` allows the frames to be overwritten, and rules out gradients and any
-    option that changes their shape. A GPU takes neither a convolution nor frames that share rows.
+    The state and the parameters must have the `working_dtype`, and a `state` of None starts at rest. With `last`, only
+    the last frame's response is returned. With a `convolution`, the frames are its input, and must be padded already
+    and need no gradients. `in_place` allows the frames to be overwritten, and rules out gradients and any option that
+    changes their shape. A GPU takes no convolution, and needs every frame stored, even a repeated one.
     """
     on_gpu = dispatch.kernels_on(frames.rows.device) == "gpu"
     rows = frames.rows if on_gpu else frames.rows.to(working_dtype(frames.rows))  # A GPU widens numbers as it loads.
@@ -108,9 +108,10 @@ def coupled_scan(
     *,
     keep_state: bool = False,
 ) -> tuple[Tensor, Sequence[Tensor] | None]:
-    """Compute what `reference_scan` does, for a step that passes `coupling` to `couple`, on the CPU's kernels.
+    """Run a step whose units interact through `coupling` over all frames, on a CPU kernel.
 
-    The drive is `[batch, time, ...]` in float32 or float64. The final state is None unless `keep_state` is set.
+    The drive is `[batch, time, ...]` in float32 or float64. Return the response and the final state, which is None
+    unless `keep_state` is set.
     """
     batch, time = drive.shape[:2]
     first_frame = drive[:, 0]
@@ -135,7 +136,7 @@ def coupled_scan(
 
 
 def _stack_parameters(parameters: Sequence[Tensor], rows: Tensor) -> Tensor:
-    """Stack the parameters on a first axis, and give each of them as many axes as one of the rows has."""
+    """Stack the parameters on a new first axis, with axes of length 1 added so that each has the rank of `rows[0]`."""
     aligned = torch.broadcast_tensors(*parameters)
     stacked = torch.stack(aligned) if aligned else rows.new_zeros(0, dtype=working_dtype(rows))
     return stacked.view(len(stacked), *[1] * (rows.dim() - stacked.dim()), *stacked.shape[1:])

@@ -39,7 +39,7 @@ class NotFusable(Exception):
 
 
 class SideEffectError(TypeError):
-    """An error for a step that stores a tensor outside its state, where tracing has left a meaningless value."""
+    """An error for a step that keeps a tensor outside its state. Building a kernel has left a dummy tensor there."""
 
 
 class TracedOperation(NamedTuple):
@@ -62,7 +62,7 @@ class TracedPass(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TracedStep:
-    """A step and its derivative, in the form from which kernels are written."""
+    """A mechanism's step and its derivative, as two lists of elementwise operations from which kernels are written."""
 
     forward: TracedPass
     """This pass maps `(drive, *state, *received, *parameters)` to `(response, *state, *sent)`."""
@@ -85,13 +85,19 @@ class TracedStep:
 
 
 class Replay(dict[str, Value]):
-    """The symbolic values of one unit's step, by name. `zero` is a vector of the type in which they are computed."""
+    """A kernel's variables for one run of a recorded step, by the names that the recording gave to its values.
+
+    The backward pass finds the forward pass's values here. `zero` is a vector of the type in which they are computed.
+    """
 
     def __init__(self, zero: Value) -> None:
         self.zero = zero
 
     def run(self, traced: TracedPass, inputs: Sequence[Value]) -> list[Value]:
-        """Write the code of a pass and return its outputs. A value that is already present is not computed again."""
+        """Write the kernel code for a step's recorded forward or backward operations, and return their outputs.
+
+        A value that this dictionary already holds is not computed again.
+        """
         self.update(zip(traced.inputs, inputs, strict=True))
         for result, name, operands, options, is_boolean in traced.operations:
             if result not in self:
@@ -104,7 +110,7 @@ class Replay(dict[str, Value]):
 
 
 def check_elementwise(function: Any) -> str:
-    """Return the name of a torch function or attribute that a traced step may use, or else raise `NotFusable`."""
+    """Return the name of a torch function or attribute that a step uses, or raise `NotFusable` if no kernel can."""
     name = getattr(function, "__name__", repr(function))
     if name == "__get__":
         name = function.__self__.__name__
@@ -135,7 +141,10 @@ def record_passes(step: StepFunction, states: int, parameters: int, dtype: torch
 def _record(
     step: StepFunction, states: int, parameters: int, recorder: "_OperationRecorder", guard: "_ElementwiseGuard"
 ) -> tuple[TracedPass, TracedPass]:
-    """Record both passes. This is a separate function so that its tensors are freed before leaks are looked for."""
+    """Run a step and its backward pass on tiny tensors, and return the operations of each.
+
+    This is a separate function so that its tensors are freed before the caller checks whether the step kept any.
+    """
     inputs = [torch.ones(2, dtype=recorder.dtype, requires_grad=True) for _ in range(1 + states + parameters)]
     output_grads = [torch.ones(2, dtype=recorder.dtype) for _ in range(1 + states)]
     input_names = tuple(map(recorder.new_name, inputs))
@@ -215,7 +224,7 @@ class _OperationRecorder(DispatchMode):
         self.tensors: list[Tensor] = []  # Keeping them alive ensures that no address is used twice.
 
     def new_name(self, tensor: Tensor) -> str:
-        """Give a tensor's present value a new name, and return the name."""
+        """Return a new name, such as "v3", by which later recorded operations refer to a tensor's present value."""
         name = f"v{len(self.tensors)}"
         self._bind(tensor, name)
         return name
@@ -241,6 +250,7 @@ class _OperationRecorder(DispatchMode):
         self.tensors.append(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run an ATen operation and record it, or raise `NotFusable` if no kernel can compute it."""
         name = func.overloadpacket.__name__.removesuffix("_")
         kwargs = kwargs or {}
         if name not in (*OPERATIONS, *_CONSTANT_FACTORIES, "_to_copy", "detach", "alias"):

@@ -91,7 +91,10 @@ def build(description: dict[str, Any], shapes: list[torch.Size]) -> nn.Module:
 
 
 def _build(description: dict[str, Any], limits: dict[str, int]) -> nn.Module:
-    """Build one described module with its layers. `limits` holds the largest value of each argument that is a size."""
+    """Build a module and its layers from the `description` in a model file.
+
+    `limits` holds the largest value allowed for each argument that is a size, so that a bad file cannot exhaust memory.
+    """
     cls: Any = LAYER_TYPES[description["type"]]
     if issubclass(cls, nn.Sequential):
         module = cls(OrderedDict((name, _build(child, limits)) for name, child in description["layers"]))
@@ -244,7 +247,10 @@ def code_differences(saved: dict[str, list[str]], current: dict[str, list[str]])
 
 
 def _hook_name(hook: Callable[..., Any]) -> str:
-    """Return a name for a hook that is the same in every process. Divnorm's preprocessing adds its constants."""
+    """Return a name for a hook that is the same in every process, to store in a model file.
+
+    The name of divnorm's hook that standardizes images includes its mean and standard deviation.
+    """
     if isinstance(hook, partial):
         return _hook_name(hook.func)
     return str(hook) if _is_from(hook, "divnorm") else getattr(hook, "__name__", type(hook).__name__)

@@ -231,7 +231,10 @@ def _load_model(transformers: Any, name: str, **options: Any) -> Any:
 
 
 def _keep_patches_in_order(model: Any, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Any, Any]:
-    """Give a masked autoencoder rising `noise`. It sorts its patches by that, and would shuffle them in every frame."""
+    """A forward pre-hook that stops a masked autoencoder from shuffling an image's patches anew in every frame.
+
+    The model sorts the patches by its argument `noise`, so the hook passes increasing numbers for that.
+    """
     images = arguments[0] if arguments else options["pixel_values"]
     patches = (images.shape[-2] // model.config.patch_size) * (images.shape[-1] // model.config.patch_size)
     return arguments, {"noise": torch.arange(patches, device=images.device).expand(len(images), -1)} | options

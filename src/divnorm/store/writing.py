@@ -75,7 +75,7 @@ def real_path(path: Path) -> Path:
 
 
 def partial_prefix(path: Path) -> str:
-    """Return the text with which the name of each unfinished copy of a file starts."""
+    """Return the prefix of the temporary files in which a file's new content is written before it is renamed."""
     return f".{hashlib.sha256(json.dumps(path.name).encode()).hexdigest()[:16]}-"
 
 

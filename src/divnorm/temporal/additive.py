@@ -53,7 +53,7 @@ class Additive(Mechanism):
         super().__init__(alpha=Fraction(alpha), beta=beta, **check_options(options))
 
     def step(self, drive: Tensor, state: State, p: Any) -> tuple[Tensor, State]:
-        """Update the running average, and return the drive less its multiple, with the new state."""
+        """Update the running average G, and return the response relu(drive - β G) with the new state."""
         feedback = p.alpha * state.feedback + (1 - p.alpha) * state.response
         response = (drive - p.beta * feedback).relu()
         return response, self.State(feedback, response)

@@ -48,7 +48,10 @@ class DelayedNormalization(Mechanism):
     """
 
     class State(NamedTuple):
-        """The outputs of the filters. `smoothed` lies between the two equal stages that make up t exp(-t/τ1)."""
+        """The outputs of three exponential filters in a row: `smoothed`, the linear response L, and the pool P.
+
+        The first two filters both have the time constant τ1, and together they make up t exp(-t/τ1).
+        """
 
         smoothed: Tensor
         linear: Tensor
@@ -64,6 +67,7 @@ class DelayedNormalization(Mechanism):
         exponent: Numbers = 2.0,
         **options: Unpack[MechanismOptions],
     ) -> None:
+        """Declare the two time constants, σ and the exponent as parameters that must stay positive."""
         super().__init__(
             tau1=Positive(tau1),
             tau2=Positive(tau2),

@@ -75,6 +75,7 @@ class Divisive(Mechanism):
         root: bool = True,
         **options: Unpack[MechanismOptions],
     ) -> None:
+        """Declare K and σ as positive parameters and α as a fraction, and store the settings that are not learned."""
         super().__init__(k=Positive(k), sigma=Positive(sigma), alpha=Fraction(alpha), **check_options(options))
         self.exponent = exponent
         self.delay = delay
@@ -168,6 +169,7 @@ class PooledDivisive(Divisive):
         features: Reach = 1,
         **options: Any,
     ) -> None:
+        """Declare the parameters of `Divisive`, and store how many positions and channels each unit's pool spans."""
         super().__init__(k, sigma, alpha, **options)
         self.space = space
         self.features = features

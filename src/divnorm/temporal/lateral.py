@@ -64,6 +64,7 @@ class Lateral(Mechanism):
         learn: bool | Collection[str] = True,
         rectify: bool = True,
     ) -> None:
+        """Create the `[channels, channels]` matrix of lateral weights, filled with zeros."""
         if channels is None:
             raise ValueError("Lateral needs the number of channels.")
         super().__init__(channels=channels, channel_dim=channel_dim, rectify=rectify)

@@ -108,6 +108,7 @@ class Mechanism(RangedParameters, Temporal):
         rectify: bool = True,
         **parameters: Real | Numbers,
     ) -> None:
+        """Check that the subclass has a `State`, and register each further keyword as a parameter of the step."""
         if not getattr(getattr(self, "State", None), "_fields", None):
             raise TypeError(f"{type(self).__name__} needs a NamedTuple called State, with at least one field.")
         _check_parameter_names(type(self), parameters)
@@ -220,7 +221,7 @@ class Mechanism(RangedParameters, Temporal):
         return settings
 
     def _coupling(self) -> _kernels.Coupling | None:
-        """Return how the step couples units through `_kernels.couple`, or None if it does not."""
+        """Return the pool or the matrix that the step passes to `_kernels.couple` to mix its units, or else None."""
         return None
 
     def _why_not_traceable(self) -> str | None:
@@ -262,9 +263,10 @@ def check_options(options: MechanismOptions) -> dict[str, Any]:
 
 
 def _check_parameter_names(cls: type, parameters: Mapping[str, object]) -> None:
-    """Refuse a plain value that a user's class never mentions: it is a misspelt option that `**options` passed on.
+    """Refuse a keyword that a user's mechanism class `cls` never mentions, since it is likely a misspelt option.
 
-    If the class mentions none of its parameters, or computes their names, only near misses can be recognized.
+    `**options` would pass it on as a new parameter. If the class mentions none of its parameters, or computes their
+    names, only near misses of the options can be recognized.
     """
     if any(Mechanism in base.__bases__ and base.__module__.startswith("divnorm.") for base in cls.__mro__):
         return  # A built-in constructor has called `check_options`.

@@ -39,7 +39,7 @@ _MAY_RETURN_INPUT = (nn.Identity, nn.Flatten, nn.Unflatten, *DROPOUTS)
 
 
 class ScanStage(NamedTuple):
-    """A mechanism on its kernel, which may also compute the convolution before it and the max-pool after it."""
+    """A part of a network that runs as one kernel: a mechanism, with any convolution before and max-pool after it."""
 
     layers: Sequence[nn.Module]
     convolution: nn.Conv2d | None
@@ -55,7 +55,7 @@ class ScanStage(NamedTuple):
 
 
 class ConvPoolStage(NamedTuple):
-    """A convolution, a ReLU and a max-pool as one operation, whose backward pass visits only the units that won."""
+    """A convolution, a ReLU and a max-pool as one operation. Its backward pass visits only each window's maximum."""
 
     layers: Sequence[nn.Module]
     convolution: nn.Conv2d
@@ -100,6 +100,7 @@ class Planner:
     """
 
     def __init__(self, network: Iterable[nn.Module], sequence: Tensor, *, last: bool, keep_state: bool) -> None:
+        """Flatten the network's layers, and make the choices that hold for the whole of one call on `sequence`."""
         self.layers: list[nn.Module] = []
         self.tapped: dict[int, list[nn.Module]] = {}
         self._add_layers(network)
@@ -114,7 +115,10 @@ class Planner:
             self.last_only_from = max([_count_needing_every_frame(self.layers), *self.tapped])
 
     def choose_stage(self, position: int, frames: Frames, channel_axis: int | None) -> Stage:
-        """Return the stage that starts at a position, given its input and that input's channel axis, if it is known."""
+        """Decide how the layer at `position` runs, and which of the next layers share a kernel with it.
+
+        `frames` is its input, and `channel_axis` is the axis of that input's channels, or None if that is unknown.
+        """
         layer = self.layers[position]
         if self.has_kernels and (isinstance(layer, Mechanism) or is_plain(layer, nn.Conv2d)):
             stop = self._sharing_limit(position, channel_axis)
@@ -131,7 +135,7 @@ class Planner:
         return LayerStage([layer], expands_repeats, reason)
 
     def _add_layers(self, network: Iterable[nn.Module]) -> None:
-        """Append a container's innermost layers to `layers`, and note its tapped modules."""
+        """Append a container's innermost layers to `layers`, and note which have a recording or an intervention."""
         for layer in network:
             if isinstance(layer, nn.Sequential) and is_plain(layer, nn.Sequential):
                 self._add_layers(layer)
@@ -146,7 +150,10 @@ class Planner:
                 self.tapped.setdefault(len(self.layers), []).append(layer)
 
     def _sharing_limit(self, position: int, channel_axis: int | None) -> int:
-        """Return the first position that cannot share a kernel with this one, since a tap needs what goes into it."""
+        """Return the index of the first layer that cannot share a kernel with the layer at `position`.
+
+        A shared kernel hides the outputs in between, so it must end where a recording or an intervention needs one.
+        """
         stop = len(self.layers)
         for end, modules in self.tapped.items():
             if end > position:
@@ -156,7 +163,10 @@ class Planner:
         return stop
 
     def _convolution_stage(self, position: int, stop: int, images: Tensor) -> ScanStage | ConvPoolStage | None:
-        """Return a stage in which a convolution shares a kernel with the layers after it, or note why there is none."""
+        """Plan one kernel for the convolution at `position` and the layers after it, up to but not including `stop`.
+
+        If they cannot share one, note the reason for `describe` and return None.
+        """
         convolution: Any = self.layers[position]
         following = self.layers[position + 1 : min(stop, position + 3)]
         maps = convolved_shape(convolution, tuple(images.shape[1:]))
@@ -184,7 +194,11 @@ class Planner:
     def _scan_stage(
         self, position: int, stop: int, rows: Tensor, drive_shape: tuple[int, ...], convolution: nn.Conv2d | None = None
     ) -> ScanStage | None:
-        """Return a stage that runs the mechanism at a position without calling it, or None if it must be called."""
+        """Plan one kernel for the mechanism at `position`, any `convolution` before it and any max-pool after it.
+
+        The pool must come before layer `stop`. Return None if the mechanism has no such kernel, or must be called as a
+        module, as when it has a hook.
+        """
         mechanism: Any = self.layers[position]
         if _why_called(mechanism) or not rows.is_floating_point():
             return None
@@ -217,7 +231,7 @@ class Planner:
         return window
 
     def describe(self, stage: Stage, position: int, frames: Frames) -> str:
-        """Say in plain words how a stage that starts at a position runs on these frames, and why."""
+        """Say in plain words how a `stage`, one or a few layers from index `position`, runs on `frames`, and why."""
         layer = stage.layers[0]
         skips_repeats = frames.runs is not None
         last_only = position >= self.last_only_from
@@ -283,7 +297,10 @@ def _why_called(mechanism: Mechanism) -> str | None:
 def _conv_pool_stage(
     convolution: nn.Conv2d, following: Sequence[nn.Module], maps: tuple[int, ...]
 ) -> ConvPoolStage | None:
-    """Return one stage for a convolution and the two layers after it, if those are a ReLU and a max-pool."""
+    """Plan one kernel for a convolution and the two `following` layers, or return None unless they are ReLU and pool.
+
+    The two may come in either order. `maps` is the shape of one frame of the convolution's output.
+    """
     if len(following) < 2:
         return None
     relu, pool = following if type(following[0]) is nn.ReLU else following[::-1]  # The two commute.
@@ -314,7 +331,10 @@ def _is_full_precision_on_cpu(convolution: Any, images: Tensor) -> bool:
 
 
 def _taps_accept_sums(modules: list[nn.Module]) -> bool:
-    """Return whether the tapped modules at one place are a single mechanism whose taps need only channel sums."""
+    """Return whether the recordings on `modules`, which end at one layer, can do with each channel's summed response.
+
+    That holds only for a single mechanism. Its kernel may then include the max-pool after it.
+    """
     layer = modules[0]
     is_lone_mechanism = len(modules) == 1 and isinstance(layer, Mechanism) and layer.channel_dim is None
     return is_lone_mechanism and _hooks.summary_for_taps(layer) is not None
@@ -335,7 +355,8 @@ def _may_write_to_input(layers: list[nn.Module]) -> bool:
 def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
     """Return whether it is both correct and worthwhile to compute a repeated frame of the input only once.
 
-    Equal frames have different gradients. On a GPU, the host would have to wait to learn how many frames differ.
+    It is not if the input needs gradients, since those differ between equal frames. Nor is it on a GPU, where the host
+    would have to wait to learn how many frames differ.
     """
     needs_gradient = sequence.requires_grad and torch.is_grad_enabled()
     if sequence.shape[1] <= 1 or needs_gradient or not layers:
@@ -344,7 +365,10 @@ def _can_skip_repeats(layers: list[nn.Module], sequence: Tensor) -> bool:
 
 
 def _count_needing_every_frame(layers: list[nn.Module]) -> int:
-    """Return the number of layers up to the last one that remembers, or might notice, frames before the final one."""
+    """Return how many of a network's first layers must see every frame, if only the final frame's output is wanted.
+
+    They end with the last layer that has a state, has a hook, takes batch statistics or is of an unknown type.
+    """
     for position in reversed(range(len(layers))):
         if not is_standard(layers[position]) or uses_batch_statistics(layers[position]):
             return position + 1

@@ -59,6 +59,7 @@ class PowerLaw(Mechanism):
         traces: int | None = None,
         **options: Unpack[MechanismOptions],
     ) -> None:
+        """Declare β, and one parameter `alpha1`, `alpha2`... for each running average of the responses."""
         if alphas is None:
             alphas = list(1 - np.geomspace(1 - _SLOWEST_ALPHA, 1 - _FASTEST_ALPHA, 2 if traces is None else traces))
         if not hasattr(alphas, "__len__") or len(alphas) == 0 or traces not in (None, len(alphas)):
@@ -69,11 +70,14 @@ class PowerLaw(Mechanism):
 
     @property
     def State(self) -> Any:
-        """Return the named tuple that holds each of this layer's traces, and its last response."""
+        """Return the named tuple class of this layer's state, which holds each running average and the response."""
         return _state_class(self.traces)
 
     def step(self, drive: Tensor, state: Any, p: Any) -> tuple[Tensor, Any]:
-        """Update every trace, and return the drive less a multiple of their sum, with the new state."""
+        """Update each running average of the response, subtract β times their sum from the drive, and rectify.
+
+        Return that response with the new state.
+        """
         alphas = [getattr(p, f"alpha{k + 1}") for k in range(self.traces)]
         traces = [alpha * trace + (1 - alpha) * state.response for alpha, trace in zip(alphas, state, strict=False)]
         response = (drive - p.beta * sum(traces[1:], traces[0])).relu()
@@ -86,7 +90,7 @@ class PowerLaw(Mechanism):
 
 @cache
 def _state_class(traces: int) -> Any:
-    """Return a named tuple with a `feedback` field for each of so many traces, and a `response`."""
+    """Return the named tuple class for a `PowerLaw` state, with `feedback1` to `feedback<traces>` and `response`."""
     fields = namedtuple("fields", [*(f"feedback{k + 1}" for k in range(traces)), "response"])  # type: ignore[misc]
     # Pickle cannot find this class by its name, so it is told how to rebuild an instance.
     return type("State", (fields,), {"__slots__": (), "__reduce__": lambda state: (_unpickle_state, tuple(state))})

@@ -1,4 +1,4 @@
-"""A network of ordinary layers and mechanisms, over sequences. It runs the stages that `planning` chooses."""
+"""`dn.Sequential`, a network of ordinary layers and mechanisms over sequences. `planning` decides how they run."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -135,13 +135,16 @@ class Sequential(nn.Sequential, Temporal, HasNotes):
 
 @dataclass
 class _LoggingCarry(Carry):
-    """A carry that also takes out of a network's call a summary of each stage that ran."""
+    """A holder of a network's state that also collects how each layer ran during a call, for `Sequential.plan`."""
 
     stages: list[StageSummary] = field(default_factory=list)
 
 
 def _run_network(sequence: Tensor, network: Sequential, last: bool, carry: Carry) -> Tensor:
-    """Plan one call of a network and run its stages. The state comes from `carry`, and the final one is left there."""
+    """Run a `Sequential`'s layers on a `[batch, time, ...]` sequence, with shared kernels wherever possible.
+
+    The initial state comes from `carry`, and the final one is left there. With `last`, only the last frame is returned.
+    """
     planner = Planner(network, sequence, last=last, keep_state=carry.keep_state)
     carries = _split_carry(carry, planner.layers)
     tracker = ChannelTracker(network, planner.layers, planner.tapped) if _hooks.taps_are_attached() else None
@@ -185,7 +188,7 @@ def _run_network(sequence: Tensor, network: Sequential, last: bool, carry: Carry
 
 
 def _split_carry(carry: Carry, layers: list[nn.Module]) -> dict[int, Carry]:
-    """Return a carry for each mechanism and inner network, by its position, that holds its part of the state."""
+    """Split the network's state in `carry` into a holder for each mechanism and inner network, by its layer index."""
     positions = [position for position, layer in enumerate(layers) if isinstance(layer, Temporal)]
     if isinstance(carry, _LoggingCarry):
         return {position: _LoggingCarry(keep_state=carry.keep_state) for position in positions}
@@ -195,7 +198,10 @@ def _split_carry(carry: Carry, layers: list[nn.Module]) -> dict[int, Carry]:
 def _summarize(
     network: Sequential, planner: Planner, stage: Stage, position: int, frames: Frames, carry: Carry | None
 ) -> list[StageSummary]:
-    """Return the line of a plan for a stage that has just run on these frames, or an inner network's own lines."""
+    """Return the line that `Sequential.plan` prints for a `stage`, the layer or fused layers that just ran on `frames`.
+
+    If that was an inner network, return its own lines, with its name put before those of its layers.
+    """
     names = _layer_names(network, planner.layers)[position:]
     if isinstance(carry, _LoggingCarry) and carry.stages:
         return [
@@ -265,7 +271,10 @@ def _run_sequence(stage: SequenceStage, frames: Frames, carry: Carry) -> Frames:
 
 
 def _run_layer(stage: LayerStage, frames: Frames, layouts: LayoutsByModule, has_kernels: bool) -> Frames:
-    """Call an ordinary layer with all frames at once, or with one at a time. `layouts` is for the taps inside it."""
+    """Call an ordinary layer with time folded into the batch, or one frame at a time if `stage` says so.
+
+    `layouts` tells any recordings and interventions inside the layer which axes hold the batch and the channels.
+    """
     layer = stage.layers[0]
     if stage.expands_repeats:
         frames = frames.every_frame()
@@ -315,7 +324,10 @@ def _call_layer(layer: nn.Module, rows: Tensor, batch: int, has_kernels: bool) -
 
 
 def _checked_output(layer: nn.Module, rows: Tensor, output: Any) -> Tensor:
-    """Return a layer's output for some rows, once it is clear that its first axis is the batch."""
+    """Return a layer's `output` for the batch of frames `rows`, or raise unless it is a tensor with the batch first.
+
+    If the layer has squeezed away a batch axis of length 1, that axis is put back.
+    """
     if isinstance(output, Tensor):
         has_right_length = output.shape[:1] == rows.shape[:1]
         # A lone frame may lose its axis to squeeze(), and another axis may happen to be as long as the batch.

@@ -41,7 +41,7 @@ _MIXES = "it mixes the samples of a batch"
 
 
 class LayerTraits(NamedTuple):
-    """What a trial has shown about a layer, for frames of one shape."""
+    """What test frames have shown about a user's layer: its output's axes, and why it needs one frame at a time."""
 
     output_layout: Layout | None
     why_never_folded: str | None
@@ -73,7 +73,10 @@ def why_not_folded(layer: nn.Module, rows: Tensor, time: int) -> str | None:
 
 
 def output_layout(layer: nn.Module, rows: Tensor) -> Layout | None:
-    """Return the layout of a layer's output, or None if it cannot be tried or a hook might change the output."""
+    """Return where a layer's output has its batch and channel axes, as found by calling it on frames like `rows`.
+
+    Return None if the layer cannot be called for such a test, or if a hook might change its output.
+    """
     traits = None if is_watched(layer) else _traits_of(layer, rows)
     return None if traits is None else traits.output_layout
 
@@ -90,7 +93,10 @@ def _works_along_batch(layer: nn.Module, rank: int) -> bool:
 
 
 def _treats_samples_alone(part: nn.Module, *, is_outermost: bool) -> bool:
-    """Return whether a module is known to need no trial. `_works_along_batch` has judged only the outermost one."""
+    """Return whether a module is known, without a test, to keep the samples of a batch apart and to have no memory.
+
+    A softmax or a transformer counts only if it is the outermost layer, whose axis the caller has already checked.
+    """
     if isinstance(part, RangedParameters):
         return is_built_in(part) and "forward" not in vars(part)
     if not is_outermost and isinstance(part, _MAY_WORK_ALONG_BATCH):
@@ -99,7 +105,10 @@ def _treats_samples_alone(part: nn.Module, *, is_outermost: bool) -> bool:
 
 
 def _traits_of(layer: nn.Module, rows: Tensor) -> LayerTraits | None:
-    """Return what a trial shows about a layer, or None if there can be none. It is tried anew only after a change."""
+    """Return what calling a layer on test frames like `rows` shows about it, or None if it cannot be tested now.
+
+    The answer is cached for each shape of frame, until the layer's modules or settings change.
+    """
     if torch.compiler.is_compiling():
         return None
     configuration = _configuration(layer, exact=False)
@@ -116,7 +125,10 @@ def _traits_of(layer: nn.Module, rows: Tensor) -> LayerTraits | None:
 
 
 def _try_layer(layer: nn.Module, frame: Tensor) -> LayerTraits | None:
-    """Call a copy of a layer on trial frames, where no hook sees it. Return None if that cannot be done, or fails."""
+    """Test on frames like `frame` whether a layer mixes samples or remembers calls, and find its output's axes.
+
+    A copy without hooks is tested if possible. Return None if there can be no test, or if the layer raises an error.
+    """
     if any("forward" in replaced_methods(part) for part in layer.modules()):
         return None  # The replacement would go on calling the original layer.
     try:
@@ -138,9 +150,10 @@ def _try_layer(layer: nn.Module, frame: Tensor) -> LayerTraits | None:
 
 
 def _compare_two_calls(layer: nn.Module, frame: Tensor, *, training: list[nn.Module]) -> str | None:
-    """Call a layer twice in a row, with batches that differ in their last sample, and return any reason not to fold.
+    """Call a layer twice, with batches that differ in their last sample, and return why it needs single frames, if so.
 
-    The tensors that it stores are compared as well as its output, since a slow or spiking memory may not show there.
+    Its first sample's output must stay the same. So must the tensors that it stores, since a slow or spiking memory may
+    not show in the output.
     """
     _, varied = contrasting_batches(frame)
     outputs, memories = [], []
@@ -171,9 +184,9 @@ def _copy_without_hooks(layer: nn.Module) -> nn.Module:
 
 
 def _configuration(layer: nn.Module, *, exact: bool) -> list[object]:
-    """Return a layer's modules and their plain attributes, to tell whether an earlier trial still holds.
+    """Return a layer's modules and their plain attributes, to tell whether it has changed since it was last tested.
 
-    Unless `exact`, a number counts only as zero or not, so that a counter or a schedule sets off no new trial.
+    Unless `exact`, a number counts only as zero or not, so that a counter or a schedule sets off no new test.
     """
     configuration: list[object] = []
     for name, part in layer.named_modules():
@@ -187,10 +200,10 @@ def _configuration(layer: nn.Module, *, exact: bool) -> list[object]:
 
 
 class ChannelTracker:
-    """Follows the channel axis along a network's layers during one call, for the taps that need to know it.
+    """Follows the channel axis along a network's layers during one call, for recordings and interventions.
 
-    It knows where torch's usual layers put the channels, and probes any other layer. `axis` is the axis of the
-    channels in `[frames, ...]` after the layers that have run so far, or None if nothing tells.
+    It knows where torch's usual layers put the channels, and calls any other layer on test frames. `axis` is the axis
+    of the channels in `[frames, ...]` after the layers that have run so far, or None if nothing tells.
     """
 
     def __init__(self, network: nn.Module, layers: Sequence[nn.Module], tapped: Mapping[int, list[nn.Module]]) -> None:
@@ -205,7 +218,10 @@ class ChannelTracker:
             self._needed_until = max(ends, default=0)
 
     def enter(self, position: int, rows: Tensor) -> LayoutsByModule:
-        """Follow the axis through a layer that is about to get `rows`, and return the layouts of its tapped modules."""
+        """Work out where the channels will be after the layer at `position`, which is about to get the frames `rows`.
+
+        Return the batch and channel axes of each module inside that layer that has a recording or an intervention.
+        """
         layer = self._layers[position]
         is_needed = position < self._needed_until
         if isinstance(layer, Temporal):
@@ -234,7 +250,10 @@ class ChannelTracker:
         return {module: layouts[name] for module, name in tapped.items()}
 
     def leave(self, position: int, rank: int, tapped: Iterable[nn.Module]) -> None:
-        """Note the axis for the tapped modules that end with a layer. An inner network has noted its own."""
+        """Record the channel axis after the layer at `position` has run, whose output has `rank` axes.
+
+        It is noted for the `tapped` modules, which end with that layer and have a recording or an intervention.
+        """
         layer = self._layers[position]
         if isinstance(layer, Mechanism):  # It may have shared a kernel, and so not have been entered.
             self.axis = self._axis_after(layer, rank)
@@ -243,7 +262,7 @@ class ChannelTracker:
         self._axes.update(dict.fromkeys(tapped, self.axis))
 
     def _axis_after(self, layer: nn.Module, rank: int) -> int | None:
-        """Return the channel axis after a layer that needs no probing, whose input has `rank` axes."""
+        """Return the channel axis after a layer, judging by its type and settings alone. Its input has `rank` axes."""
         if isinstance(layer, Mechanism):
             return _hooks.declared_channel_axis(layer, rank) or self.axis
         if type(layer) in (*CONVOLUTIONS, nn.Flatten):
@@ -252,7 +271,10 @@ class ChannelTracker:
 
 
 def _probe_channels(layer: nn.Module, frame: Tensor, axis: int | None) -> ModelLayouts:
-    """Probe a layer with its hooks, which may move axes, unless it was last probed under the same conditions."""
+    """Call a layer on test frames like `frame`, to find the batch and channel axes of each of its modules' outputs.
+
+    Its hooks run too, since they may move axes. The last answer is reused if the input and the layer are unchanged.
+    """
     conditions = frame.shape, frame.dtype, axis, _configuration(layer, exact=True)
     latest = _latest_layouts.get(layer)
     if latest is None or latest[0] != conditions:
@@ -262,7 +284,7 @@ def _probe_channels(layer: nn.Module, frame: Tensor, axis: int | None) -> ModelL
 
 
 def _need_channels(modules: Iterable[nn.Module]) -> bool:
-    """Return whether a tap on any of these modules needs to know the channel axis."""
+    """Return whether a recording or an intervention on any of the modules needs to know the channel axis."""
     return any(tap.needs_channels for module in modules for tap in _hooks.taps_on(module))
 
 

@@ -79,6 +79,7 @@ class Provenance:
     """
 
     def __init__(self, model: nn.Module, task: Task, arguments: Mapping[str, Any]) -> None:
+        """Record the arguments, the task and the layers, with checksums of the weights and of the user's code."""
         weights = model.state_dict()
         files.check_savable(weights)
         self._configuration = {
@@ -99,7 +100,7 @@ class Provenance:
         self.surroundings = files.json_digest([python, values, [outside.code, outside.values], _autocast_dtype(model)])
 
     def header(self) -> dict[str, Any]:
-        """Return the entries that go into a checkpoint's header."""
+        """Return the entries of a checkpoint's header that say which arguments, layers and code it was trained with."""
         return {
             "training": self._configuration,
             "layers": self._layers,
@@ -108,7 +109,7 @@ class Provenance:
         }
 
     def changes_since(self, header: dict[str, Any]) -> str:
-        """Return in words what rules out a checkpoint with this header, or an empty string if nothing does."""
+        """Return in words how this training differs from the one in a checkpoint's `header`, or "" if it may resume."""
         if "code" not in header:
             return self._changes_since_0_3(header["training"])
         if changes := _compare_configurations(header["training"], self._configuration):
@@ -134,7 +135,7 @@ class Provenance:
 
 
 class Checkpoint:
-    """A checkpoint's file. The one before is kept hidden beside it, in case something else damages the newest."""
+    """The file from which a training resumes. The previous version is kept hidden beside it, in case it is damaged."""
 
     def __init__(self, path: Path, provenance: Provenance) -> None:
         self.path = path
@@ -155,7 +156,10 @@ class Checkpoint:
         self.saved_at = time.monotonic()
 
     def read(self) -> Snapshot | None:
-        """Return the newest snapshot that is whole, or None if there is no checkpoint yet."""
+        """Return the saved weights, optimizer state and history, or None if there is no checkpoint yet.
+
+        If the file is damaged, the previous version is used.
+        """
         if self.path.is_dir():
             raise RunError(f"{self.path} is a folder. Give the checkpoint the path of a file.")
         if not self.path.exists():
@@ -169,7 +173,7 @@ class Checkpoint:
             raise RunError(f"{error} {_USE_ANOTHER_PATH}") from error
 
     def _recover_previous(self, damage: Exception) -> Snapshot:
-        """Put the checkpoint before the newest in place of the damaged one, and return its snapshot."""
+        """Replace a damaged checkpoint file with the previous version, and return the training state in that one."""
         if not self._previous.exists():  # The file may then be something else of the user's.
             raise DamagedCheckpointError(f"{damage} {_USE_ANOTHER_PATH}") from damage
         try:
@@ -183,7 +187,7 @@ class Checkpoint:
         return snapshot
 
     def _read_file(self, file: Path) -> Snapshot:
-        """Return the snapshot in a file, after checking that it is whole and belongs to this training."""
+        """Return the training state in a checkpoint file, after checking that it is whole and from this training."""
         tensors, header = files.read_tensors(file, "checkpoint")
         # A file from divnorm 0.3.0 has a checksum of its history, in place of one of its whole header.
         if "history checksum" in header and header["history checksum"] != files.json_digest(header.get("history")):
@@ -212,7 +216,10 @@ def describe_structure(model: nn.Module) -> dict[str, Any]:
 
 
 def _compare_configurations(stored: dict[str, Any], current: dict[str, Any]) -> str:
-    """Return in words how two configurations differ, ignoring the default `bias` that newer torch prints for norms."""
+    """Return in words how a checkpoint's `stored` training arguments and layers differ from the `current` ones.
+
+    The default `bias` that newer torch prints for norms is ignored.
+    """
 
     def normalized(configuration: dict[str, Any]) -> dict[str, Any]:
         layers = [re.sub(r"(affine=(\w+)), bias=\2", r"\1", layer) for layer in configuration.get("layers", ())]

@@ -188,6 +188,7 @@ class _Training:
     def __init__(
         self, model: nn.Module, task: Task, schedule: _Schedule, ranks: Ranks, path: Path | None, label: str | None
     ) -> None:
+        """Set up the optimizer, an empty history and the progress bar. `path` is the checkpoint's file, or None."""
         self.model = model
         self.task = task
         self.schedule = schedule
@@ -237,7 +238,10 @@ class _Training:
         return self.history
 
     def _open_checkpoint(self, stack: ExitStack) -> Snapshot | None:
-        """Lock the checkpoint until `stack` closes, and return its snapshot. If there is none yet, write the first."""
+        """Lock the checkpoint file until `stack` closes, and return the training state that it holds.
+
+        If there is no file yet, save the initial state there and return None.
+        """
         if self.path is None:
             return None
         self.checkpoint = Checkpoint(self.path, Provenance(self.model, self.task, self.arguments))
@@ -255,9 +259,10 @@ class _Training:
         return snapshot
 
     def _confirm(self, stored: History, learner: Learner, batches: Iterator[Batch]) -> None:
-        """Repeat a checkpoint's steps from the start, and refuse the checkpoint if the history comes out differently.
+        """Train again from the start, and refuse a checkpoint if the history differs from its `stored` one.
 
-        No shorter check will do, since an edit can first take effect at any step.
+        This is done when hooks, autocast or other code around the model changed since the checkpoint was written. No
+        shorter check will do, since an edit can first take effect at any step.
         """
         initial_weights = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         for row in stored:

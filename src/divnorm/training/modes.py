@@ -60,8 +60,8 @@ def _chosen_by_user(model: nn.Module) -> list[str]:
     """Return the names of the modules that the user put in evaluation mode on purpose.
 
     Training and loading leave every layer in evaluation mode, and the layers keep it when they are reused in a new
-    model. Nobody puts a convolution or a linear layer there for its own sake. So if the one that a module contains or
-    follows is in evaluation mode too, and either of the two is being trained, the module's mode is only left over.
+    model. Nobody calls `eval()` on a convolution or a linear layer for its own sake. So a module's mode counts as left
+    over if the nearest such layer, inside or before it, is in evaluation mode too, and either of the two is trained.
     """
     if not model.training:
         return _earlier_choices.get(model, [])

@@ -96,7 +96,10 @@ class ParallelLearner(Learner):
             buffer.copy_(source)
 
     def close(self) -> None:
-        """Take DDP's hooks off the model. After an error they would mistake a later backward pass for this one."""
+        """Take the hooks of `DistributedDataParallel` off the model.
+
+        After an error, they would mistake a later backward pass for the one that was interrupted.
+        """
         remove_ddp_hooks(self._parallel)
 
     def _split(self, batch: Batch) -> tuple[Batch, float]:
@@ -122,7 +125,10 @@ class _LossModule(nn.Module):
 
 
 def _compute_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, StepScores]:
-    """Return the cross-entropy as a tensor, and the scores as numbers. Only here does a step wait for a GPU."""
+    """Run a model on a batch, and return the cross-entropy as a tensor, with the loss and accuracy as numbers.
+
+    This is the only place where a training step waits for a GPU.
+    """
     torch.clear_autocast_cache()  # Within one block, autocast would go on using its casts of the old weights.
     logits = answers(model, batch)
     if logits.shape[:-1].numel() != batch.labels.numel() or logits.dim() < 2:

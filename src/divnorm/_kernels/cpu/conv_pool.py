@@ -57,7 +57,7 @@ class _ConvPool(NamedTuple):
         return self
 
     def random_inputs(self, like: Any, generator: torch.Generator) -> OptionalTensors:
-        """Draw a weight, a bias, and one image that is just tall enough to give two pooled lines."""
+        """Draw a weight, a bias and one image on which to check the kernels. The image pools to a height of 2."""
         images, weight, bias = like
         height = weight.shape[2] + self.stride[0] * (2 * self.window.height - 1)
         images = random_like(images[:1, :, :height], generator)
@@ -66,7 +66,7 @@ class _ConvPool(NamedTuple):
 
 
 class _ConvPoolVariant(NamedTuple):
-    """The geometry for which the backward kernel is specialized."""
+    """The sizes that are compiled into the backward kernel of a fused convolution, ReLU and max-pool."""
 
     window: PoolWindow
     stride: tuple[int, int]
@@ -77,16 +77,19 @@ class _ConvPoolVariant(NamedTuple):
 
     @property
     def input_line(self) -> int:
-        """Return the count of numbers in one line of the input image."""
+        """Return how many numbers one horizontal line of the input image holds, which is its width × channels."""
         return self.input_width * self.input_channels
 
     @property
     def filter_line(self) -> int:
-        """Return the count of numbers in one line of a filter, which meet consecutive numbers of the input."""
+        """Return how many weights one horizontal line of a filter holds, which is its width × input channels.
+
+        They multiply numbers that are adjacent in a channels-last image.
+        """
         return self.filter_width * self.input_channels
 
     def patch_offset(self, y: Any, x: Any) -> Any:
-        """Return the offset in an input image of the patch under pixel (y, x) of the unpooled map."""
+        """Return the flat offset in an input image of the patch from which the convolution computes pixel (y, x)."""
         return y * (self.stride[0] * self.input_line) + x * (self.stride[1] * self.input_channels)
 
 
@@ -129,7 +132,10 @@ class _ConvPoolLaunch(NamedTuple):
         return [pooled], argmax
 
     def backward(self, gradients: Any, needed: Sequence[bool], saved: Tensor) -> OptionalTensors:
-        """Return the gradients of the images, the weight and the bias, given the `saved` argmax indices."""
+        """Return the gradients of the images, the weight and the bias, given that of the pooled output.
+
+        `saved` holds the index of the largest unit in each pooling window, from the forward pass.
+        """
         images, weight = (simd.contiguous(x.movedim(1, -1)) for x in (self.images, self.weight))
         dtype = images.dtype
         window = self.operation.window
@@ -172,13 +178,19 @@ class _ConvPoolLaunch(NamedTuple):
 
 
 def _sizes(unpooled: Tensor, pooled: Tensor) -> dict[str, int]:
-    """Return the sizes that both kernels take as arguments, from a channels-last input and the pooled output."""
+    """Return the sizes that the forward and backward kernels take as arguments, by name.
+
+    `unpooled` is the kernel's input and `pooled` is the max-pool's output, both `[images, height, width, channels]`.
+    """
     names = "images", "height", "pooled_height", "pooled_width", "channels"
     return dict(zip(names, (*unpooled.shape[:2], *pooled.shape[1:]), strict=True))
 
 
 def pool(k: Builder, constants: tuple[PoolWindow, bool], args: KernelArgs) -> None:
-    """Write the kernel that rectifies and max-pools `[images, height, width, channels]` maps, and notes each argmax."""
+    """Write the kernel that rectifies and max-pools `[images, height, width, channels]` maps.
+
+    If a backward pass will follow, the kernel also stores which unit was the largest in each pooling window.
+    """
     window, needs_mask = constants
     for line in k.worker_range(args.images * args.pooled_height):
         top = line // args.pooled_height * args.height + line % args.pooled_height * window.height
@@ -195,7 +207,11 @@ def pool(k: Builder, constants: tuple[PoolWindow, bool], args: KernelArgs) -> No
 
 
 def backward(k: Builder, variant: _ConvPoolVariant, args: KernelArgs) -> None:
-    """Write the kernel that fills the input's gradient, and adds to each worker's sums for the weight and the bias."""
+    """Write the backward kernel of a fused convolution, ReLU and max-pool.
+
+    It computes the gradient of the input images. Each thread also sums its own part of the gradients of the weight and
+    the bias, and the caller adds those parts up.
+    """
     filter_size = variant.filter_height * variant.filter_line
     image_size = args.height * variant.input_line
     for image in k.worker_range(args.images):
@@ -227,7 +243,7 @@ def _add_bias_gradient(k: Builder, args: KernelArgs, image: Value) -> None:
 
 
 class _FilterVector(NamedTuple):
-    """One vector of a filter's weights, with its offsets in the filter and in a patch of the input."""
+    """The place of one SIMD vector of a convolution's weights, in their filter and in a patch of the input image."""
 
     in_filter: int
     in_patch: int
@@ -235,9 +251,13 @@ class _FilterVector(NamedTuple):
 
 
 class _ActiveUnits:
-    """A list, for each channel, of the units that have a gradient in one band of pooled lines of an image."""
+    """The outputs of a convolution that get a gradient: those that passed the ReLU and won their max-pool window.
+
+    They are listed for each channel and for a few lines of one image, so that the backward kernel can skip the others.
+    """
 
     def __init__(self, k: Builder, variant: _ConvPoolVariant, args: KernelArgs, image: Value, top: Value) -> None:
+        """Write the code that lists the units with a gradient in one band of an image, from pooled line `top` down."""
         self.k = k
         self.variant = variant
         self.capacity = args.band_height * args.pooled_width
@@ -260,7 +280,10 @@ class _ActiveUnits:
             self.counts[channel] = count.value
 
     def add_filter_gradient(self, channel: Value, image: Pointer, filter_grad: Pointer) -> None:
-        """Add each active unit's input patch, times the unit's gradient, to the gradient of this channel's filter."""
+        """Write the code that adds to the gradient of one channel's filter.
+
+        Each unit that won its max-pool window contributes the patch of `image` under it, times the unit's gradient.
+        """
         for start, vectors in self._filter_blocks():
             sums = [self.k.variable(self.k.zero) for _ in vectors]
             for offset, grad in self._units(channel):
@@ -271,7 +294,10 @@ class _ActiveUnits:
                 (filter_grad + start + vector.in_filter).add(total.value, vector.mask)
 
     def add_input_gradient(self, channel: Value, weight: Pointer, image_grad: Pointer) -> None:
-        """Add this channel's filter, times each active unit's gradient, to that unit's patch of the input gradient."""
+        """Write the code that adds one channel's part to the gradient of the convolution's input image.
+
+        Each unit that won its max-pool window adds the filter `weight`, times its own gradient, to the patch under it.
+        """
         for start, vectors in self._filter_blocks():
             weights = [(weight + start + vector.in_filter).load(vector.mask) for vector in vectors]
             for offset, grad in self._units(channel):
@@ -281,13 +307,19 @@ class _ActiveUnits:
                     cell.store(grad.intrinsic("fmuladd", value, cell.load(vector.mask)), vector.mask)
 
     def _units(self, channel: Value) -> Iterator[tuple[Value, Value]]:
-        """Write a loop over a channel's active units, and yield the offset of each one's patch and its gradient."""
+        """Write a loop over the units of one channel that have a gradient.
+
+        Yield the offset of each unit's patch in the input image, and the unit's gradient repeated to fill a vector.
+        """
         first = channel * self.capacity
         for entry in self.k.range(first, first + self.counts[channel]):
             yield self.offsets[entry], self.k.broadcast(self.grads[entry])
 
     def _filter_blocks(self) -> Iterator[tuple[Value | int, list[_FilterVector]]]:
-        """Split a filter into blocks that fit the registers, and yield each one's first column and its vectors."""
+        """Split a convolution's filter into blocks of weights that are small enough to stay in the CPU's registers.
+
+        Yield how far along the filter's horizontal lines each block starts, and the SIMD vectors that make it up.
+        """
         k = self.k
         height = self.variant.filter_height
         width = self.variant.filter_line
@@ -303,7 +335,7 @@ class _ActiveUnits:
                 yield in_full_blocks, self._filter_vectors(lines, width - in_full_blocks)
 
     def _filter_vectors(self, lines: range, length: int) -> list[_FilterVector]:
-        """Return the vectors that cover `length` weights of each of these lines of a filter."""
+        """Return the places of the SIMD vectors that cover `length` weights in each of a filter's `lines`."""
         lanes = self.k.lanes
         vectors = []
         for y in lines:

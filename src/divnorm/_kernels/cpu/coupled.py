@@ -1,4 +1,6 @@
-"""The CPU kernels for a step that is elementwise except for a linear coupling between the units of a frame.
+"""The CPU kernels for a mechanism whose units interact linearly, through a sum over a pool or a matrix on the channels.
+
+That interaction is called the *coupling*, and the rest of the step is elementwise.
 
 A worker takes a whole sample through its frames. In each frame it computes what every unit sends, applies the coupling
 to find what every unit receives, and then finishes the step. A *row* of scratch memory holds one number for each unit.
@@ -24,7 +26,7 @@ SPARE_ROWS = 2
 
 
 class CoupledVariant(NamedTuple):
-    """The constants for which a kernel of a coupled scan is specialized."""
+    """The settings that are compiled into a CPU kernel for a mechanism whose units interact, as through a pool."""
 
     traced: TracedStep
     coupler: "_PoolCoupler | _MatrixCoupler"
@@ -32,7 +34,10 @@ class CoupledVariant(NamedTuple):
 
 
 def forward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
-    """Write the kernel that computes the response, and the final state if it is requested."""
+    """Write the CPU kernel that runs a mechanism with interacting units over all frames.
+
+    It stores the response, and the final state if that is requested.
+    """
     for number in k.worker_range(args.batch):
         sample = _CoupledSample(k, variant, args, number)
         load_state(sample.state_vectors(page=0), args.initial, variant.traced.rest)
@@ -43,9 +48,10 @@ def forward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
 
 
 def backward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
-    """Write the kernel that computes each frame t again into page t, and then goes back in time.
+    """Write the backward kernel of a mechanism whose units interact.
 
-    The page after the last frame's holds the gradient of each kind of row.
+    It runs the sequence again and keeps frame t's values in block t of scratch memory, and then it goes back in time.
+    The block after the last frame's holds the gradients of those values.
     """
     for number in k.worker_range(args.batch):
         sample = _CoupledSample(k, variant, args, number)
@@ -63,7 +69,10 @@ def backward(k: Builder, variant: CoupledVariant, args: KernelArgs) -> None:
 
 
 class _ScratchPage(NamedTuple):
-    """The addresses of the rows on one page of scratch memory."""
+    """The addresses of one frame's arrays in scratch memory, each of which has a number for every unit.
+
+    They hold the state variables, what each unit receives from other units, and what it sends to them.
+    """
 
     state: list[Pointer]
     received: list[Pointer]
@@ -71,7 +80,11 @@ class _ScratchPage(NamedTuple):
 
 
 class _CoupledSample:
-    """One sample of the batch, with the methods that write each stage of its forward and backward pass."""
+    """The writer of the kernel code for one sequence of the batch, for a mechanism whose units interact.
+
+    In each frame every unit *sends* a value into a pool or a matrix, and *receives* the weighted sum that comes out. A
+    *page* is a block of scratch memory that holds those values and the state for one frame.
+    """
 
     def __init__(self, k: Builder, variant: CoupledVariant, args: KernelArgs, number: Value) -> None:
         self.k = k
@@ -82,7 +95,10 @@ class _CoupledSample:
         self.scratch = args.scratch + k.worker * args.scratch_size
 
     def couple(self, t: Value, page: Value | int) -> None:
-        """Compute what every unit sends in frame t, and from that what every unit receives."""
+        """Write the code that finds what each unit sends to other units in frame t, and the sum that each receives.
+
+        Both go into block number `page` of scratch memory, which holds the state before that frame.
+        """
         rows = self._page(page)
         for unit, mask in self._vectors():
             outputs = Replay(self.k.zero).run(self.traced.forward, self._step_arguments(t, rows, unit, mask))
@@ -91,7 +107,11 @@ class _CoupledSample:
             self.variant.coupler.apply(self.k, self.args, sent, received, self.scratch, transposed=False)
 
     def advance(self, t: Value, from_page: Value | int, to_page: Value | int, responses: Pointer | None) -> None:
-        """Finish the step for frame t after `couple`, and store the next state and optionally the response."""
+        """Write the code that finishes the mechanism's step for frame t, once `couple` has found what units receive.
+
+        It reads the state from block `from_page` of scratch memory, and stores the next state in block `to_page`. The
+        response goes into `responses`, unless that is None.
+        """
         for unit, mask in self._vectors():
             _, (response, *state) = self._replay_step(t, from_page, unit, mask)
             _store(self._page(to_page).state, unit, state[: self.traced.states])
@@ -99,9 +119,10 @@ class _CoupledSample:
                 self._in_frame(responses, t, unit).store(response, mask)
 
     def couple_back(self, t: Value) -> None:
-        """Compute the gradient of what units receive in frame t, and from that the gradient of what they send.
+        """Write the code that backpropagates through the interaction between units in frame t.
 
-        The row of the second gradient is still out of date while the first is computed, but the first does not use it.
+        It finds the gradient of the sum that each unit received, and from that the gradient of what each unit sent. The
+        second is still out of date while the first is computed, but the first does not depend on it.
         """
         args = self.args
         grads = self._page(args.time)
@@ -117,7 +138,10 @@ class _CoupledSample:
             self.variant.coupler.apply(self.k, args, received, sent, self.scratch, transposed=True)
 
     def step_back(self, t: Value) -> None:
-        """Compute the gradients of frame t's drive, state and parameters, after `couple_back`."""
+        """Write the code that computes the gradients of frame t's drive, state and parameters.
+
+        `couple_back` must already have backpropagated through that frame's interaction between units.
+        """
         k = self.k
         args = self.args
         sums = [k.variable(k.zero) for _ in range(self.traced.parameters)]
@@ -136,13 +160,16 @@ class _CoupledSample:
                 (args.parameter_grad + (k.worker * len(sums) + i) * k.lanes).add(total.value)
 
     def state_vectors(self, page: Value | int) -> Iterator[StateVector]:
-        """Write a loop over every vector of this sample's state on one page of scratch memory."""
+        """Write a loop over this sequence's state in block `page` of scratch memory, and yield each SIMD vector."""
         for unit, mask in self._vectors():
             for i, row in enumerate(self._page(page).state):
                 yield StateVector(i, row + unit, (self.number * self.traced.states + i) * self.args.units + unit, mask)
 
     def _replay_step(self, t: Value, page: Value | int, unit: Value, mask: Value) -> tuple[Replay, list[Value]]:
-        """Run the step on one vector, reading what it sent from the page, and return all its values and its outputs."""
+        """Write the step's code for frame t and one SIMD vector of units, and return its intermediates and outputs.
+
+        What those units sent to others is read from block `page` of scratch memory, and is not computed again.
+        """
         replay = Replay(self.k.zero)
         rows = self._page(page)
         for name, row in zip(self.traced.forward.outputs[1 + self.traced.states :], rows.sent, strict=True):
@@ -150,7 +177,11 @@ class _CoupledSample:
         return replay, replay.run(self.traced.forward, self._step_arguments(t, rows, unit, mask))
 
     def _input_gradients(self, t: Value, unit: Value, mask: Value) -> list[Value]:
-        """Return the gradients of one vector's drive, state, received values and parameters in frame t."""
+        """Write the step's backward code for frame t and one SIMD vector of units, which starts at `unit`.
+
+        Return the gradients of their drive, their state, the sums that they received from other units, and the
+        parameters.
+        """
         grads = self._page(self.args.time)
         output_grads = [(row + unit).load() for row in (*grads.state, *grads.sent)]
         response_grad = self._in_frame(self.args.response_grad, t, unit).load(mask)
@@ -158,7 +189,10 @@ class _CoupledSample:
         return replay.run(self.traced.backward, [response_grad, *output_grads])
 
     def _step_arguments(self, t: Value, rows: _ScratchPage, unit: Value, mask: Value) -> list[Value]:
-        """Load one vector's drive, state, received values and parameters, which are the inputs of the traced step."""
+        """Load the inputs of the mechanism's step for frame t and one SIMD vector of units, which starts at `unit`.
+
+        They are the drive, the state, the sums received from other units, and the parameters.
+        """
         args = self.args
         if self.variant.scalar_parameters:
             parameters = [self.k.broadcast(args.parameters[i]) for i in range(self.traced.parameters)]
@@ -168,7 +202,10 @@ class _CoupledSample:
         return [self._in_frame(args.source, t, unit).load(mask), *stored, *parameters]
 
     def _vectors(self) -> Iterator[tuple[Value, Value]]:
-        """Write a loop over the vectors of a frame, and yield each one's first unit and its mask."""
+        """Write a loop over a frame's units, one SIMD vector at a time.
+
+        Yield the index of each vector's first unit, and a mask that leaves out any elements past the end of the frame.
+        """
         for unit in self.k.range(0, self.args.units, self.k.lanes):
             yield unit, self.k.first_lanes(self.args.units - unit)
 
@@ -191,7 +228,11 @@ def _store(rows: Sequence[Pointer], unit: Value, values: Sequence[Value]) -> Non
 def make_coupler(
     frame: tuple[int, ...], coupling: Coupling, weight: Tensor | None, dtype: torch.dtype
 ) -> "tuple[_PoolCoupler | _MatrixCoupler, dict[str, Any]]":
-    """Return the object that writes a coupling's code for frames of this shape, and the kernel arguments it needs."""
+    """Return the object that writes the code for a sum over each unit's pool, or for a matrix on the channels.
+
+    `frame` is the shape of one frame, and `weight` is the matrix or None. The kernel arguments that the code needs are
+    returned too.
+    """
     rank = len(frame) + 1  # A coupling's axes count the batch.
     if weight is not None:
         return _MatrixCoupler.for_frame(frame, coupling.axis % rank - 1, weight)
@@ -204,7 +245,10 @@ def make_coupler(
 
 
 class _PoolCoupler(NamedTuple):
-    """The writer of the code that sums each unit's pool, one axis at a time. Such a sum is its own transpose."""
+    """The writer of the kernel code that sums over each unit's pool of neighbours, one axis at a time.
+
+    Pools are symmetric, so the backward pass uses the same code.
+    """
 
     reaches: tuple[Reach, ...]
     include_self: bool
@@ -212,7 +256,10 @@ class _PoolCoupler(NamedTuple):
     def apply(
         self, k: Builder, args: KernelArgs, source: Pointer, target: Pointer, spare: Pointer, transposed: bool
     ) -> None:
-        """Write the pooled sums of the row `source` into the row `target`, with partial sums in the `spare` rows."""
+        """Write the code that sums `source` over each unit's pool of neighbours, and stores the sums in `target`.
+
+        Both hold one number for each unit of a frame. `spare` is scratch memory for the partial sums.
+        """
         for axis, reach in enumerate(self.reaches):
             is_last = axis == len(self.reaches) - 1
             pooled = target if is_last and self.include_self else spare + axis % SPARE_ROWS * args.row_size
@@ -231,7 +278,10 @@ class _PoolCoupler(NamedTuple):
 def _sum_neighbours(
     k: Builder, args: KernelArgs, axis: int, reach: int, source: Pointer
 ) -> Iterator[tuple[Value, Value]]:
-    """Write a loop over a row, and yield each vector's offset and the sum of its neighbours along one axis."""
+    """Write a loop that sums each unit's neighbours along one axis of the frame `source`, without the unit itself.
+
+    `reach` is the width of the neighbourhood. Yield the index of the first unit in each SIMD vector, and its sums.
+    """
     for unit in k.range(0, args.units, k.lanes):
         total = k.zero
         mask = k.first_lanes(args.units - unit)
@@ -245,12 +295,15 @@ def _sum_neighbours(
 def _sum_whole_axis(
     k: Builder, args: KernelArgs, axis: int, source: Pointer, spare: Pointer
 ) -> Iterator[tuple[Value, Value]]:
-    """Write a loop over a row, and yield each vector's offset and the sum of all other units along one axis."""
+    """Write a loop that sums, for each unit of the frame `source`, all the other units along one axis.
+
+    Yield the index of the first unit in each SIMD vector, and its sums. `spare` is scratch memory for one frame.
+    """
     length = args.axes[2 * axis]
     stride = args.axes[2 * axis + 1]
 
     def sum_line(first: Value, zero: Value, load: Callable[..., Value], store: Callable[..., None]) -> None:
-        """Store, for each unit of one line, the sum of all the units before it plus the sum of all those after it."""
+        """Store in `spare`, for each unit along the axis from `first`, the sum of the units before and after it."""
         before = k.variable(zero)
         after = k.variable(zero)
         for i in k.range(0, length):
@@ -274,7 +327,10 @@ def _sum_whole_axis(
 
 @lru_cache(maxsize=16)
 def _pool_tables(frame: tuple[int, ...], axes: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return each pooled axis's length and stride, and every unit's distances to the two ends of that axis."""
+    """Return the tables with which a kernel finds each unit's neighbours along the given `axes` of a frame.
+
+    One holds each axis's length and stride, and the other holds every unit's distances to the two ends of each axis.
+    """
     sizes = [size for axis in axes for size in (frame[axis], math.prod(frame[axis + 1 :]))]
     indices = torch.meshgrid([torch.arange(size, dtype=dtype, device="cpu") for size in frame], indexing="ij")
     margins = [x for axis in axes for x in (indices[axis], frame[axis] - 1 - indices[axis])]
@@ -282,7 +338,10 @@ def _pool_tables(frame: tuple[int, ...], axes: tuple[int, ...], dtype: torch.dty
 
 
 class _MatrixCoupler(NamedTuple):
-    """The writer of the code that multiplies the channels by a matrix, with a block of the result in registers."""
+    """The writer of the kernel code that mixes a frame's channels by a matrix, as `Lateral` does.
+
+    It computes the product in blocks that fit the CPU's registers.
+    """
 
     channels_last: bool
     block_rows: int
@@ -290,7 +349,10 @@ class _MatrixCoupler(NamedTuple):
 
     @staticmethod
     def for_frame(frame: tuple[int, ...], axis: int, weight: Tensor) -> tuple["_MatrixCoupler", dict[str, Any]]:
-        """Choose the block size for frames with their channels on `axis`, and return the kernel arguments with it."""
+        """Return a writer of code that multiplies by `weight` the channels, on `axis`, of frames of shape `frame`.
+
+        The kernel arguments that the code needs are returned too.
+        """
         channels = frame[axis]
         if weight.shape != (channels, channels):  # The kernel would read past the end of the weight.
             raise ValueError(f"A weight of shape {list(weight.shape)} cannot mix {channels} channels.")
@@ -307,7 +369,10 @@ class _MatrixCoupler(NamedTuple):
     def apply(
         self, k: Builder, args: KernelArgs, source: Pointer, target: Pointer, spare: Pointer, transposed: bool
     ) -> None:
-        """Multiply the channels of the row `source` by the matrix or its transpose, into the row `target`."""
+        """Write the code that stores in `target` the frame `source` with its channels multiplied by the matrix.
+
+        The backward pass sets `transposed`, to use the matrix's transpose.
+        """
         matrix = args.transpose if transposed != self.channels_last else args.weight
         if self.channels_last:
             self._matmul(k, target, source, matrix, args.outer, args.channels, args.channels)

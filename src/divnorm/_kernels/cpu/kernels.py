@@ -1,4 +1,4 @@
-"""The CPU kernels that run an elementwise step over time, forward and backward, and max-pool its response.
+"""The CPU kernels that run a mechanism's elementwise step over time, forward and backward, and max-pool its response.
 
 A *slot* is one vector of outputs, together with the units in its pooling window. A worker takes a *tile* of slots
 through all the frames of one sample, so the state stays in its scratch memory and in the cache. The scratch memory is
@@ -24,7 +24,7 @@ from divnorm._kernels.tracer import Replay, TracedStep
 
 
 class ElementwiseVariant(NamedTuple):
-    """The constants for which a CPU kernel of an elementwise scan is specialized."""
+    """The settings that are compiled into a CPU kernel for a mechanism whose units do not interact."""
 
     traced: TracedStep
     convolution: ThinConvolution | None
@@ -36,7 +36,10 @@ class ElementwiseVariant(NamedTuple):
 
 
 def forward(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> None:
-    """Write the kernel that computes the pooled response, and the final state and channel sums if requested."""
+    """Write the CPU kernel that runs a mechanism over all frames, and max-pools its response.
+
+    On request it also stores the final state, and the sum of each channel's responses in each frame.
+    """
     for tile in _worker_tiles(k, variant, args):
         load_state(tile.state_vectors(page=0), args.initial, variant.traced.rest)
         for t in k.range(0, args.time):
@@ -51,9 +54,11 @@ def forward(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> None:
 
 
 def backward(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> None:
-    """Write the kernel that computes a tile's states again, which beats reading them, and then goes back in time.
+    """Write the CPU kernel that backpropagates through a mechanism and its max-pool, for a group of units at a time.
 
-    Page t holds the state before frame t. The two pages after those hold the gradients of the state and parameters.
+    It computes the group's states again, which is faster than reading saved ones, and then goes back in time. Block t
+    of scratch memory holds the state before frame t, and the two after the last hold the gradients of the state and the
+    parameters.
     """
     traced = variant.traced
     for tile in _worker_tiles(k, variant, args):
@@ -85,7 +90,10 @@ def backward(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> None:
 
 
 class StateVector(NamedTuple):
-    """One vector of a state variable, with its address in scratch memory and its offset in a tensor of states."""
+    """The two places of one SIMD vector of a mechanism's state: in a kernel's scratch memory, and in a tensor.
+
+    `variable` is the index of the state variable, and `mask` marks the elements that are in use.
+    """
 
     variable: int
     scratch: Pointer
@@ -94,22 +102,30 @@ class StateVector(NamedTuple):
 
 
 def load_state(vectors: Iterator[StateVector], tensor: Pointer | None, defaults: Sequence[float]) -> None:
-    """Copy a state from a tensor into scratch memory. If there is no tensor, give each variable its default."""
+    """Write the code that copies a mechanism's state from a tensor into a kernel's scratch memory.
+
+    If `tensor` is None, each state variable gets its value in `defaults`.
+    """
     for variable, scratch, offset, mask in vectors:
         scratch.store(scratch.k.zero.like(defaults[variable]) if tensor is None else (tensor + offset).load(mask))
 
 
 def store_state(vectors: Iterator[StateVector], tensor: Pointer | None) -> None:
-    """Copy a state from scratch memory into a tensor, if there is one."""
+    """Write the code that copies a mechanism's state from a kernel's scratch memory into `tensor`, if there is one."""
     if tensor is not None:
         for _, scratch, offset, mask in vectors:
             (tensor + offset).store(scratch.load(), mask)
 
 
 class _CpuTile:
-    """A run of slots in one sample, which a worker takes through all frames."""
+    """A group of neighbouring units in one sample, which one thread takes through all frames.
+
+    The group is small enough for its state to stay in the cache. It consists of `_Slot`s, each of which computes one
+    SIMD vector of outputs.
+    """
 
     def __init__(self, k: Builder, variant: ElementwiseVariant, args: KernelArgs, sample: Value, number: Value) -> None:
+        """Find the addresses of the drive and of its gradient for group `number` of a sample's units."""
         self.k = k
         self.variant = variant
         self.traced = variant.traced
@@ -140,17 +156,20 @@ class _CpuTile:
             self.drive_grad = self.drive + args.time * self.row_size
 
     def slots(self) -> Iterator["_Slot"]:
-        """Write a loop over the slots of this tile."""
+        """Write a loop over this group of units, and yield a `_Slot` for each SIMD vector of its outputs."""
         for number in self.k.range(0, self.args.tile_size.at_most(self.args.slot_count - self.first_slot)):
             yield _Slot(self, number)
 
     def row(self, t: Value | int) -> Value:
-        """Return the row of the source that holds frame t, or the nearest frame that exists."""
+        """Return the index on the input's first axis at which this sample's frame t is stored.
+
+        Repeated frames may share an index. A t outside the sequence counts as the first or the last frame.
+        """
         time = self.args.time
         return self.args.rows[self.sample * time + self.k.index(t).at_least(0).at_most(time - 1)]
 
     def state_vectors(self, page: Value | int) -> Iterator[StateVector]:
-        """Write a loop over every vector of this tile's state on one page of scratch memory."""
+        """Write a loop over these units' state in block `page` of scratch memory, and yield each SIMD vector."""
         for slot in self.slots():
             for w, unit in enumerate(slot.units):
                 for i, cell in enumerate(slot.state(page, w)):
@@ -159,7 +178,10 @@ class _CpuTile:
 
 
 class _Slot:
-    """One vector of outputs and the units in its pooling window. In the methods, w indexes those units."""
+    """The addresses that a kernel needs for one SIMD vector of max-pooled outputs, and for the units that feed them.
+
+    In the methods, w is a position in the pooling window. Without a pool it is always 0.
+    """
 
     def __init__(self, tile: _CpuTile, number: Value) -> None:
         self.tile = tile
@@ -171,30 +193,42 @@ class _Slot:
         self.mask = tile.k.first_lanes(lanes_in_use) if tile.variant.needs_mask else None
 
     def state(self, page: Value | int, w: int) -> list[Pointer]:
-        """Return the address of each of a unit's state variables on one page of scratch memory."""
+        """Return the address of each state variable of the units at position w of the pooling window.
+
+        `page` says which of the copies of the state in scratch memory is meant.
+        """
         states = self.tile.traced.states
         return self._scratch_vectors(page, len(self.units) * states)[w * states : (w + 1) * states]
 
     def parameter_grads(self) -> list[Pointer]:
-        """Return the addresses in scratch memory at which this slot sums each parameter's gradient over time."""
+        """Return the addresses in scratch memory at which these units sum each parameter's gradient over time."""
         return self._scratch_vectors(self.args.time + 1, self.tile.traced.parameters)
 
     def input(self, tensor: Pointer, row: Value, w: int) -> Pointer:
-        """Return the address of a unit in one row of the tile's drive, or of the drive's gradient."""
+        """Return the address in `tensor`, the drive or its gradient, of the units at position w of the pooling window.
+
+        `row` is the index at which their frame is stored.
+        """
         return tensor + (row * self.tile.row_size - self.tile.origin) + self.units[w]
 
     def prefetch(self, tensor: Pointer, row: Value, w: int) -> None:
-        """Start to fetch a unit of the drive or its gradient, unless it is in a strip and so in the cache already."""
+        """Ask the CPU to load the drive, or its gradient, for position w of the pooling window.
+
+        A fused convolution's output is in the cache already, so it is skipped.
+        """
         if self.tile.variant.convolution is None:
             self.input(tensor, row, w).prefetch()
 
     def output(self, tensor: Pointer, t: Value) -> Pointer:
-        """Return the address of this slot in frame t of the response, or of the response's gradient."""
+        """Return the address of this vector of outputs in frame t of `tensor`, the response or its gradient."""
         frame = self.tile.sample * (self.args.time - self.args.skipped) + t - self.args.skipped
         return tensor + frame * self.args.outputs + self.first_output
 
     def step_arguments(self, w: int, row: Value, page: Value | int) -> list[Value]:
-        """Load a unit's drive, state and parameters, which are the inputs of the traced step."""
+        """Load the drive, the state and the parameters that the step takes, for position w of the pooling window.
+
+        `row` is the index at which the frame is stored, and `page` picks a copy of the state in scratch memory.
+        """
         parameters = self.tile.scalar_parameters
         if not self.tile.variant.scalar_parameters:
             first = self.args.parameters + self.first_output
@@ -203,7 +237,7 @@ class _Slot:
         return [drive, *(cell.load() for cell in self.state(page, w)), *parameters]
 
     def _scratch_vectors(self, page: Value | int, count: int) -> list[Pointer]:
-        """Return the addresses of this slot's vectors on a page that holds `count` of them for each slot."""
+        """Return the addresses of the `count` SIMD vectors that these units own in block `page` of scratch memory."""
         k = self.tile.k
         page_size = self.args.tile_size * len(self.units) * self.tile.traced.states
         start = k.worker * self.args.scratch_size + (page_size * page + self.number * count) * k.lanes
@@ -211,7 +245,10 @@ class _Slot:
 
 
 def _worker_tiles(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> Iterator[_CpuTile]:
-    """Write a loop over this worker's tiles, and compute each tile's drive if it comes from a convolution."""
+    """Write a loop over the groups of units that one thread takes through time, and yield each group.
+
+    If a convolution is fused with the mechanism, the loop first computes the group's drive with it.
+    """
     tiles_per_sample = (args.slot_count + args.tile_size - 1) // args.tile_size
     for item in k.worker_range(args.batch * tiles_per_sample):
         tile = _CpuTile(k, variant, args, item // tiles_per_sample, item % tiles_per_sample)
@@ -223,7 +260,11 @@ def _worker_tiles(k: Builder, variant: ElementwiseVariant, args: KernelArgs) -> 
 def _advance(
     tile: _CpuTile, t: Value, from_page: Value | int, to_page: Value | int
 ) -> Iterator[tuple[_Slot, list[Value]]]:
-    """Write a loop that takes each slot through frame t, and yield the slot with the responses in its window."""
+    """Write a loop that runs the mechanism's step on frame t for `tile`, a group of neighbouring units.
+
+    It reads the state from block `from_page` of scratch memory, and stores the next in block `to_page`. For each SIMD
+    vector of outputs, yield its `_Slot` and the responses at each position of the pooling window.
+    """
     row = tile.row(t)
     next_row = tile.row(t + 1)
     for slot in tile.slots():
@@ -238,7 +279,11 @@ def _advance(
 
 
 def _step_back(slot: _Slot, t: Value, row: Value, previous_row: Value, is_repeated: Value) -> None:
-    """Propagate a slot's gradients back through frame t. If the next frame shares its row, their gradients add."""
+    """Write the code that backpropagates one SIMD vector of outputs through the max-pool and the step of frame t.
+
+    `row` and `previous_row` are the indices at which frames t and t - 1 are stored. If `is_repeated`, frame t + 1 is
+    stored at `row` too, so the gradients of the two drives are added.
+    """
     tile = slot.tile
     k = tile.k
     args = tile.args

@@ -1,4 +1,4 @@
-"""The launches of a scan on the CPU, which divide its work among threads and allocate its memory."""
+"""Running a mechanism over time on the CPU's kernels: dividing the work among threads, and allocating the memory."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,14 +22,12 @@ _TAPE_BYTES = 384 << 10  # The states of a tile at every frame should fit the se
 
 
 class CpuLaunch(ABC):
-    """The buffers and arguments that the CPU's elementwise and coupled scans have in common.
-
-    `tasks` is the number of independent parts into which the scan can be divided.
-    """
+    """The base class that holds the buffers and arguments for running a mechanism over time on the CPU's kernels."""
 
     variant: Hashable
 
     def __init__(self, plan: ScanPlan, inputs: ScanInputs, tasks: int) -> None:
+        """Choose the number of threads for work that divides into `tasks` parts, and collect the kernels' arguments."""
         source, _, parameters, initial = inputs
         self.plan = plan
         self.inputs = inputs
@@ -52,7 +50,7 @@ class CpuLaunch(ABC):
 
     @staticmethod
     def trial_frames(plan: ScanPlan) -> int:
-        """Return the length of a trial sequence. One frame will do if the step has no state."""
+        """Return the number of frames on which to check a kernel against plain torch. A step with no state needs 1."""
         return TRIAL_FRAMES if plan.traced.states else 1
 
     def _run_forward(self, kernel: simd.Kernel, **extra: Tensor | None) -> OptionalTensors:
@@ -92,7 +90,7 @@ class CpuLaunch(ABC):
         return source_grad, parameter_grad.to(self.dtype), initial_grad
 
     def _launch(self, kernel: simd.Kernel, pages: int, **arguments: Tensor | None) -> None:
-        """Give each worker scratch memory with room for this many pages of states, and run a kernel."""
+        """Run a kernel, and give each thread scratch memory for `pages` copies of the state that it works on."""
         layout = self._scratch_layout(pages)
         layout["scratch"] = self._empty((self.workers, layout["scratch_size"]))
         simd.launch(kernel, self.variant, self.dtype, self.workers, **self.arguments, **arguments, **layout)
@@ -109,6 +107,7 @@ class ElementwiseLaunch(CpuLaunch):
     """The launch of the CPU kernels for an elementwise step, with any convolution before it and max-pool after it."""
 
     def __init__(self, plan: ScanPlan, inputs: ScanInputs) -> None:
+        """Divide a frame's outputs into SIMD vectors, and add the kernel arguments for any pool and convolution."""
         self.lanes = simd.lanes_of(inputs.source.dtype)
         is_image = plan.window != NO_POOL or plan.convolution is not None
         height, width, channels = plan.frame if is_image else (1, 1, math.prod(plan.frame))
@@ -136,7 +135,10 @@ class ElementwiseLaunch(CpuLaunch):
             }
 
     def forward(self) -> tuple[OptionalTensors, None]:
-        """Return the response, the final state and the channel sums. Nothing is saved for the backward pass."""
+        """Run the forward kernel, and return the response, the final state and each channel's summed responses.
+
+        The last two are None unless they were requested. Nothing is saved for the backward pass.
+        """
         plan = self.plan
         sums = None
         if plan.channel_sums:
@@ -145,7 +147,7 @@ class ElementwiseLaunch(CpuLaunch):
         return (response, final, None if sums is None else sums.sum(0)), None
 
     def backward(self, gradients: OptionalTensors, needed: Sequence[bool], saved: None) -> OptionalTensors:
-        """Return the gradients of the source, the filters, the parameters and the initial state."""
+        """Return the gradients of the input, any fused convolution's filters, the parameters and the initial state."""
         filters = self.inputs.weights
         _, needs_filters, _, _ = needed
         sums = None
@@ -161,7 +163,10 @@ class ElementwiseLaunch(CpuLaunch):
         return {"scratch_size": tile_size * vectors_per_slot * self.lanes, "tile_size": tile_size}
 
     def _tile_size(self, pages: int) -> int:
-        """Return how many slots a worker takes through time at once. With a convolution, that is one output line."""
+        """Return how many SIMD vectors of outputs a thread takes through time together.
+
+        The cache should hold `pages` copies of their state. With a fused convolution, they are one line of the output.
+        """
         plan = self.plan
         slots = len(self.slots)
         if plan.convolution is not None:
@@ -173,7 +178,7 @@ class ElementwiseLaunch(CpuLaunch):
 
 
 class CoupledLaunch(CpuLaunch):
-    """The launch of the CPU kernels for a step that couples units. Each worker takes whole samples."""
+    """The launch of the CPU kernels for a mechanism whose units interact. Each thread takes whole samples."""
 
     def __init__(self, plan: ScanPlan, inputs: ScanInputs) -> None:
         super().__init__(plan, inputs, tasks=plan.batch)
@@ -186,7 +191,7 @@ class CoupledLaunch(CpuLaunch):
         return (*self._run_forward(coupled.forward), None), None
 
     def backward(self, gradients: OptionalTensors, needed: Sequence[bool], saved: None) -> OptionalTensors:
-        """Return the gradients of the drive, the coupling's matrix, the parameters and the initial state."""
+        """Return the gradients of the drive, any matrix on the channels, the parameters and the initial state."""
         _, needs_weight, _, _ = needed
         shape = self.plan.traced.couplings, *self.inputs.source.shape
         sent = self._empty(shape, needs_weight)
@@ -197,7 +202,11 @@ class CoupledLaunch(CpuLaunch):
         return source_grad, self._weight_gradient(received_grad, sent) if needs_weight else None, *others
 
     def _weight_gradient(self, received_grad: Tensor, sent: Tensor) -> Tensor:
-        """Return the gradient of the coupling's matrix: the outer product over channels, summed over all other axes."""
+        """Return the gradient of the `[to, from]` matrix by which a mechanism such as `Lateral` mixes its channels.
+
+        It is the outer product of `received_grad`, the gradient of the matrix's output, and `sent`, the matrix's input,
+        summed over all axes but the channels.
+        """
         channels = self.arguments["channels"]
         inner = self.arguments["inner"]
         received_grad, sent = (x.view(-1, channels, inner) for x in (received_grad, sent))
@@ -221,7 +230,11 @@ def _tap_table(convolution: ThinConvolution) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _slot_table(height: int, width: int, channels: int, window: PoolWindow, lanes: int) -> Tensor:
-    """Return a `[slots, 4]` table of each output vector's first unit, first output, lanes in use and first channel."""
+    """Return a table that tells a kernel where to find each SIMD vector of a channels-last image's max-pooled output.
+
+    Each vector has four entries: the flat indices of its first input unit and of its first output, the number of its
+    `lanes` elements that are in use, and its first channel.
+    """
     pooled_width = width // window.width
     y, x, channel = np.ogrid[: height // window.height, :pooled_width, :channels:lanes]
     unit = (y * window.height * width + x * window.width) * channels + channel

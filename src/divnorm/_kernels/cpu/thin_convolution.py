@@ -1,4 +1,4 @@
-"""A convolution with few weights, which a scan computes as it goes, so that its whole drive is never stored.
+"""A convolution with few weights, which the next mechanism's kernel computes as it goes, without storing all of it.
 
 Images are `[rows, inputs, height, width]`. The filters are `[taps + 1, channels]`, where a *tap* is one weight of a
 filter, and the biases come last. The drive and its gradient exist only for a *strip* of a few lines at a time, as
@@ -20,7 +20,10 @@ ACCUMULATORS = REGISTERS - 4
 
 
 class Strip(NamedTuple):
-    """The few lines of a convolution's output that one tile needs, in every distinct frame of one sample."""
+    """A few horizontal lines of a convolution's output, which a kernel computes just before a mechanism needs them.
+
+    They start at line `top`, and are computed for each of the `rows` distinct frames of one sample.
+    """
 
     images: Pointer
     """This is the address of the sample's first input image."""
@@ -32,7 +35,7 @@ class Strip(NamedTuple):
 
 
 class ThinConvolution(NamedTuple):
-    """The shapes and stride of an unpadded convolution, with the methods that write its code into a scan's kernels."""
+    """The shapes and stride of a small unpadded convolution, with methods that write it into a mechanism's kernels."""
 
     image: tuple[int, ...]
     weight: tuple[int, ...]
@@ -46,22 +49,25 @@ class ThinConvolution(NamedTuple):
 
     @property
     def taps(self) -> list[int]:
-        """Return the offset in an image of the pixel under each weight, measured from the corner of the patch."""
+        """Return, for each weight of a filter, the flat offset of its input pixel from the patch's corner."""
         _, height, width = self.image
         _, inputs, down, across = self.weight
         return [(c * height + y) * width + x for c in range(inputs) for y in range(down) for x in range(across)]
 
     @staticmethod
     def pack_filters(weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Arrange a `Conv2d`'s weight and bias as one `[taps + 1, channels]` matrix, with the biases last."""
+        """Arrange a `Conv2d`'s weight and bias as one matrix. Each column is a flattened filter and then its bias."""
         return torch.cat([weight.flatten(1).T, weight.new_zeros(1, len(weight)) if bias is None else bias[None]])
 
     def reference(self, images: Tensor, filters: Tensor) -> Tensor:
-        """Convolve images with packed filters in plain torch, and return the result with its channels last."""
+        """Convolve images in plain torch with `filters` from `pack_filters`, and return the result channels last."""
         return functional.conv2d(images, filters[:-1].T.reshape(self.weight), filters[-1], self.stride).movedim(1, -1)
 
     def forward(self, k: Builder, args: KernelArgs, strip: Strip, drive: Pointer) -> None:
-        """Write the code that convolves a strip into `drive`. Each register sums one pixel of several channels."""
+        """Write the code that computes a few lines of the convolution's output, the `strip`, into `drive`.
+
+        Each register accumulates one output pixel for several channels.
+        """
         channels = self.weight[0]
         tap_count = len(self.taps)
         for channel, masks in self._channel_groups(k):
@@ -84,7 +90,11 @@ class ThinConvolution(NamedTuple):
                             (target + v * k.lanes).store(total.value, mask)
 
     def backward(self, k: Builder, args: KernelArgs, strip: Strip, drive_grad: Pointer) -> None:
-        """Write the code that adds a strip's part of the filters' gradient. Each register sums for one tap."""
+        """Write the code that adds to the filters' gradient the part from a few lines of the output, the `strip`.
+
+        `drive_grad` is the gradient of those lines. Each register accumulates one weight's gradient for several
+        channels.
+        """
         channels = self.weight[0]
         taps = [*self.taps, None]  # The bias is a tap whose pixel is always 1.
         for channel, masks in self._channel_groups(k):
@@ -105,7 +115,10 @@ class ThinConvolution(NamedTuple):
                         (target + v * k.lanes).add(total.value, mask)
 
     def _channel_groups(self, k: Builder) -> Iterator[tuple[Value, list[Value | None]]]:
-        """Write a loop over groups of up to two vectors of channels, and yield each one's first channel and masks."""
+        """Write a loop over the output channels, in groups of one or two SIMD vectors.
+
+        Yield each group's first channel, and for each vector a mask of the channels that exist, or None if all do.
+        """
         channels = self.weight[0]
         size = k.lanes * (2 if channels > k.lanes else 1)  # Two vectors use each pixel that is loaded twice.
         for first in k.range(0, channels, size):
@@ -113,7 +126,10 @@ class ThinConvolution(NamedTuple):
             yield first, [k.first_lanes(count) if channels % size else None for count in remaining]
 
     def _lines(self, k: Builder, strip: Strip) -> Iterator[tuple[Pointer, Value]]:
-        """Write a loop over a strip's lines, and yield each one's first input pixel and its offset in the drive."""
+        """Write a loop over the horizontal lines of output that `strip` covers, in each of its frames.
+
+        Yield the address of the first input pixel that each line needs, and the line's offset in the output buffer.
+        """
         _, width, channels = self.output
         for line in k.range(0, strip.rows * strip.lines):
             row = line // strip.lines

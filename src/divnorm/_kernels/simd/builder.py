@@ -138,7 +138,7 @@ class Value:
         return Value(self.code, _call_intrinsic(self.code, full_name, self.ir.type, *(x.ir for x in (self, *others))))
 
     def convert(self, instruction: str, element: Any) -> Value:
-        """Apply one of LLVM's casts, such as `fptosi`, to each lane."""
+        """Apply one of LLVM's casts, such as `fptosi`, to this number or to each number of this vector."""
         target = ir.VectorType(element, self.ir.type.count) if isinstance(self.ir.type, ir.VectorType) else element
         return Value(self.code, getattr(self.code, instruction)(self.ir, target))
 
@@ -148,7 +148,7 @@ class Value:
 
 
 class Builder:
-    """The writer of one kernel, whose vectors hold `lanes` numbers of one floating-point type."""
+    """The writer of one CPU kernel's LLVM code. Its SIMD vectors hold `lanes` numbers of one floating-point type."""
 
     worker: Value
     """The work is split evenly among `workers`, and this is the number of the one that runs the code."""
@@ -168,13 +168,13 @@ class Builder:
         return Pointer(self, self.code.inttoptr(address, _LLVM_TYPES[dtype].as_pointer()))
 
     def broadcast(self, scalar: Value) -> Value:
-        """Return a vector with the same scalar in every lane."""
+        """Return a SIMD vector in which every element is `scalar`."""
         blank = ir.Constant(ir.VectorType(scalar.ir.type, self.lanes), ir.Undefined)
         first = self.code.insert_element(blank, scalar.ir, _I32(0))
         return Value(self.code, self.code.shuffle_vector(first, blank, ir.VectorType(_I32, self.lanes)(None)))
 
     def first_lanes(self, count: Value | int) -> Value:
-        """Return a mask that is true in the first `count` lanes."""
+        """Return a mask for a SIMD vector that is true in its first `count` elements, as at the end of an array."""
         numbers = Value(self.code, ir.Constant(ir.VectorType(_I32, self.lanes), list(range(self.lanes))))
         return numbers < self.broadcast(self.index(count).convert("trunc", _I32))
 
@@ -196,7 +196,7 @@ class Builder:
         code.position_at_end(after)
 
     def worker_range(self, items: Value) -> Iterator[Value]:
-        """Write a loop over this worker's part of the numbers from 0 to `items`."""
+        """Write a loop over the running thread's share of `range(items)`, which the threads divide evenly."""
         return self.range(items * self.worker // self.workers, items * (self.worker + 1) // self.workers)
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:
@@ -261,7 +261,7 @@ class Pointer:
         self.k.code.store(value.ir, (self + offset).address)
 
     def load(self, mask: Value | None = None) -> Value:
-        """Read the vector at this address. Lanes outside `mask` are zero, and their memory is not touched."""
+        """Read the SIMD vector at this address. Elements outside `mask` are zero, and their memory is not touched."""
         code = self.k.code
         vector_type, address = self._as_vector()
         if mask is None:
@@ -270,7 +270,7 @@ class Pointer:
         return Value(code, _call_intrinsic(code, name, vector_type, address, _I32(4), mask.ir, vector_type(None)))
 
     def store(self, value: Value, mask: Value | None = None) -> None:
-        """Write a vector at this address. The memory of lanes outside `mask` is not touched."""
+        """Write a SIMD vector at this address. The memory of elements outside `mask` is not touched."""
         vector_type, address = self._as_vector()
         if mask is None:
             self.k.code.store(value.ir, address, align=4)

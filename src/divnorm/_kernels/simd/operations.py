@@ -1,7 +1,8 @@
 """The elementwise operations that can be compiled, as vector code for the CPU or a GPU.
 
 `OPERATIONS` lists them by their ATen names. Booleans are the numbers 0 and 1, and NaN and ties are treated as torch
-treats them. Exponentials and logarithms are written out here because LLVM's own call the C library once for each lane.
+treats them. Exponentials and logarithms are written out here, because LLVM's own call the C library once for each
+element of a vector.
 """
 
 import math
@@ -14,7 +15,7 @@ from divnorm._kernels.simd.builder import Value
 
 
 class _FloatFormat(NamedTuple):
-    """The layout of an IEEE 754 number, and the length of a series that reaches its precision."""
+    """The bit layout of float32 or float64, and how many terms of a series exp and log need to reach its precision."""
 
     mantissa_bits: int
     exponent_bias: int
@@ -209,7 +210,10 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 def apply_operation(
     zero: Value, name: str, operands: Sequence[Any], options: Mapping[str, Any], is_boolean: bool
 ) -> Value:
-    """Write the code of one of the `OPERATIONS`. Python numbers among its operands take the vector type of `zero`."""
+    """Write the kernel code for the elementwise ATen operation `name`, and return its symbolic result.
+
+    Python numbers among the operands become vectors of the same type as `zero`. A boolean result becomes 0 or 1.
+    """
 
     def as_value(operand: Any) -> Any:
         return None if operand is None else zero.like(operand)

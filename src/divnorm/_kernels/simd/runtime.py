@@ -43,7 +43,10 @@ _thread_pool = ThreadPoolExecutor(os.cpu_count(), "divnorm")
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Allocate a CPU tensor on huge pages, since the page faults of small ones take longer than a kernel's work."""
+    """Allocate an uninitialized CPU tensor, and ask Linux to back a large one with 2 MB pages of memory.
+
+    With ordinary pages, the page faults on first use take longer than a kernel's work.
+    """
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
         unaligned = -tensor.data_ptr() % _HUGE_PAGE_BYTES
@@ -53,13 +56,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    """Return a tensor as it is if a kernel can read it, and otherwise a contiguous copy on huge pages."""
+    """Return a tensor as it is if a kernel can read its memory directly, and otherwise a contiguous copy."""
     is_readable = tensor.is_contiguous() and not tensor.is_neg()
     return tensor if is_readable else empty(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 def count_workers(items: int, work: int) -> int:
-    """Return how many workers should divide up `items` independent tasks, which process `work` numbers in all."""
+    """Return how many threads should divide up `items` independent tasks, which process `work` numbers in all."""
     if os.getpid() != _IMPORTING_PROCESS:  # Threads do not survive a fork.
         return 1
     return max(1, min(torch.get_num_threads(), items, work // _MIN_WORK_PER_THREAD))
@@ -68,7 +71,7 @@ def count_workers(items: int, work: int) -> int:
 def launch(
     kernel: Kernel, constants: Hashable, dtype: torch.dtype, workers: int, /, **arguments: Tensor | int | None
 ) -> None:
-    """Run a kernel once for each worker, and compile it first if its constants or argument types are new.
+    """Run a CPU kernel in `workers` parallel parts, and compile it first if its constants or argument types are new.
 
     Tensors must be contiguous and on the CPU. `dtype` is the type of the kernel's vectors.
     """
@@ -107,7 +110,10 @@ def _compile(kernel: Kernel, constants: Hashable, dtype: torch.dtype, types: _Ar
     """
 
     def write(context: Any, code: Any, _: Any, inputs: Any) -> Any:
-        """Write the function's body, which unpacks the arguments and then takes workers until none is left."""
+        """Write the compiled function's body, which unpacks the arguments and runs the kernel on shares of the work.
+
+        Each thread claims the next share from an atomic counter, until none is left.
+        """
         k = Builder(code, dtype)
         block = k.pointer(code.ptrtoint(inputs[0], ir.IntType(64)), torch.int64)
         args = KernelArgs()

@@ -1,4 +1,4 @@
-"""Compiling torch code for one sample into a kernel that runs it on many samples, with one in each lane.
+"""Compiling torch code for one sample into a kernel that runs it on many, with one in each element of a SIMD vector.
 
 The code runs once on small real tensors. Beside each tensor's storage lies an array of symbolic values, which every
 operation updates. Views therefore need no translation, since they are the same strides into that array. The result is
@@ -29,7 +29,7 @@ _MATMUL_BLOCK_ROWS = 20  # The sums of this many rows are independent of each ot
 
 
 class _SamplewiseVariant(NamedTuple):
-    """The function and the shapes for which a samplewise kernel is specialized."""
+    """The function, its settings and its input shapes, which together identify a kernel that `samplewise` compiles."""
 
     function: Callable[..., Tensor]
     settings: Hashable
@@ -79,7 +79,10 @@ def _run_in_torch(function: Callable[..., Tensor], settings: Hashable, shared: S
 
 
 def _trial(variant: _SamplewiseVariant, shared: Sequence[Tensor], inputs: Sequence[Tensor]) -> checks.KernelTrial:
-    """Build a kernel's trial from the first few real samples, since only the caller knows what inputs are valid."""
+    """Build the small problem on which a function that `samplewise` compiled is checked against plain torch.
+
+    It uses the first few real samples, since only the caller knows what inputs are valid.
+    """
     first_samples = [x.detach()[:, :2, :2, : 16 * _LANES + x.shape[-1] % _LANES] for x in inputs]
     return checks.KernelTrial(
         draw_inputs=lambda generator: first_samples,
@@ -89,7 +92,7 @@ def _trial(variant: _SamplewiseVariant, shared: Sequence[Tensor], inputs: Sequen
 
 
 def _run_kernel(variant: _SamplewiseVariant, shared: Sequence[Tensor], inputs: Any) -> Tensor:
-    """Launch the compiled function on all samples, and return its result."""
+    """Run `variant.function` as a compiled kernel on all samples, and return `[features, planes, rows, columns]`."""
     planes, rows, columns = (max(x.shape[axis] for x in inputs) for axis in (1, 2, 3))
     inputs = [x.detach().contiguous() for x in inputs]
     result = empty((_result_features(variant), planes, rows, columns), torch.float32)
@@ -107,7 +110,7 @@ def _run_kernel(variant: _SamplewiseVariant, shared: Sequence[Tensor], inputs: A
 
 @cache
 def _result_features(variant: _SamplewiseVariant) -> int:
-    """Return how many features the function computes, by running it on one sample."""
+    """Return how many numbers `variant.function` computes for each sample, by running it on one sample of ones."""
     shapes = *variant.shared_shapes, *((features, 1) for features in variant.input_features)
     return len(variant.function(variant.settings, *(torch.ones(shape, dtype=torch.float32) for shape in shapes)))
 
@@ -117,7 +120,10 @@ def _load_broadcast(start: Pointer, offset: int) -> Value:
 
 
 def _kernel(k: Builder, variant: _SamplewiseVariant, args: KernelArgs) -> None:
-    """Write a loop over vectors of samples, with the unrolled function as its body."""
+    """Write the kernel that applies `variant.function` to one SIMD vector of samples at a time.
+
+    The loop's body has an instruction for each number that the function computes for a sample.
+    """
     for line in k.worker_range(args.lines):
         for column in k.range(0, args.columns, k.lanes):
             unroller = _Unroller(k)
@@ -139,7 +145,10 @@ def _kernel(k: Builder, variant: _SamplewiseVariant, args: KernelArgs) -> None:
 
 
 class _Unroller(DispatchMode):
-    """A mode that writes vector code for every element of every torch operation that runs inside it."""
+    """A dispatch mode that turns torch code into kernel code, with instructions for every element of every result.
+
+    For each element of a tensor it keeps a *symbol*, which is the kernel's variable for that element.
+    """
 
     def __init__(self, k: Builder) -> None:
         super().__init__()
@@ -148,13 +157,13 @@ class _Unroller(DispatchMode):
         self.storages: dict[int, tuple[Tensor, _SymbolArray]] = {}
 
     def new_tensor(self, shape: Sequence[int], load: Callable[[int], Value]) -> Tensor:
-        """Return a tensor whose element number i stands for the symbolic value `load(i)`."""
+        """Return a dummy tensor of the given shape, whose element i stands for the kernel's value `load(i)`."""
         tensor = torch.ones(shape, dtype=torch.float32, device="cpu")
         self._write(tensor, np.array([partial(load, i) for i in range(tensor.numel())]))
         return tensor
 
     def values(self, tensor: Tensor) -> list[Value]:
-        """Return the symbolic value of each element of a tensor, in row-major order."""
+        """Return the kernel's value that each element of a dummy tensor stands for, in row-major order."""
         return [self._as_value(symbol) for symbol in self._read(tensor).flat]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -170,7 +179,7 @@ class _Unroller(DispatchMode):
         return result
 
     def _compute(self, name: str, operands: list[Any], options: dict[str, Any], is_boolean: bool) -> Any:
-        """Apply an ATen operation to arrays of symbols, and return the symbols of its result."""
+        """Write the code of the ATen operation `name` for arrays of a kernel's values, and return such an array."""
         if name in ("cat", "stack"):
             return (np.concatenate if name == "cat" else np.stack)(*operands)
         if name in ("clone", "_to_copy"):
@@ -206,7 +215,10 @@ class _Unroller(DispatchMode):
         return tensor.untyped_storage().data_ptr() in self.storages
 
     def _read(self, argument: Any) -> Any:
-        """Replace each tensor in an operation's argument with the array of its symbols, or of its constants."""
+        """Replace each tensor in an operation's argument with an array of the kernel's values that it stands for.
+
+        A tensor that does not depend on the kernel's inputs becomes an array of its own numbers.
+        """
         if isinstance(argument, list):
             return [self._read(x) for x in argument]
         if not isinstance(argument, Tensor):
@@ -217,7 +229,7 @@ class _Unroller(DispatchMode):
         return symbols[_storage_indices(argument)].reshape(argument.shape)
 
     def _write(self, tensor: Tensor, symbols: Any) -> None:
-        """Record that the elements of a tensor, and of every view of them, now stand for these symbols."""
+        """Record that a dummy tensor's elements, also in its views, now stand for the kernel's values in `symbols`."""
         storage = tensor.untyped_storage()
         blank = np.empty(storage.nbytes() // tensor.itemsize, object)
         _, stored = self.storages.setdefault(storage.data_ptr(), (tensor, blank))

@@ -1,1 +1,1 @@
-"""The kernels of an elementwise scan for NVIDIA GPUs, written in Triton from the same traced step as the CPU's."""
+"""The kernels that run a mechanism over time on NVIDIA GPUs. They are written in Triton, from its recorded step."""

@@ -29,7 +29,10 @@ ParameterAxis = Literal["line", "column"] | None
 
 
 class GpuVariant(NamedTuple):
-    """The constants for which a GPU kernel is specialized. Knowing the frame's size halves its need for registers."""
+    """The settings that are compiled into a mechanism's GPU kernel.
+
+    They include the size of a frame, since knowing that halves the kernel's need for registers.
+    """
 
     traced: TracedStep
     window: PoolWindow
@@ -49,12 +52,16 @@ class GpuVariant(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Return how many tiles there are down and across a frame."""
+        """Return how many blocks of outputs cover a frame, down and across. Each Triton program computes one block."""
         return math.ceil(self.lines / self.tile[0]), math.ceil(self.columns / self.tile[1])
 
 
 def forward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
-    """Return the source of the kernel that computes the pooled response, and the other outputs among `tensors`."""
+    """Return the lines of Triton source that run a mechanism over all frames, and max-pool its response.
+
+    `tensors` names the kernel's tensor arguments. The final state, the states for the backward pass and the sums of
+    each channel are stored only if they are among those.
+    """
     tile = _GpuTile(variant, tensors)
     carried = tile.load_state("initial", variant.traced.rest)
     tile.write("segment = segments * 0")
@@ -78,9 +85,10 @@ def forward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
 
 
 def backward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
-    """Return the source of the kernel that recomputes each segment in registers, and then goes back through it.
+    """Return the lines of Triton source that backpropagate through a mechanism and its max-pool.
 
-    A parameter's gradient is summed in the working type over one unit's segment, and in float64 from there on.
+    The kernel takes a few frames at a time, from the end: it recomputes them from a saved state, and then goes back
+    through them. A parameter's gradient is summed in the kernel's precision over those frames, and then in float64.
     """
     tile = _GpuTile(variant, tensors)
     states = variant.traced.states
@@ -116,12 +124,14 @@ def backward(variant: GpuVariant, tensors: Collection[str]) -> list[str]:
 
 
 class _GpuTile(TritonSource):
-    """A kernel's source, with the addresses and masks of the tile that one program works on.
+    """A kernel's source, with the addresses and masks of the *tile*: the block of outputs of one Triton program.
 
-    In the methods, i is the index of a frame in the current segment, and w that of a unit in the pooling window.
+    The kernel loops over *segments* of a few frames. In the methods, i is the index of a frame in the current segment,
+    and w is a position in the pooling window.
     """
 
     def __init__(self, variant: GpuVariant, tensors: Collection[str]) -> None:
+        """Write the kernel's first lines, which find this program's sample and outputs, and load the parameters."""
         super().__init__(variant.tile, variant.element)
         self.variant = variant
         self.tensors = tensors
@@ -155,26 +165,38 @@ class _GpuTile(TritonSource):
         self.parameters = [self._load_parameter(n) for n in range(variant.traced.parameters)]
 
     def frame(self, i: int) -> str:
-        """Return the expression for the index in the whole sequence of the segment's frame i."""
+        """Return source for a frame's index in the whole sequence, given its index i in the current group of frames."""
         return f"segment * {self.variant.segment_frames} + {i}"
 
     def input(self, tensor: str, i: int, w: int) -> str:
-        """Return the addresses of one unit of each window in a frame of the source, or of the source's gradient."""
+        """Return source for the addresses in `tensor`, the drive or its gradient, of this Triton program's units.
+
+        They are the units at position w of each pooling window, in frame i of the current group of frames.
+        """
         return self._unit(tensor, f"sample * time + segment * {self.variant.segment_frames}", i, w)
 
     def output(self, tensor: str, i: int) -> str:
-        """Return the addresses of the tile in a frame of the response, or of the response's gradient."""
+        """Return source for the addresses in `tensor`, the response or its gradient, of this Triton program's outputs.
+
+        They are those of frame i in the current group of frames.
+        """
         first_frame = f"sample * (time - skipped) - skipped + segment * {self.variant.segment_frames}"
         start = self.value(f"{tensor} + ({first_frame}) * outputs + output")
         return f"{start} + {i} * outputs"
 
     def frame_mask(self, i: int) -> str:
-        """Return a mask of the tile's units, which is false everywhere if frame i is past the sequence's end."""
+        """Return source for a mask of the elements in this Triton program's block that lie inside the frame.
+
+        It is false everywhere if frame i of the current group of frames is past the end of the sequence.
+        """
         exists = self._frame_exists(i)
         return "inside" if exists is None else f"inside & {exists}"
 
     def response_mask(self, i: int) -> str:
-        """Return a mask of the tile's outputs, which is false everywhere if frame i is skipped or past the end."""
+        """Return source for a mask of this Triton program's outputs that are stored, for frame i of the current group.
+
+        It is false everywhere if that frame is past the end of the sequence, or if its response is not wanted.
+        """
         mask = self.frame_mask(i)
         return f"{mask} & ({self._broadcast(self.frame(i))} >= skipped)" if self.variant.skips_frames else mask
 
@@ -184,30 +206,39 @@ class _GpuTile(TritonSource):
         return new if exists is None else [x.where(exists, y) for x, y in zip(new, old, strict=True)]
 
     def load_drives(self) -> list[list[TritonValue]]:
-        """Load each unit's drive in every frame of the segment, all at once so that the waits for memory overlap."""
+        """Load the mechanism's input for the current group of frames, as lists by frame and position in the pool.
+
+        All loads come before any arithmetic, so that their waits for memory overlap.
+        """
         frames = range(self.variant.segment_frames)
         return [[self.load(self.input("source", i, w), self.frame_mask(i)) for w in self.window] for i in frames]
 
     def load_state(self, tensor: str, defaults: Collection[float]) -> list[TritonValue]:
-        """Load each unit's state in turn into variables, or give them the defaults if the tensor is absent."""
+        """Write the code that loads a mechanism's state from the named tensor, and return the variables that hold it.
+
+        They are listed by position in the pooling window. If the kernel has no such tensor, they get the `defaults`.
+        """
         if tensor not in self.tensors:
             return [self.variable(self.constant(value)) for _ in self.window for value in defaults]
         return [self.load(cell, "inside") for cell in self._state(tensor, "sample")]
 
     def store_state(self, tensor: str, state: list[TritonValue]) -> None:
-        """Store each unit's state in a tensor, unless that tensor is absent."""
+        """Write the code that stores a mechanism's state in the named tensor, if the kernel has that argument."""
         if tensor in self.tensors:
             for cell, value in zip(self._state(tensor, "sample"), state, strict=True):
                 self.store(cell, value, "inside")
 
     def checkpoint(self) -> tuple[list[str], str]:
-        """Return the addresses of the state before this segment, and a mask that is false if it is not stored."""
+        """Return source for the addresses at which the state before the current group of frames is saved, and a mask.
+
+        The backward pass restarts from that state. The mask is false for a resting first state, which is not saved.
+        """
         omitted = 0 if "initial" in self.tensors else 1
         cells = self._state("checkpoints", f"sample * (segments - {omitted}) + segment - {omitted}")
         return cells, f"inside & ({self._broadcast('segment')} >= {omitted})"
 
     def load_checkpoint(self) -> list[Value]:
-        """Return each unit's state before this segment, which is the resting state if no checkpoint holds it."""
+        """Load the state that the forward pass saved before the current group of frames, or else the resting state."""
         rest = [value for _ in self.window for value in self.variant.traced.rest]
         if "checkpoints" not in self.tensors:
             return [self.constant(value) for value in rest]
@@ -215,30 +246,39 @@ class _GpuTile(TritonSource):
         return [self.load(cell, mask, value) for cell, value in zip(cells, rest, strict=True)]
 
     def state_of_unit(self, w: int) -> slice:
-        """Return the part of a list of state variables that belongs to one unit of the window."""
+        """Return the slice of the kernel's list of state variables that belongs to position w of the pooling window."""
         states = self.variant.traced.states
         return slice(w * states, (w + 1) * states)
 
     def _frame_exists(self, i: int) -> TritonValue | None:
-        """Return the test of whether the sequence includes the segment's frame i, or None if it always does."""
+        """Return a test of whether frame i of the current group of frames is in the sequence, or None if it must be.
+
+        The kernel takes frames in groups of one size, so the last group may run past the end.
+        """
         if i == 0 or not self.variant.has_short_segment:
             return None
         return self.value(f"{self._broadcast(self.frame(i))} < time", is_float=False)
 
     def _broadcast(self, expression: str) -> str:
-        """Return an expression repeated over the tile.
+        """Return source that repeats an expression to fill the block of outputs of one Triton program.
 
         Scalars are compared only after this, because Triton's interpreter broadcasts a boolean to the wrong type.
         """
         return f"tl.broadcast_to({expression}, {self.shape})"
 
     def _state(self, tensor: str, row: str) -> list[str]:
-        """Return the addresses of each unit's state variables in one row of a `[rows, states, units]` tensor."""
+        """Return source for the addresses of this Triton program's state in `tensor[row]`, which is `[states, units]`.
+
+        There is one expression for each position in the pooling window and each state variable.
+        """
         states = self.variant.traced.states
         return [self._unit(tensor, f"({row}) * {states}", n, w) for w in self.window for n in range(states)]
 
     def _unit(self, tensor: str, first_row: str, row: int, w: int) -> str:
-        """Return the addresses of one unit of each window, in row `first_row + row` of a `[rows, units]` tensor."""
+        """Return source for the addresses of this Triton program's units at position w of each pooling window.
+
+        They are those in `tensor[first_row + row]`, where the tensor is seen as `[rows, units]`.
+        """
         y, x = divmod(w, self.variant.window.width)
         start = self.value(f"{tensor} + ({first_row}) * units + unit")
         return f"{start} + ({row} * units + {y * self.variant.unpooled_width + x} * columns)"
@@ -253,7 +293,10 @@ class _GpuTile(TritonSource):
 def _advance(
     tile: _GpuTile, drive: Sequence[Value], state: list[Value]
 ) -> tuple[list[Replay], list[Value], list[Value]]:
-    """Run the step for each unit of the window, and return all its values, the responses and the next state."""
+    """Write the GPU code of the mechanism's step for one frame, once for each position in the pooling window.
+
+    Return each position's intermediate values, which the backward pass uses, its response, and the next state.
+    """
     replays = [Replay(tile.zero) for _ in drive]
     responses = []
     next_state = []
@@ -266,7 +309,10 @@ def _advance(
 
 
 def _store_channel_sums(tile: _GpuTile, i: int, responses: list[Value]) -> None:
-    """Store the sum of this tile's unpooled responses in each channel, for the segment's frame i."""
+    """Write the code that stores each channel's sum of one Triton program's responses, before they are max-pooled.
+
+    The `responses` are those of frame i in the current group of frames. Recordings get their means from these sums.
+    """
     first, *others = (abs(x) if tile.variant.channel_sums == "absolute" else x for x in responses)
     cells = f"channel_sums + ((sample * time + {tile.frame(i)}) * tiles_down + tile_down) * columns + tile_columns"
     mask = f"(tile_columns < columns) & (tl.broadcast_to({tile.frame(i)}, tile_columns.shape) < time)"
@@ -274,7 +320,10 @@ def _store_channel_sums(tile: _GpuTile, i: int, responses: list[Value]) -> None:
 
 
 def _store_parameter_sums(tile: _GpuTile, totals: list[TritonValue]) -> None:
-    """Store this tile's partial sum of each parameter's gradient, for each line or column along which it varies."""
+    """Write the code that stores one Triton program's part of each parameter's gradient, for the caller to add up.
+
+    `totals` has a gradient for each output. It is summed along the axes on which the parameter does not vary.
+    """
     axis = tile.variant.parameter_axis
     for n, total in enumerate(totals):
         masked = f"tl.where(inside, {total}, 0)"

@@ -1,4 +1,4 @@
-"""The launch of a scan on a GPU, which sizes each thread's work to its registers. The host never waits for it."""
+"""Running a mechanism over time on a GPU, with each thread's work sized to its registers. The host never waits."""
 
 import math
 from collections.abc import Sequence
@@ -28,12 +28,14 @@ _MAX_LOAD_BYTES = 16
 
 
 class GpuLaunch:
-    """The launch of the Triton kernels for an elementwise scan that has no convolution and no repeated rows.
+    """The launch of the Triton kernels that run a mechanism over time, for units that do not interact.
 
-    The source may be in half precision. The parameters have the working dtype, in which the kernels compute.
+    It takes no fused convolution, and every frame must be stored, even a repeated one. The input may be in half
+    precision. The kernels compute in the parameters' dtype, which is at least float32.
     """
 
     def __init__(self, plan: ScanPlan, inputs: ScanInputs) -> None:
+        """View each frame as a matrix, and choose how many frames and outputs each GPU thread takes at a time."""
         self.plan = plan
         self.source = inputs.source.contiguous()
         self.parameters = inputs.parameters
@@ -54,7 +56,10 @@ class GpuLaunch:
 
     @staticmethod
     def trial_frames(plan: ScanPlan) -> int:
-        """Return the length of the shortest sequence that uses the same kernels as a plan, in either precision."""
+        """Return the number of frames on which to check a plan's kernels against plain torch.
+
+        It is the length of a short sequence that compiles to the same kernels, in float32 and in float64.
+        """
 
         def segmentation(time: int) -> list[tuple[_ThreadBudget, bool, bool]]:
             budgets = (_thread_budget(plan.traced, plan.window.size, itemsize, time) for itemsize in (4, 8))
@@ -64,7 +69,10 @@ class GpuLaunch:
         return next(time for time in lengths if segmentation(time) == segmentation(plan.time))
 
     def forward(self) -> tuple[OptionalTensors, Tensor | None]:
-        """Return the response, the final state and the channel sums, and the checkpoints for the backward pass."""
+        """Run the forward kernel, and return the response, the final state and each channel's summed responses.
+
+        A second result holds the state at every few frames, from which the backward kernel recomputes the others.
+        """
         plan = self.plan
         variant = self.forward_variant
         empty = self.parameters.new_empty
@@ -79,7 +87,7 @@ class GpuLaunch:
         return (response, final, None if sums is None else sums.sum(1)), checkpoints
 
     def backward(self, gradients: OptionalTensors, needed: Sequence[bool], saved: Tensor | None) -> OptionalTensors:
-        """Return the gradient of each of the `ScanInputs`, given the `saved` checkpoints."""
+        """Return the gradient of each of the `ScanInputs`, given the states that the forward kernel `saved`."""
         plan = self.plan
         response_grad, final_grad, _ = (None if x is None else x.resolve_neg().contiguous() for x in gradients)
         needs_source, _, needs_parameters, needs_initial = needed
@@ -109,7 +117,7 @@ class GpuLaunch:
         return source_grad, None, parameter_grad, initial_grad
 
     def _variant(self, outputs_per_thread: int) -> GpuVariant:
-        """Return the constants of a kernel for this scan in which each thread takes this many outputs."""
+        """Return the settings to compile into a kernel, given how many outputs each GPU thread is to compute."""
         plan = self.plan
         tile, warps = _tile_shape(self.lines, self.columns, outputs_per_thread, self.parameter_axis)
         return GpuVariant(
@@ -130,7 +138,10 @@ class GpuLaunch:
         )
 
     def _launch(self, kernel: GpuKernel, variant: GpuVariant, **tensors: Tensor | None) -> None:
-        """Queue a kernel with the scan's inputs and these further tensors, with one program for each tile."""
+        """Queue a kernel on the GPU, with the mechanism's input, parameters and initial state, and further `tensors`.
+
+        One Triton program runs for each sample and each block of a frame's outputs.
+        """
         parameters = self.parameters.expand(-1, *self.parameter_shape).contiguous() if len(self.parameters) else None
         tensors = {"source": self.source, "parameters": parameters, "initial": self.initial} | tensors
         sizes = {"time": self.plan.time, "skipped": self.plan.skipped}
@@ -142,9 +153,10 @@ class GpuLaunch:
 
 @lru_cache(maxsize=256)
 def _split_frame(parameter_shape: tuple[int, ...], is_pooled: bool) -> tuple[ParameterAxis, int]:
-    """Divide a frame's axes into lines and columns so that the parameters vary along only one of the two.
+    """Choose how to flatten a frame into a matrix of lines and columns, so that parameters vary along only one.
 
-    Return the one along which they vary, and the first of the frame's axes that belongs to the columns.
+    Return "line" or "column" for that one, or None for scalar parameters, and the first axis of the frame that goes
+    into the columns.
     """
     varying = [axis for axis, size in enumerate(parameter_shape) if size > 1]
     if not varying:
@@ -153,7 +165,7 @@ def _split_frame(parameter_shape: tuple[int, ...], is_pooled: bool) -> tuple[Par
 
 
 class _ThreadBudget(NamedTuple):
-    """The frames between checkpoints, and the neighbouring outputs in each pass, that one GPU thread takes on."""
+    """How much one GPU thread holds in registers at a time: how many frames, and how many outputs in each pass."""
 
     segment_frames: int
     forward_outputs: int
@@ -164,7 +176,11 @@ class _ThreadBudget(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _thread_budget(traced: TracedStep, window_size: int, itemsize: int, time: int) -> _ThreadBudget:
-    """Spend a thread's registers on long segments first, since checkpoints cost bandwidth, and then on wide loads."""
+    """Choose how many frames and outputs of a mechanism's step one GPU thread can hold in its registers at a time.
+
+    More frames come first, because fewer states must then be saved for the backward pass. Registers that are left go to
+    more outputs, which make loads wider.
+    """
     frame_bytes = itemsize * (window_size * _values_on_tape(traced) + 1)
     frames_that_fit = _TAPE_BYTES // frame_bytes
     longest = max(min(frames_that_fit, _MAX_SEGMENT_FRAMES, _MAX_UNROLLED_STEPS // window_size), 1)
@@ -178,10 +194,10 @@ def _thread_budget(traced: TracedStep, window_size: int, itemsize: int, time: in
 
 @lru_cache(maxsize=1024)
 def _tile_shape(lines: int, columns: int, per_thread: int, axis: ParameterAxis) -> tuple[tuple[int, int], int]:
-    """Return a tile's shape and its number of warps. It is as wide as it can be without many idle threads.
+    """Return the shape of the block that one Triton program takes of a `[lines, columns]` frame, and its warp count.
 
-    If the parameters vary by column, each tile stores a partial gradient for every column, and so it is only as wide
-    as a full memory transaction needs.
+    The block is as wide as it can be without many idle threads. If the parameters vary by column, each program stores a
+    partial gradient for every column, so its block is only as wide as a full memory transaction needs.
     """
     size = _THREADS_PER_WARP * _WARPS_PER_PROGRAM * per_thread
     across = min(_THREADS_PER_WARP if axis == "column" and lines > 1 else size, _next_power_of_two(columns))
@@ -192,7 +208,10 @@ def _tile_shape(lines: int, columns: int, per_thread: int, axis: ParameterAxis) 
 
 
 def _values_on_tape(traced: TracedStep) -> int:
-    """Count the forward values of a frame that the backward pass uses, but for those that depend only on parameters."""
+    """Count the values of a step's forward pass that its backward pass uses, for one unit and one frame.
+
+    Each takes up a GPU register. Values that depend only on parameters are the same in all frames, and do not count.
+    """
     forward = traced.forward
     varying = set(forward.inputs[: 1 + traced.states])
     for operation in forward.operations:

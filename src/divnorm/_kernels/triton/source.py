@@ -1,4 +1,8 @@
-"""The writer of a Triton kernel's source. Its values stand in for those of `simd`, so both use the same operations."""
+"""The writer of a Triton kernel's source.
+
+Its symbolic values act like those of the CPU's kernels, in `simd`. So one definition of each elementwise operation
+serves both the CPU and the GPU.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ _FUNCTIONS = {"fabs": "abs", "fmuladd": "fma"}
 
 
 class TritonSource:
-    """The lines of a Triton kernel's body, in which every floating-point value is a tile of one shape and type."""
+    """The lines of a Triton kernel's body, in which all floating-point values are 2-D blocks of one shape and type."""
 
     def __init__(self, shape: tuple[int, int], element: str) -> None:
         self.shape = shape
@@ -44,12 +48,12 @@ class TritonSource:
         self.write(*(f"{variable} = {copy}" for variable, copy in zip(variables, copies, strict=True)))
 
     def constant(self, number: float, element: str | None = None) -> TritonValue:
-        """Return a tile that is filled with one number, by default of the kernel's own type."""
+        """Return a Triton block that is filled with one number, by default in the kernel's floating-point type."""
         text = repr(float(number)) if math.isfinite(number) else f'float("{number}")'
         return self.value(f"tl.full({self.shape}, {text}, {element or self.element})")
 
     def load(self, pointers: str, mask: str, default: float = 0) -> TritonValue:
-        """Load a tile and convert it to the kernel's type. Elements outside the mask get the default."""
+        """Write a `tl.load` from `pointers`, converted to the kernel's type. Elements outside `mask` get `default`."""
         return self.variable(f"tl.load({pointers}, {mask}, {self.constant(default)}).to({self.element})")
 
     def store(self, pointers: str, value: object, mask: str) -> None:
@@ -67,7 +71,7 @@ class TritonSource:
 
 
 class TritonValue(Value):
-    """A symbolic tile of floats or booleans. Using one writes the line of Triton source that computes it."""
+    """A named 2-D block of floats or booleans in a Triton kernel. Arithmetic on it appends lines to the source."""
 
     has_fast_exp_and_log = True
 
