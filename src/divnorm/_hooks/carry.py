@@ -1,4 +1,7 @@
-"""Passes a state into a call of a module and out again, together with what the taps remember of a stream."""
+"""Passes a model's state into a call of a module and out again.
+
+The state of a stream also holds what each active intervention remembers between chunks, such as its frame count.
+"""
 
 from collections import namedtuple
 from collections.abc import Callable
@@ -39,7 +42,7 @@ class NetworkState(NamedTuple):
 
 
 def split_carry(carry: Carry, count: int) -> list[Carry]:
-    """Return a carry for each of a network's `count` mechanisms or inner networks, with its part of the state."""
+    """Split the network's state in `carry` into a new holder for each of `count` mechanisms or inner networks."""
     if carry.state is None:
         return [Carry(keep_state=carry.keep_state) for _ in range(count)]
     if not isinstance(carry.state, NetworkState) or len(carry.state.layers) != count:
@@ -85,12 +88,15 @@ def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
 
 
 def has_tap_memories(state: Any) -> bool:
-    """Return whether a state holds what some taps remember of its stream."""
+    """Return whether a stream's state also holds what interventions remember between chunks, such as frame counts."""
     return hasattr(state, "tap_memories")
 
 
 def add_tap_memories(state: Any, memories: StoredMemories) -> Any:
-    """Return the state with one more field, `tap_memories`, or unchanged if there is nothing to remember."""
+    """Return a stream's state with one more field, `tap_memories`, for what interventions remember between chunks.
+
+    The state is returned unchanged if there is nothing to remember.
+    """
     if not memories and not has_tap_memories(state):
         return state
     if has_tap_memories(state) or not hasattr(state, "_fields"):
@@ -99,7 +105,7 @@ def add_tap_memories(state: Any, memories: StoredMemories) -> Any:
 
 
 def remove_tap_memories(state: Any) -> tuple[Any, StoredMemories]:
-    """Return a state without its field `tap_memories`, and the memories that were in that field."""
+    """Split a stream's state into the model's own state and what interventions remember between chunks."""
     if not has_tap_memories(state):
         return state, {}
     plain_state = state.plain_type(*state[:-1])
@@ -109,19 +115,25 @@ def remove_tap_memories(state: Any) -> tuple[Any, StoredMemories]:
 
 
 class _WrappedState(NamedTuple):
-    """A wrapper for a state that cannot gain a field: it is no named tuple, or it has an inner stream's memories."""
+    """A named tuple around a stream's state, so that the field `tap_memories` can be added for interventions.
+
+    It is needed if the state is no named tuple, or already has that field from a stream inside the model.
+    """
 
     state: Any
 
 
 def _extended_state(plain_type: Any, *fields: Any) -> Any:
-    """Build a named tuple like `plain_type` from its fields, which are followed by the taps' memories."""
+    """Build a state from the fields of the named tuple `plain_type`, and a last one for what interventions remember."""
     return _extended_type(plain_type)(*fields)
 
 
 @cache
 def _extended_type(plain_type: Any) -> Any:
-    """Return a named tuple class, which can be pickled, with the fields of `plain_type` and then `tap_memories`."""
+    """Return a named tuple class, which can be pickled, with the fields of the state class `plain_type` and one more.
+
+    That field, `tap_memories`, holds what interventions remember from one chunk of a stream to the next.
+    """
     extended = cast(Any, namedtuple(plain_type.__name__, [*plain_type._fields, "tap_memories"]))
     extended.plain_type = plain_type
     extended.__reduce__ = lambda state: (_extended_state, (plain_type, *state))

@@ -33,10 +33,11 @@ _PERMUTATIONS = {"permute", "transpose", "t", "swapaxes", "swapdims", "movedim",
 
 
 def resolve_channel_axis(model: nn.Module, layer: nn.Module, rank: int, probed: int | None) -> int:
-    """Return the axis of the channels in a layer's rows `[frames, ...]`, which have `rank` axes.
+    """Return the axis of the channels in a layer's output `[frames, ...]`, which has `rank` axes.
 
-    A mechanism's own settings come first, and then the `probed` axis. Where neither tells, the channels come first in
-    a frame, except that a frame with two axes is `[tokens, channels]` unless the model has a `Conv1d`.
+    A mechanism's own settings come first, and then the axis that a trial run has `probed`. Where neither tells, the
+    channels come first in a frame, except that a frame with two axes is `[tokens, channels]` unless the model has a
+    `Conv1d`.
     """
     if rank < 3:
         return 1
@@ -48,7 +49,10 @@ def resolve_channel_axis(model: nn.Module, layer: nn.Module, rank: int, probed: 
 
 
 def declared_channel_axis(layer: nn.Module, rank: int) -> int | None:
-    """Return the axis of the channels in a mechanism's rows, or None unless it has `channels` or a `channel_dim`."""
+    """Return the axis of `[frames, ...]` on which a mechanism's own settings put the channels.
+
+    It is None for any other layer, and for a mechanism with neither `channels` nor a `channel_dim`.
+    """
     if not hasattr(layer, "frame_axis") or (layer.channel_dim is None and layer.channels is None):
         return None
     axis: int = layer.frame_axis  # type: ignore[assignment]
@@ -57,7 +61,10 @@ def declared_channel_axis(layer: nn.Module, rank: int) -> int | None:
 
 @dataclass
 class ChannelMark:
-    """A label that is shared by tensors with their channels on the same axis, so that news of one holds for all."""
+    """A note of which axis of a tensor holds its channels, made while a model is traced.
+
+    Tensors that must have the same axis share one note, so that learning the axis of one settles it for all.
+    """
 
     axis: int | None
     """The axis of the channels, or None while it is unknown."""
@@ -67,7 +74,7 @@ class ChannelMark:
     """A function that passes the axis, once it is known, back to the tensor that these were computed from."""
 
     def learn(self, axis: int | None) -> None:
-        """Set the axis if it was unknown, and pass it back to earlier tensors."""
+        """Record which axis holds the channels if that was unknown, and tell the tensor that this one came from."""
         if self.axis is None and axis is not None:
             self.axis = axis
             if self.tell_source is not None:
@@ -75,7 +82,7 @@ class ChannelMark:
 
 
 class ChannelTracer(TorchFunctionMode):
-    """A block within which each tensor that is computed from `start` gets a mark of its channel axis."""
+    """A `with` block that follows which axis holds the channels, in every tensor computed from the input `start`."""
 
     def __init__(self, start: Tensor, axis: int | None) -> None:
         super().__init__()
@@ -84,7 +91,7 @@ class ChannelTracer(TorchFunctionMode):
         self._steps = itertools.count(1)
 
     def mark_of(self, tensor: Tensor) -> ChannelMark:
-        """Return a tensor's mark. Its axis may become known only when later operations have run."""
+        """Return the note of which axis holds a tensor's channels. Later operations may still fill that axis in."""
         return self._marks.get(tensor) or ChannelMark(None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -100,7 +107,7 @@ class ChannelTracer(TorchFunctionMode):
         return result
 
     def _mark(self, operation: "_TracedOperation", sources: list[Tensor], output: Tensor) -> ChannelMark:
-        """Return the mark for an output of an operation, given those of its inputs that have marks."""
+        """Work out which axis holds the channels in an operation's `output`, from what is known of its `sources`."""
         name = operation.name
         if sources[0].dim() > 1:
             self._marks[sources[0]].learn(operation.input_axis(sources[0].dim()))
@@ -155,7 +162,10 @@ class _TracedOperation:
         return _FIXED_AXES.get(self.name)
 
     def axis_that_grows(self, argument_axes: dict[int, int], output: Tensor) -> int | None:
-        """Return the axis of the output that grows when these axes of the arguments do, which are given by id."""
+        """Repeat the operation with some arguments one longer on an axis, and return the output's axis that grows.
+
+        `argument_axes` gives the axis to lengthen by each tensor's id. The result is None if the repeat tells nothing.
+        """
 
         def lengthened(tensor: Tensor) -> Tensor:
             if id(tensor) not in argument_axes:
@@ -176,7 +186,10 @@ class _TracedOperation:
         return next((axis for axis in range(-len(shape), 0) if shape[axis] != output.shape[axis]), None)
 
     def axis_from_weights(self, output: Tensor) -> int | None:
-        """Return the axis of a product that comes from a matrix of weights alone, or None if it has none."""
+        """Return the axis of a matrix product's output whose length is set by a weight matrix, or None if none is.
+
+        That axis holds the channels, as it does after a linear layer.
+        """
         matrices = [x for x in tensors_in(self.arguments) if isinstance(x, nn.Parameter) and x.dim() == 2]
         axes = (self.axis_that_grows({id(matrix): axis}, output) for matrix in matrices for axis in (0, 1))
         return next((axis for axis in axes if axis is not None), None)

@@ -1,7 +1,7 @@
-"""Attaches taps, and reaches the modules that a user's own code calls through torch's forward hooks.
+"""Uses torch's forward hooks to observe or change the layers that a user's own code calls.
 
 The hooks hold nothing, and stay on a module for as long as any thread needs them. They pass each call to the
-`HookHandler` of the calling thread or task, which decides what happens.
+`HookHandler` of the calling thread or task, which decides whether to record, change or adapt the output.
 """
 
 import threading
@@ -31,7 +31,11 @@ _SITE_NAME = "_adapted_as"  # This attribute marks a module that a mechanism fol
 
 
 class HookHandler:
-    """What the hooks do with a call of a module. This base class serves outside any folded call or dry run."""
+    """The object that decides, for one thread or task, what divnorm's forward hooks do when a module is called.
+
+    This base class is the default, for calls that come from no divnorm network or trial run. It refuses to run an
+    adapted module, or to record or change an output whose time axis is unknown.
+    """
 
     def __init__(self) -> None:
         self.entered: set[nn.Module] = set()
@@ -64,7 +68,10 @@ _handler: ContextVar[HookHandler | None] = ContextVar("handler", default=None)
 
 @contextmanager
 def attach_taps(new_taps: Iterable[taps.Tap]) -> Iterator[taps.TapBlock]:
-    """Make some taps act until the block ends, in this context alone, and after any that were attached before."""
+    """Make some taps, which are requests to record or change a layer's output, act until the `with` block ends.
+
+    They act only in this thread or task, and after any that were attached before.
+    """
     with taps.open_block(new_taps) as block, ExitStack() as stack:
         for layer in block.taps:
             if not getattr(layer, "runs_own_taps", False):
@@ -91,7 +98,11 @@ def folded_call(
     layouts: Mapping[nn.Module, Mapping[int, Layout]] | None = None,
     sites: Mapping[nn.Module, AdaptSite] | None = None,
 ) -> AbstractContextManager[None]:
-    """Return a block in which a network runs a module on `[batch * time, ...]`, and the taps and sites in it act.
+    """Return a `with` block in which a module runs on `[batch * time, ...]` and some of its layers see sequences.
+
+    Those are the layers that a mechanism follows (sites), and those that are being recorded or changed (by taps).
+
+    Those are the layers that a mechanism follows (sites), and those that are being recorded or changed (by taps).
 
     Parameters
     ----------
@@ -113,7 +124,11 @@ def folded_call(
 
 @dataclass
 class _FoldedCall(HookHandler):
-    """The handler that gives sites and taps each activation as frames, and puts their result back in its layout."""
+    """The handler of hooks while a module runs on `[batch * time, ...]`.
+
+    It presents an inner layer's output as sequences to any mechanism, recording or intervention there, and gives the
+    result back to the model with the axes in their original order.
+    """
 
     batch: int
     time: int
@@ -125,7 +140,7 @@ class _FoldedCall(HookHandler):
 
     @contextmanager
     def running(self, layer: nn.Module | None, more_frames: bool) -> Iterator[None]:
-        """Handle this context's hooks until the block ends, and add those that the modules still lack."""
+        """Take over this thread's hook calls until the `with` block ends, and add any hooks that modules lack."""
         with ExitStack() as stack:
             stack.enter_context(taps.set_in_context(_handler, self))
             if taps.taps_are_attached():
@@ -151,7 +166,7 @@ class _FoldedCall(HookHandler):
         return arguments
 
     def after_call(self, module: nn.Module, arguments: Arguments, output: Any) -> Any:
-        """Return the module's output, after its activation has passed through its mechanism and its taps."""
+        """Return a module's output after it has passed through any mechanism, recording or intervention there."""
         if not self._acts_on(module):
             return super().after_call(module, arguments, output)
         self.finished_calls[module] += 1
@@ -162,11 +177,11 @@ class _FoldedCall(HookHandler):
         return overwritten.copy_(changed)  # This costs nothing if the result is there already.
 
     def _acts_on(self, module: nn.Module) -> bool:
-        """Return whether a mechanism or a tap needs the module's activation."""
+        """Return whether a mechanism follows the module, or a recording or an intervention needs its output."""
         return module in self.sites or (module in self.layouts and taps.has_output_tap(module))
 
     def _changed(self, module: nn.Module, activation: Tensor) -> Tensor:
-        """Pass an activation through the module's mechanism, if it is a site, and then through its taps."""
+        """Pass a module's output through any mechanism that follows it, and then any recording or intervention."""
         call = self.finished_calls[module]
         name = getattr(module, _SITE_NAME, f"This {type(module).__name__}")
         layout = self.layouts[module].get(call)
@@ -205,14 +220,14 @@ def _current_handler() -> HookHandler:
 
 
 def _pre_hook(module: nn.Module, arguments: Arguments) -> Arguments:
-    """Pass the start of a module's call to this context's handler."""
+    """Tell the `HookHandler` of this thread or task that a module is about to run, as a forward pre-hook."""
     handler = _current_handler()
     handler.entered.add(module)
     return handler.before_call(module, arguments, skips_hooks=False)
 
 
 def _hook(module: nn.Module, arguments: Arguments, output: Any) -> Any:
-    """Pass the end of a module's call to this context's handler."""
+    """Let the `HookHandler` of this thread or task see or replace a module's output. This is divnorm's forward hook."""
     taps.note_call(module)
     return _current_handler().after_call(module, arguments, output)
 
@@ -257,7 +272,10 @@ def _patches_for(layouts: Iterable[Layout]) -> list[_Patch]:
 
 
 def _add_hook(module: nn.Module) -> _Undo:
-    """Add the forward hook, unless the module has it already, as a site or a copy made inside a block does."""
+    """Add divnorm's forward hook to a module, and return the function that removes it.
+
+    Nothing is added if the module has the hook already, as an adapted module or a copy of a hooked one does.
+    """
     if _hook in compat.hooks_of(module):
         return lambda: None
     # The hooks with which transformers collects `hidden_states` must see what the module really passes on.
@@ -267,7 +285,7 @@ def _add_hook(module: nn.Module) -> _Undo:
 
 
 def _add_pre_hook(module: nn.Module) -> _Undo:
-    """Add the forward pre-hook, unless the module has it already."""
+    """Add divnorm's forward pre-hook to a module that lacks it, and return the function that undoes that."""
     if _pre_hook in compat.hooks_of(module):
         return lambda: None
     return module.register_forward_pre_hook(_pre_hook).remove
@@ -289,7 +307,10 @@ _undo_patch: dict[tuple[object, _Patch], _Undo] = {}
 
 @contextmanager
 def _patched(target: object, patch: _Patch) -> Iterator[None]:
-    """Keep a patch on an object until the block ends. It is applied once, however many blocks overlap."""
+    """Apply `patch`, which changes `target` and returns a function to undo that, until the `with` block ends.
+
+    The change is made once, however many blocks overlap, and is undone when the last of them ends.
+    """
     key = (target, patch)
     with _patch_lock:
         if key not in _undo_patch:

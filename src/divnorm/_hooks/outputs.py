@@ -12,7 +12,7 @@ from divnorm._kernels.compat import pytree
 
 @dataclass(frozen=True)
 class Layout:
-    """Where one tensor has its batch and its channels: the activation of a call, or a part of a model's output."""
+    """Which axes of a layer's or a model's output tensor are the batch and the channels, as two trial runs showed."""
 
     shape_for_two: tuple[int, ...]
     """The tensor's shape when the model gets two frames."""
@@ -50,7 +50,10 @@ class Layout:
         return self.shape_for_two[:axis] + self.shape_for_two[axis + 1 :]
 
     def rows(self, tensor: Tensor, count: int, name: str) -> Tensor:
-        """Return a tensor that holds `count` frames with its batch axis first. An error calls it by `name`."""
+        """Move the batch axis of a layer's output `tensor` first, which gives `[count, ...]`.
+
+        An error, which calls the layer by `name`, is raised if that axis does not hold `count` frames.
+        """
         axis = self._checked_batch_axis(name)
         if self._is_squeezed(tensor, count):
             tensor = tensor.unsqueeze(axis)
@@ -63,7 +66,10 @@ class Layout:
         return tensor.movedim(axis, 0) if axis else tensor
 
     def restore(self, rows: Tensor, original: Tensor) -> Tensor:
-        """Return rows `[frames, ...]` with their axes in the order of the tensor that they replace."""
+        """Move the first axis of `rows` back to where the layer's `original` output has its batch axis.
+
+        The axis is dropped if that output has none, because the model squeezed a batch of one.
+        """
         if self._is_squeezed(original, len(rows)):
             rows = rows[0]
         elif self.batch_axis:

@@ -29,7 +29,7 @@ class CallObserver(HookHandler):
         self._finished_calls: Counter[nn.Module] = Counter()
 
     def before_call(self, module: nn.Module, arguments: Arguments, *, skips_hooks: bool) -> Arguments:
-        """Let any module run, even a site of an adapted network."""
+        """Return a module's arguments unchanged. Unlike the default handler, this lets an adapted module run alone."""
         return arguments
 
     def after_call(self, module: nn.Module, arguments: Arguments, output: Any) -> Any:
@@ -47,9 +47,9 @@ class CallObserver(HookHandler):
 def dry_run(
     model: nn.Module, device: torch.device, observer: CallObserver, training: Iterable[nn.Module] = ()
 ) -> Iterator[None]:
-    """Make a model run under an observer, without dropout, adaptation or taps, and undo all that it changes.
+    """Return a `with` block for a trial run of a model, whose calls the `observer` sees and whose effects are undone.
 
-    The modules in `training` are put in training mode.
+    Dropout, adaptation, recordings and interventions are off. The modules in `training` are put in training mode.
     """
     with (
         suspend_taps(),
@@ -70,7 +70,7 @@ def hookable_modules(model: nn.Module) -> dict[nn.Module, str]:
 
 @dataclass
 class ModelLayouts:
-    """The layouts of a model's modules and of its output. The model itself has the empty name."""
+    """Where the batch and channel axes are in the output of each module of a model. The model's own name is empty."""
 
     layers: dict[str, dict[int, Layout]]
     """The layout of each activation, by the module's name and the call's number. A module that did not run has none."""
@@ -91,7 +91,7 @@ def probe_layouts(
     training: Sequence[nn.Module] = (),
     may_fail: bool = False,
 ) -> ModelLayouts:
-    """Find the layouts in a model for `[frames, ...]`, by running it on two copies of a frame and then on three.
+    """Find the batch and channel axes in each module's output, by running a model on two and three copies of a frame.
 
     Parameters
     ----------
@@ -138,7 +138,7 @@ def probe_layouts(
 
 
 class _ObservedCall(NamedTuple):
-    """What one dry run shows of one call of a module."""
+    """What a trial run shows of one call of a module: its output's shape and channel axis, and how it was called."""
 
     shape: tuple[int, ...]
     mark: ChannelMark
@@ -164,7 +164,7 @@ class _LayoutObserver(CallObserver):
         return arguments
 
     def observe(self, name: str, call: int, output: Any) -> None:
-        """Note what the call gave, if that holds a tensor. Integers count only if it holds no floats."""
+        """Note the shape and channel axis of a module's first floating-point output, or else of its first tensor."""
         first, version, skips_hooks = self._inputs.pop(name, (None, None, False))
         if tensors := tensors_in(output):
             tensor = next((x for x in tensors if x.is_floating_point()), tensors[0])
@@ -233,7 +233,10 @@ def contrasting_batches(sample: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _stand_ins_for_zero_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Return larger values for the weights that are still about zero. They hide a branch that training will open."""
+    """Return larger values, by name, for a model's weights that are about zero, to use in a trial run.
+
+    Such weights silence a part of the model, such as a residual path, which training will bring into play.
+    """
     return {
         name: torch.full_like(weights.detach(), 1 / weights[0].numel() if weights.dim() > 1 else 0.5)
         for name, weights in model.named_parameters()
@@ -245,7 +248,7 @@ def _stand_ins_for_zero_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 class _MiddleFrameObserver(CallObserver):
-    """An observer that keeps each activation for the second of three frames."""
+    """An observer that keeps each module's output for the second of three frames, to see if the others affect it."""
 
     def __init__(self, names: Mapping[nn.Module, str], layouts: ModelLayouts) -> None:
         super().__init__(names)
@@ -253,11 +256,11 @@ class _MiddleFrameObserver(CallObserver):
         self._layouts = layouts
 
     def observe(self, name: str, call: int, output: Any) -> None:
-        """Store the middle frame of a call's activation."""
+        """Store a module's output for the second of the three frames in the batch."""
         self.keep((name, call), activation(output), self._layouts.layers[name].get(call))
 
     def keep(self, key: Any, value: Any, layout: Layout | None) -> None:
-        """Store the middle frame of a value, if it is a tensor that has the shape and batch axis of its layout."""
+        """Store the second of the three frames in `value` under `key`, if its shape is as `layout` expects."""
         if layout is not None and layout.batch_axis is not None and _has_shape(value, layout.shape_for_three):
             self.results[key] = value.select(layout.batch_axis, 1).clone()
 

@@ -50,7 +50,10 @@ ALL_CALLS = CallFilter()
 
 @dataclass
 class TapMemory:
-    """What a tap knows of one call of its layer. `first_frame` and `kept` last from one chunk to the next."""
+    """What a recording or an intervention knows about one call of its layer, such as how many frames have passed.
+
+    `first_frame` and `kept` last from one chunk of a stream to the next.
+    """
 
     call: int
     """Which of the layer's calls this is, from 1."""
@@ -66,7 +69,11 @@ class TapMemory:
 
 @dataclass(eq=False)
 class Tap:
-    """A request to observe or change a layer. One with neither `output` nor `around` only has its calls counted."""
+    """A request to observe or change a layer, which is like a forward hook but acts in one thread and counts frames.
+
+    `output` sees or replaces the layer's output, and `around` runs in place of a mechanism. With neither, the layer
+    only has its calls counted.
+    """
 
     layer: nn.Module
     calls: CallFilter = ALL_CALLS
@@ -89,7 +96,7 @@ class Tap:
 
 @dataclass(eq=False)
 class TapBlock:
-    """The taps that one `with` block has attached, by layer."""
+    """The taps, or requests to record or change a layer's output, that one `with` block has attached, by layer."""
 
     taps: dict[nn.Module, list[Tap]] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict)
@@ -103,7 +110,10 @@ class TapBlock:
 
 @dataclass
 class _ChunkRun:
-    """The progress of one chunk through the outermost module that takes sequences, and everything inside it."""
+    """The bookkeeping for recordings and interventions during one forward pass of a network on a chunk of frames.
+
+    It counts how often each layer has run, and holds what each of them remembers of earlier frames.
+    """
 
     memories: dict[tuple[int, int], TapMemory]
     """The memories by the serial number of their tap and the number of their call."""
@@ -128,7 +138,10 @@ _warm_up: ContextVar[tuple[int, int]] = ContextVar("warm_up", default=(0, 0))
 
 @contextmanager
 def open_block(taps: Iterable[Tap]) -> Iterator[TapBlock]:
-    """Make the taps known in this context, after any earlier ones, until the block ends. No hook is installed."""
+    """Register requests to record or change layers (taps) in this thread or task, until the `with` block ends.
+
+    They act after any earlier ones. Unlike `attach_taps`, this installs no torch hook.
+    """
     block = TapBlock()
     for tap in taps:
         block.taps.setdefault(tap.layer, []).append(tap)
@@ -151,19 +164,25 @@ def open_block(taps: Iterable[Tap]) -> Iterator[TapBlock]:
 
 @contextmanager
 def suspend_taps() -> Iterator[None]:
-    """Turn off the taps that are attached in this context, until the block ends."""
+    """Turn off the recordings and interventions of this thread or task, until the `with` block ends."""
     with set_in_context(_blocks, ()), set_in_context(_run, None):
         yield
 
 
 def excuse_taps() -> None:
-    """Say that this context's taps need not act, because a stored result stands in for work that they acted on."""
+    """Stop the active interventions from raising an error for never having acted.
+
+    Call it when a stored result, such as a checkpoint, stands in for work that they acted on earlier.
+    """
     for block in _blocks.get():
         block.is_excused = True
 
 
 def warm_up(frames: int) -> AbstractContextManager[None]:
-    """Return a block within which the next `frames` frames of each sequence count as coming before its frame 0."""
+    """Return a `with` block in which interventions count the next `frames` frames of a sequence as before frame 0.
+
+    Protocols use it for the blank frames that precede their stimuli.
+    """
     return set_in_context(_warm_up, (next(_serials), frames))
 
 
@@ -178,44 +197,53 @@ def set_in_context(variable: ContextVar[_Setting], value: _Setting) -> Iterator[
 
 
 def taps_are_attached() -> bool:
-    """Return whether any tap is attached in this context."""
+    """Return whether any recording or intervention is active in this thread or task."""
     return bool(OPEN_BLOCKS) and bool(_blocks.get())
 
 
 def taps_on(layer: nn.Module) -> list[Tap]:
-    """Return the layer's taps in this context, in the order in which they act."""
+    """Return the requests to record or change a layer (taps) in this thread or task, in the order in which they act."""
     return [tap for block in _blocks.get() for tap in block.taps.get(layer, ())] if OPEN_BLOCKS else []
 
 
 def has_around_tap(layer: nn.Module) -> bool:
-    """Return whether a tap runs in place of this mechanism, which therefore cannot share a kernel with other layers."""
+    """Return whether something, such as `freeze`, wraps each call of this mechanism, which then cannot be fused."""
     return any(tap.around for tap in taps_on(layer))
 
 
 def has_output_tap(layer: nn.Module) -> bool:
-    """Return whether a tap needs to see the layer's activation."""
+    """Return whether a recording or an intervention in this thread or task needs to see the layer's output."""
     return any(tap.output for tap in taps_on(layer))
 
 
 def summary_for_taps(layer: nn.Module) -> ChannelSummary | None:
-    """Return the summary of each channel that all of a layer's taps accept in place of its activation, if any."""
+    """Return "means" or "magnitudes" if all that watch a layer need only that average of each channel, or else None.
+
+    A kernel can then sum it as it goes, and need not store the layer's whole output.
+    """
     summaries = {tap.summary for tap in taps_on(layer)}
     return summaries.pop() if len(summaries) == 1 else None
 
 
 def block_cache() -> dict[Any, Any]:
-    """Return a dict for results that are worth keeping until the innermost block of taps ends."""
+    """Return a dict for results that are worth keeping until the innermost recording or intervention ends."""
     return _blocks.get()[-1].cache
 
 
 def channel_axes() -> dict[nn.Module, int | None]:
-    """Return the dict in which networks note, for the taps, the channel axis of each layer's rows."""
+    """Return the dict in which a running network notes, for recordings and interventions, each layer's channel axis.
+
+    The axis counts in the layer's output as `[batch * time, ...]`.
+    """
     run = _run.get()
     return {} if run is None else run.channel_axes
 
 
 def note_call(module: nn.Module) -> None:
-    """Tell each open block that taps a module that it is being called, and whether the block applies to the call."""
+    """Tell every recording or intervention on a module that it is being called, and whether in their own thread.
+
+    An intervention uses that to tell a model that never ran from one that ran beyond its reach.
+    """
     for block in list(OPEN_BLOCKS):
         if module in block.taps:
             calls = block.called_inside if block in _blocks.get() else block.called_outside
@@ -223,7 +251,7 @@ def note_call(module: nn.Module) -> None:
 
 
 def running_layer(layer: nn.Module | None, *, more_frames: bool) -> AbstractContextManager[None]:
-    """Return a block in which a network runs a layer whose taps it will apply itself.
+    """Return a `with` block in which a layer's recordings and interventions are left to the network that runs it.
 
     With `more_frames`, the same calls will recur for later frames of the chunk, and so they are not counted yet.
     """
@@ -238,13 +266,16 @@ def running_layer(layer: nn.Module | None, *, more_frames: bool) -> AbstractCont
 
 
 def is_tapped_by_caller(layer: nn.Module) -> bool:
-    """Return whether the network that is running this layer will apply the layer's taps itself."""
+    """Return whether the network that is running this layer will itself apply its recordings and interventions."""
     run = _run.get()
     return run is not None and run.tapped_by_caller is layer
 
 
 def taps_were_bypassed(layer: nn.Module) -> bool:
-    """Return whether the layer's `forward` was called directly, and must still go through `call_with_taps`."""
+    """Return whether a layer's `forward` was called directly, and so skipped the active recordings and interventions.
+
+    It must then run itself through `call_with_taps`.
+    """
     if not taps_are_attached():
         return False
     run = _run.get()
@@ -252,7 +283,7 @@ def taps_were_bypassed(layer: nn.Module) -> bool:
 
 
 def apply_taps(layer: nn.Module, frames: Frames) -> Frames:
-    """Pass the activation of one call of a layer through its taps, and count that call."""
+    """Pass the output of one call of a layer through the recordings and interventions on it, and count that call."""
     run = _run.get()
     if run is None:
         return frames
@@ -266,7 +297,7 @@ def apply_taps(layer: nn.Module, frames: Frames) -> Frames:
 
 
 def count_call(layer: nn.Module) -> None:
-    """Count one finished call of a tapped layer, so that the next has the next number."""
+    """Count one finished call of a layer that is being recorded or changed, so that `relu#2` can find the second."""
     run = _run.get()
     if run is not None:
         for tap in taps_on(layer):
@@ -276,10 +307,10 @@ def count_call(layer: nn.Module) -> None:
 
 
 def call_with_taps(layer: nn.Module, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Run `call`, which is the forward pass of a module that takes sequences, with the taps on and in that module.
+    """Run `call`, the forward pass of a module that takes sequences, with its recordings and interventions.
 
-    The outermost such call, and any stream inside it, takes the taps' memories out of the state that it is given, and
-    puts them into the state that it leaves.
+    The outermost such call, and any stream inside it, takes what they remember of earlier chunks out of the state that
+    it is given, and puts that into the state that it leaves.
     """
     note_call(layer)
     carry: Carry | None = options.get("carry")
@@ -308,7 +339,10 @@ def call_with_taps(layer: nn.Module, call: Callable[..., Any], /, *arguments: An
 def _call_in_run(
     layer: nn.Module, run: _ChunkRun, call: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    """Run a module as a part of a chunk's run, and apply its taps unless its caller will."""
+    """Run a module within the forward pass that `run` keeps track of, and apply its recordings and interventions.
+
+    Those on its output are skipped if the network that called it will apply them.
+    """
     with set_in_context(_run, replace(run, running=layer, tapped_by_caller=None)):
         if not taps_on(layer):
             return call(*arguments, **options)
@@ -327,7 +361,7 @@ def _call_in_run(
 def _call_around_taps(
     layer: nn.Module, run: _ChunkRun, call: Callable[..., Tensor], /, drive: Tensor, carry: Carry | None = None
 ) -> Tensor:
-    """Run a mechanism inside its `around` taps. The tap that was attached first is the innermost."""
+    """Run a mechanism inside the functions that wrap its calls, such as that of `freeze`. The first is innermost."""
 
     def call_mechanism(drive: Tensor, carry: Carry) -> Tensor:
         return call(drive, carry=carry)
@@ -347,7 +381,7 @@ def _call_around_taps(
 
 
 def _due_taps(layer: nn.Module, run: _ChunkRun) -> list[tuple[Tap, TapMemory]]:
-    """Return the taps that have chosen the layer's present call, each with its memory of that call."""
+    """Return the requests to record or change a layer (taps) that apply to its present call, each with its memory."""
     warm_up_serial, warm_up_frames = _warm_up.get()
     due = []
     for tap in taps_on(layer):
@@ -363,7 +397,10 @@ def _due_taps(layer: nn.Module, run: _ChunkRun) -> list[tuple[Tap, TapMemory]]:
 
 
 def _is_at_place(calls: CallFilter, run: _ChunkRun) -> bool:
-    """Return whether the chosen place is the one that is running. Places run in order, so it is enough to count."""
+    """Return whether a module that occurs several times in a `Sequential` is now running where `calls` has chosen.
+
+    The layers of a `Sequential` run in order, so it is enough to count their finished calls.
+    """
     if not calls.places:
         return True
     finished = sum(run.finished_calls[module] for module in set(calls.places))
@@ -371,12 +408,12 @@ def _is_at_place(calls: CallFilter, run: _ChunkRun) -> bool:
 
 
 def _note_length(tap: Tap, frames: int, run: _ChunkRun) -> None:
-    """Note that a tap has come to a sequence with at least this many frames."""
+    """Note that an intervention has seen a sequence of this many frames, to check later that it reached `start`."""
     tap.frames_seen = math.inf if run.is_stream else max(tap.frames_seen, frames)
 
 
 def _stored_memories(run: _ChunkRun, batch: int) -> StoredMemories:
-    """Return the memories that must last, as tensors that start with the batch axis like every part of a state."""
+    """Return what interventions must remember for a stream's next chunk, as tensors `[batch, ...]` for its state."""
     lasting = {tap.serial for block in _blocks.get() for taps in block.taps.values() for tap in taps if tap.remembers}
     stored: StoredMemories = {}
     for (serial, call), memory in run.memories.items():
@@ -388,7 +425,7 @@ def _stored_memories(run: _ChunkRun, batch: int) -> StoredMemories:
 
 
 def _restored_memories(stored: StoredMemories) -> dict[tuple[int, int], TapMemory]:
-    """Convert the tensors that a state holds back into the taps' memories."""
+    """Read what interventions remember of earlier chunks, such as frame counts, out of a stream's state."""
     memories = {}
     for (serial, call, warm_up_serial), (first_frames, *kept) in stored.items():
         distinct = sorted(set(first_frames.tolist())) or [0]

@@ -90,7 +90,10 @@ def receptive_fields(
 def trace_fields(
     model: SequenceModel, frames: Tensor, regions: Mapping[str, MaskLike], layers: LayerNames | None
 ) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
-    """Return the masks of `receptive_fields`, and the layers whose masks are empty because no NaN reached them."""
+    """Return each layer's masks of the units centred in each region, as `receptive_fields` does.
+
+    Fields are traced by passing NaN through the model, so the layers that no NaN reached are returned too.
+    """
     check_sequence(frames)
     if not regions or frames.dim() < 3:
         raise ValueError("Give at least one region by name, and frames that have an axis for it.")

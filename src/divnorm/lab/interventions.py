@@ -246,6 +246,7 @@ def swap(
     """
 
     def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
+        """Scale the two sets of positions in `[batch, time, ...]` so that each has the other's mean magnitude."""
         axis = resolve_channel_axis(model, named.module, activity.dim() - 1, memory.channel_axis)
         masks = by_position(torch.stack([_unit_mask(first, activity), _unit_mask(second, activity)]), axis)
         inside = masks[..., 0]
@@ -336,6 +337,7 @@ def freeze(model: nn.Module, layer: LayerNames | None = None, *, start: int = 0)
     table = LayerTable(model)
 
     def hold_state(respond: Respond, memory: TapMemory, drive: Tensor, carry: Carry) -> Tensor:
+        """Run a mechanism as usual up to frame `start`, and answer every later frame from its state at that time."""
         _check_not_checkpointed()
         batch, time = drive.shape[:2]
         free_frames = min(max(int(start) - memory.first_frame, 0), time) if start else 0
@@ -377,9 +379,10 @@ def _change_output(
     needs_channels: bool = False,
     keeps_first_frame: bool = False,
 ) -> Intervention:
-    """Return an intervention that applies a change to the named layers' output, from frame `start` up to `stop`.
+    """Return an intervention that applies `change` to the named layers' output, from frame `start` up to `stop`.
 
-    A change from frame 0 also acts on a protocol's warm-up before that, unless it keeps something of its first frame.
+    A change from frame 0 also acts on the blank frames that precede a protocol, unless it `keeps_first_frame` as a
+    reference, as `clamp` does.
     """
     _check_span(start, stop)
     first_frame = start if start or keeps_first_frame else -math.inf

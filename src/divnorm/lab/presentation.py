@@ -29,7 +29,7 @@ _SHORTEST_CHUNK_LIMIT = 20  # A chunk may always have this many frames, however 
 
 
 class Start(NamedTuple):
-    """The condition from which a model starts each script: it has seen a blank for some frames, by default none."""
+    """The condition from which a model starts each sequence: it has seen a blank for some frames, by default none."""
 
     blank: Tensor
     """The blank, as one frame."""
@@ -41,11 +41,11 @@ class Start(NamedTuple):
     """The seed of a noisy model's noise. Scripts of one length get the same noise, so that it cancels between them."""
 
     def reseeded(self, key: int) -> "Start":
-        """Return the same start with other noise to follow, which the key decides."""
+        """Return a copy of this starting condition in which a noisy model draws other noise, decided by `key`."""
         return self if self.seed is None else self._replace(seed=hash((self.seed, key)) % 2**32)
 
     def drawing_noise(self, model: SequenceModel) -> AbstractContextManager[None]:
-        """Return a block in which the model draws its noise from this start's seed, if there is one."""
+        """Return a `with` block in which the model draws its noise from this starting condition's seed, if any."""
         return nullcontext() if self.seed is None else fork_rng(device_of(model), self.seed)
 
     def prepend_blank(self, sequences: Tensor) -> Tensor:
@@ -131,7 +131,11 @@ def present(
 def play(
     recorder: Recorder, images: Tensor, scripts: Sequence[Script], start: Start, *, last: bool = False
 ) -> list[Recording]:
-    """Return the responses to each script, as `present` does, but from any start and with any recorder."""
+    """Show sequences of `images`, `[trials, images, ...]`, and return each layer's responses to each sequence.
+
+    Each of the `scripts` lists the number of the image at each frame. This is `present` with any recorder, and from any
+    starting condition.
+    """
     usual_length = _USUAL_CHUNK if recorder.streams else _USUAL_CHUNK + start.frames
     group_size, most_frames = recorder.chunk_shape(images[0, 0].numel(), usual_length)
     # Scripts that shared a beginning would not get the same noise after it.
@@ -161,7 +165,10 @@ def play(
 
 
 def _show(recorder: Recorder, images: Tensor, start: Start, script: Script, carry: Carry) -> Recording:
-    """Play one chunk of a script. A model that does not stream sees the blank first, which is not recorded."""
+    """Show the images that `script` numbers, one in each frame, and return each layer's responses.
+
+    A model that cannot stream first sees the blank frames of `start`, which are not recorded.
+    """
     chunk = images[:, list(script)]
     if recorder.streams or not start.frames:
         return recorder.play(chunk, carry)
@@ -171,7 +178,7 @@ def _show(recorder: Recorder, images: Tensor, start: Start, script: Script, carr
 
 
 class _Branch(NamedTuple):
-    """Some scripts that are alike up to and including a frame that has yet to be shown."""
+    """A group of image sequences that are the same up to and including `frame`, which is the next to be shown."""
 
     numbers: list[int]
     """The scripts' places in the list of all scripts."""
@@ -185,7 +192,10 @@ class _Branch(NamedTuple):
 def _play_tree(
     show: Callable[[Script, Carry], Recording], scripts: Sequence[Script], state: Any, chunk_length: int, last: bool
 ) -> list[Recording]:
-    """Stream each script from a state. A beginning that several share is shown once, and its state is used again."""
+    """Stream each sequence of image numbers in `scripts` from the model's `state`, and return the responses to each.
+
+    A beginning that several share is shown once, and the state that it leaves is used for all of them.
+    """
     results: dict[int, Recording] = {}
     numbers = list(range(len(scripts)))
     pending = [_Branch(group, 0, state, []) for group in _group_by_image(scripts, numbers, 0)]
@@ -205,7 +215,10 @@ def _play_tree(
 
 
 def _group_by_image(scripts: Sequence[Script], numbers: list[int], frame: int) -> list[list[int]]:
-    """Group some scripts by their image at a frame. The largest comes first, to be played last: that saves states."""
+    """Group the sequences with these `numbers` by the image that they show at a frame.
+
+    The largest group comes first, to be played last, so that fewer model states are kept at once.
+    """
     groups = defaultdict(list)
     for number in numbers:
         groups[scripts[number][frame]].append(number)
@@ -213,7 +226,7 @@ def _group_by_image(scripts: Sequence[Script], numbers: list[int], frame: int) -
 
 
 def _join(chunks: list[Recording], last: bool) -> Recording:
-    """Return the recordings of a script's chunks as one, or with `last` only its last frame."""
+    """Join each layer's responses to consecutive chunks of a sequence along time, or keep only the `last` frame."""
     if last:
         return {name: responses[:, -1].clone() for name, responses in chunks[-1].items()}
     return {name: concat([chunk[name] for chunk in chunks], 1) for name in chunks[-1]}

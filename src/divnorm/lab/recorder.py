@@ -73,7 +73,7 @@ class Recorder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Attach the taps and put the model in evaluation mode until the block ends. `play` needs this."""
+        """Watch the layers, with the model in evaluation mode, until the `with` block ends. `play` needs this."""
         summary = None if self.fields or callable(self.reduce) else _SUMMARIES.get(self.reduce)
         make_tap = partial(Tap, needs_channels=bool(self.fields) or self.reduce in (None, "channels"))
         taps = [
@@ -101,7 +101,7 @@ class Recorder:
         return max(frames // time, 1), max(frames, _FEWEST_FRAMES) if self.streams else time
 
     def play(self, chunk: Tensor, carry: Carry) -> dict[str, Tensor]:
-        """Show a chunk, from the carry's state, and return each recording as `[batch, time, ...]` on the CPU."""
+        """Show `[batch, time, ...]` from the state in `carry`, and return each layer's activity on the CPU."""
         chunk = self._as_input(chunk)
         self._pieces = {layer.name: defaultdict(list) for layer in self.layers}
         try:
@@ -227,7 +227,7 @@ class Recorder:
 
 @dataclass
 class _Reduction:
-    """The function that reduces one layer's rows, `[frames, ...]`, to what is recorded of them."""
+    """The function that reduces one layer's output, `[frames, ...]`, to what is recorded of it, such as a mean."""
 
     reduce: Reduce
     channel_axis: int
@@ -236,7 +236,7 @@ class _Reduction:
     """The units of each region, if means are taken by region."""
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """Return the reduced rows, in float32 or better, and in memory that the model cannot write to."""
+        """Reduce a layer's output `[frames, ...]`, in float32 or better, into memory that the model cannot write to."""
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         if callable(self.reduce):
             reduced = self.reduce(rows.clone())  # It may work in place.
@@ -287,7 +287,7 @@ def magnitudes(x: Tensor) -> Tensor:
 
 
 def by_position(rows: Tensor, channel_axis: int) -> Tensor:
-    """Return rows as `[frames, positions, channels]`. Units on a single axis count as positions of one channel."""
+    """Reshape a layer's output to `[frames, positions, channels]`. A vector counts as positions of one channel."""
     if rows.dim() < 3:
         return rows.reshape(len(rows), -1, 1)
     return rows.movedim(channel_axis, -1).flatten(1, -2)

@@ -151,7 +151,7 @@ def _record_batches(recorder: Recorder, inputs: Iterable[Tensor], count: int) ->
 
 
 def _allocate(first_chunk: dict[str, Tensor], count: int, time: int) -> dict[str, Tensor]:
-    """Return empty tensors for the whole of each recording, given that of its first chunk."""
+    """Return an empty tensor `[count, time, ...]` for each recording, with frames like its first chunk's."""
     size = count * time * sum(values[0, 0].nbytes for values in first_chunk.values())
     if size > MOST_BYTES:
         raise ValueError(

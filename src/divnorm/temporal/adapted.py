@@ -29,7 +29,7 @@ _NEVER_NEGATIVE = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softplus, nn.Hardsigmoid)
 
 
 class Site(NamedTuple):
-    """One call of a module that a mechanism follows."""
+    """A place where `adapt` has put a mechanism: one call of one of the model's modules."""
 
     name: str
     """The module's name, with `#1`, `#2` and so on after it if the module runs several times."""
@@ -46,11 +46,11 @@ class Site(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Return the name under which torch holds the site's mechanism, in which it allows no dots."""
+        """Return the name of this place's mechanism in an `nn.ModuleDict`, where slashes stand for dots."""
         return f"/{self.name.replace('.', '/')}"
 
     def count_channels(self, channel_dim: int | None) -> int:
-        """Return how many channels a mechanism with this `channel_dim` has at the site."""
+        """Return how many channels the adapted module's output has, for a mechanism with this `channel_dim`."""
         if not self.frame:
             return 1
         axis = self.channel_dim if channel_dim is None else channel_dim
@@ -208,7 +208,7 @@ class Adapted(Temporal, HasNotes):
         return pytree.tree_map(partial(_concat_chunks, [chunk.shape[1] for chunk in chunks]), *outputs)
 
     def _split(self, frames: Tensor) -> tuple[Tensor, ...]:
-        """Split a sequence into the chunks whose frames are folded into the batch at once."""
+        """Split a sequence along time into chunks, each of which the model gets at once as `[batch * time, ...]`."""
         if self.mixes_frames():
             return frames.split(1, 1)
         if torch.is_grad_enabled():
@@ -246,7 +246,10 @@ class Adapted(Temporal, HasNotes):
     def _adapt_site(
         self, module: nn.Module, name: str, pending: dict[tuple[str, int], tuple[Site, Carry]], drive: Frames, call: int
     ) -> Frames:
-        """Return the response of a site's mechanism to the activation there, and take the site out of `pending`."""
+        """Pass the output of a module's call through the mechanism that follows it, and return the response.
+
+        `pending` holds the calls that are still to come in this forward pass, with their states, and loses this one.
+        """
         site, carry = pending.pop((name, call))
         mechanism = self.adaptation[site.key]
         is_plain = not layers.has_hooks(module)  # Then its output is what its class makes, and nobody else has seen it.
@@ -262,7 +265,10 @@ class Adapted(Temporal, HasNotes):
     def _layouts_for(
         self, chunk: Tensor, options: dict[str, Any], modules: Set[str] = frozenset(), outputs: Set[str] = frozenset()
     ) -> ModelLayouts:
-        """Return the model's layouts under these options. It is probed again if some modules or outputs are new."""
+        """Return where each module's output has its batch and channel axes, when the model gets these `options`.
+
+        The answer is cached, and is found anew by trial runs if it lacks some of the `modules` or `outputs`.
+        """
         key = _describe_options(options)
         layouts = self._layouts.get((key, self.model.training)) or self._layouts.get((key, False))
         if layouts is None or not (modules <= layouts.layers.keys() and outputs <= layouts.outputs.keys()):
@@ -271,7 +277,10 @@ class Adapted(Temporal, HasNotes):
         return layouts
 
     def _probe(self, chunk: Tensor, options: dict[str, Any]) -> ModelLayouts:
-        """Probe the model in its present mode with these options. If it refuses, return the example's layouts."""
+        """Find each module's batch and channel axes by trial runs, in the present mode and with these `options`.
+
+        If the model raises an error, return the axes that `adapt` found for its example.
+        """
         # An option may have a value for each frame, as labels do, and the model may then need one for each probe.
         per_frame = {name: x for name, x in options.items() if has_axes(x) and len(x) == chunk.shape[:2].numel()}
 
@@ -287,7 +296,7 @@ class Adapted(Temporal, HasNotes):
 
 
 class _MechanismsByName(MutableMapping[str, Any]):
-    """A view of an adapted network's mechanisms, by the names of their sites."""
+    """A view of an adapted network's mechanisms, by the name of the module that each follows."""
 
     def __init__(self, sites: dict[str, Site], modules: nn.ModuleDict, rectify: bool | None) -> None:
         self._sites = sites
@@ -298,7 +307,7 @@ class _MechanismsByName(MutableMapping[str, Any]):
         return self._modules[self._site(name).key]
 
     def __setitem__(self, name: str, mechanism: Any) -> None:
-        """Put this very mechanism at a site, after giving it the site's device, channel axis and treatment of signs."""
+        """Put this very mechanism after the named module, and set its device, channel axis and `rectify` to suit."""
         site = self._site(name)
         check_mechanism(mechanism)
         # A recording or an intervention could not tell the two sites of one mechanism apart.
@@ -345,7 +354,7 @@ def check_mechanism(mechanism: object) -> None:
 
 
 def check_non_negative(site_name: str, drive: Tensor) -> None:
-    """Raise an error if the activation at a site has a negative value, which its mechanism would set to zero."""
+    """Raise an error if an adapted module's output has a negative value, which its mechanism would set to zero."""
     if drive.detach().amin() < 0:
         raise ValueError(
             f"{site_name} gives negative values, which a mechanism would rectify away. Pass `rectify=False` to "
@@ -354,7 +363,10 @@ def check_non_negative(site_name: str, drive: Tensor) -> None:
 
 
 def _describe_options(options: dict[str, Any]) -> str:
-    """Return a key for options that may change a model's layouts: switches count by value, and others by type."""
+    """Return a cache key for a model's keyword arguments, which may change the shapes of its layers' outputs.
+
+    Booleans, integers, strings and None count by value, and all others by type.
+    """
     return repr([(name, x if isinstance(x, bool | int | str | None) else type(x)) for name, x in options.items()])
 
 

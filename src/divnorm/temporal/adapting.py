@@ -133,7 +133,7 @@ def _chosen_names(model: nn.Module, after: ModuleChoice | Iterable[ModuleChoice]
 
 
 def _modules_for(choice: object, modules: dict[str, nn.Module]) -> list[nn.Module]:
-    """Return the modules that one name, pattern or type chooses. A pattern passes over lists, which never run."""
+    """Return the modules that one name, pattern or type chooses. A pattern skips containers such as `nn.ModuleList`."""
     if isinstance(choice, str):
         matches = [modules[name] for name in match_names(choice, modules)]
         return [module for module in matches if type(module) not in _CONTAINERS] or matches
@@ -171,7 +171,10 @@ def _copy_model(original: nn.Module) -> tuple[nn.Module, list[Tensor]]:
 
 
 def _probe_example(model: nn.Module, frame: Tensor) -> ModelLayouts:
-    """Return a model's layouts for the example's first frame. An error gains a note on how the example was read."""
+    """Find each module's batch and channel axes from the first frame of `adapt`'s example.
+
+    An error from the model gains a note on how the example was read.
+    """
     try:
         return _hooks.probe_layouts(model, frame)
     except Exception as error:
@@ -185,9 +188,10 @@ def _probe_example(model: nn.Module, frame: Tensor) -> ModelLayouts:
 def _run_copy(
     original: nn.Module, twin: nn.Module, computed_tensors: list[Tensor], names: list[str], frame: Tensor
 ) -> dict[tuple[str, int], Tensor]:
-    """Return the least value of each call of the named modules, when the copy of a model runs on a frame.
+    """Run `twin`, the copy of a model, on a frame, and return the least output value of each call of the named modules.
 
-    It is an error if the copy then uses a part of the original or a computed tensor, or gives another output.
+    It is an error if the copy gives another output than the original, uses a part of it, or uses one of the
+    `computed_tensors`, which were derived from weights before copying and would not train.
     """
     forbidden = {
         id(tensor): f"A copy of the model still uses the original's {name}. {_HOW_TO_SEPARATE}"
@@ -289,7 +293,7 @@ def _check_stateless(model: nn.Module, frame: Tensor) -> None:
 
 
 def _make_site(model: nn.Module, name: str, call: int, layouts: ModelLayouts, device: torch.device) -> Site:
-    """Describe one call of a named module as a site, with the shape and channel axis that probing found."""
+    """Describe a call of a module that a mechanism will follow: its name, and its output's shape and channel axis."""
     site_name = name or OUTPUT
     if len(layouts.layers[name]) > 1:
         site_name += f"#{call}"
@@ -301,7 +305,10 @@ def _make_site(model: nn.Module, name: str, call: int, layouts: ModelLayouts, de
 
 
 def _make_mechanism(site: Site, template: Any, rectify: bool | None) -> Mechanism:
-    """Return a new mechanism for a site: a copy of the template, or what that makes for the site's channels."""
+    """Return a new mechanism to follow one call of a module.
+
+    It is a copy of `template`, or if that is a class or a function, what it makes for the module's channels.
+    """
     if isinstance(template, nn.Module) or not callable(template):
         mechanism = Copier().copy(template)
     else:

@@ -20,7 +20,10 @@ _ATOMS = (str, bytes, int, float, complex, type, type(None), ModuleType, Tensor)
 
 
 class Copier:
-    """A maker of deep copies whose functions lead to the copies. They share one `memo`, as `copy.deepcopy` has."""
+    """A maker of deep copies in which lambdas, hooks and other functions refer to the copy, and not to the original.
+
+    All its copies share one `memo`, like that of `copy.deepcopy`.
+    """
 
     def __init__(self, memo: dict[int, Any] | None = None) -> None:
         self.memo = {} if memo is None else memo
@@ -42,7 +45,10 @@ class Copier:
         return self._rebind(copied)
 
     def _rebind(self, value: Any) -> Any:
-        """Return a part of the copy with the functions in it leading to the copy. Each part is visited once."""
+        """Return a part of a deep copy, with each function in it made to use the copied objects and not the originals.
+
+        Each part is visited once.
+        """
         if isinstance(value, _ATOMS):
             return value
         if id(value) not in self._rebound:
@@ -51,7 +57,10 @@ class Copier:
         return self._rebound[id(value)][1]
 
     def _rebuild(self, value: Any) -> Any:
-        """Return a function, weak reference or tuple made anew for the copy. Any other part is updated in place."""
+        """Make one object in a deep copy refer to the copied objects and not the originals, and return it.
+
+        A function, method, weak reference or tuple is made anew. Anything else is updated in place.
+        """
         if isinstance(value, FunctionType):
             return self._copy_function(value) if self._belongs_to_model(value) else value
         if isinstance(value, MethodType):
@@ -69,7 +78,7 @@ class Copier:
         return value
 
     def _rebind_contents(self, value: Any) -> None:
-        """Make the items and attributes of a copied object lead to the copy."""
+        """Make the functions among a copied object's items and attributes use the copied model and not the original."""
         if isinstance(value, partial):
             function, arguments = self._rebind((value.func, value.args))
             keywords = {name: self._rebind(keyword) for name, keyword in value.keywords.items()}

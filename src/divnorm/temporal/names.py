@@ -41,7 +41,10 @@ class LayerTable:
 
     @cached_property
     def by_name(self) -> dict[str, list[Layer]]:
-        """Return the layers that each usual name stands for. Those of `relu` may be `relu#1` and `relu#2`."""
+        """Return the layers that each name stands for, under the original's names if the model is from `adapt`.
+
+        The name `relu` may stand for the two layers `relu#1` and `relu#2`.
+        """
         table: dict[str, list[Layer]] = {}
         for name, module in _usual_names(self.model):
             table[name] = [self._layer(name, module)]
@@ -77,7 +80,10 @@ class LayerTable:
         return list(dict.fromkeys(chosen))
 
     def _look_up(self, name: str) -> list[Layer]:
-        """Return the layers that one name or pattern stands for. An alias counts only where no usual name fits."""
+        """Return the layers that one name or pattern stands for.
+
+        For a model from `adapt`, the original's names are tried first, and then those of `named_modules()`.
+        """
         stem, _, call = name.partition("#")
         table = self.by_name
         if name not in table and not _matches(stem, table):
@@ -105,7 +111,7 @@ class LayerTable:
         return aliases
 
     def _layer(self, name: str, module: nn.Module) -> Layer:
-        """Return a module as a layer. If it runs at several places of a `Sequential`, the name picks one of them."""
+        """Return a named module as a `Layer`. If a `Sequential` holds it several times, the name picks one of those."""
         places = self._places[module]
         if len(places) == 1:
             return Layer(name, module)
@@ -120,7 +126,7 @@ class LayerTable:
 
     @cached_property
     def _places(self) -> dict[nn.Module, list[str]]:
-        """Return, for each module, the places of the model's `Sequential` at which it or a module around it runs."""
+        """Return, for each module, the names of the layers of the model's `Sequential` that are or contain it."""
         places: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in self._modules.items():
             place = self._place_of(name)
@@ -129,7 +135,10 @@ class LayerTable:
         return places
 
     def _place_of(self, name: str) -> str:
-        """Return the start of a name that leads only through `Sequential`s, whose layers run once and in order."""
+        """Return the name of the innermost layer of nested `Sequential`s that is or contains the named module.
+
+        It is empty if the model is no `Sequential`. Such layers run once and in order, so their calls can be counted.
+        """
         place = ""
         for step in name.split("."):
             if not isinstance(self._modules[place], nn.Sequential):

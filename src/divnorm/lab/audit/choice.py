@@ -49,7 +49,10 @@ class Contest(NamedTuple):
 
 
 def measure_behaviour(model: nn.Module, task: Task, baseline: nn.Module | None, sequences: int, seed: int) -> Behaviour:
-    """Score a classifier on its task and on the altered tasks, and the `baseline` network on the fresh sequences."""
+    """Score a classifier on its task as it is, with jittered frames, with a past drawn anew, and with a blank past.
+
+    The `baseline` network, if there is one, is scored with the past drawn anew.
+    """
     fresh = replace(task, fresh=True) if isinstance(task, NoiseTask) else _UnrelatedPast(task)
     return Behaviour(
         task=accuracy(model, task, seed, sequences),
@@ -119,7 +122,7 @@ def _pair_images(task: Task, count: int, seed: int) -> tuple[Tensor, Tensor, Ten
 
 @dataclass(frozen=True)
 class _AlteredTask:
-    """A task that changes the sequences of another."""
+    """The base of tasks that show another task's images, but change its sequences, as controls for the audit."""
 
     task: Task
 
@@ -129,7 +132,7 @@ class _AlteredTask:
 
 
 class _Jittered(_AlteredTask):
-    """A task whose frames move round a square of pixels, so that the last frame is where it was."""
+    """A task whose frames are shifted in turn to the corners of a one-pixel square. The last frame is not shifted."""
 
     def batch(self, which: scenes.Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
         frames, labels = batch_on(device, self.task, which, rng)
@@ -149,7 +152,7 @@ class _UnrelatedPast(_AlteredTask):
 
 
 class _BlankPast(_AlteredTask):
-    """A task whose earlier frames are blank."""
+    """A version of a task in which all frames but the last are blank, so that there is nothing to adapt to."""
 
     def batch(self, which: scenes.Integers, rng: np.random.Generator, device: Device = CPU) -> Batch:
         batch = batch_on(device, self.task, which, rng)

@@ -90,7 +90,7 @@ def held_course(experiment: Experiment) -> Course:
 
 
 def block_course(model: nn.Module, block: Layer, images: Tensor) -> Course:
-    """Return a block's response to a held image while every mechanism outside it is frozen."""
+    """Return the mean response at each frame of a held image, for a block of layers with other mechanisms frozen."""
     inside = mechanisms_in(model, [block])
     outside = [layer.name for layer in mechanisms_in(model) if layer not in inside]
     with freeze(model, outside) if outside else nullcontext():
@@ -137,9 +137,9 @@ def measure_exactness(experiment: Experiment) -> dict[str, float]:
 
 
 def measure_subtraction(experiment: Experiment) -> dict[int, Subtraction]:
-    """Return a single layer's subtraction for each number of blank frames between the adapter and the test.
+    """Measure how much of a faint first image one layer subtracts from its response to a later test image.
 
-    The adapter is faint, so that it silences few units.
+    There is a result for each number of blank frames between the two. The first is faint so that it silences few units.
     """
     cases = product(SHORT_GAPS, (_FAINT, BLANK), (IMAGE, _UNRELATED))
     scripts = [[_FAINT], [BLANK], *([adapter, *[BLANK] * gap, test] for gap, adapter, test in cases)]

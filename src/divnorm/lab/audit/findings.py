@@ -43,7 +43,7 @@ def changes(course: Course) -> bool:
 
 
 def cancels(subtraction: Subtraction) -> bool:
-    """Return whether a layer removes most of an adapter, and does so by subtracting and not by dividing."""
+    """Return whether a layer removes most of an earlier image from its response, by subtracting and not by dividing."""
     return subtraction.weight >= _MIN_CANCELLING_WEIGHT and not subtraction.divisiveness > _MAX_CANCELLING_DIVISIVENESS
 
 
@@ -293,7 +293,7 @@ class Audit(Mapping[str, Finding]):
 
 
 def _plot_findings(findings: Collection[Finding], ax: plots.AxesLike | None) -> Figure:
-    """Draw the three curves of each finding in three panels, with a colour for each layer."""
+    """Draw each layer's response to a held image, its response to a steady input and its recovery, in three panels."""
     with plots.style():
         figure, (held, steady, recovery) = plots.panels(1, 3, height=3.4, ax=ax)
         for finding, colour in zip(findings, plots.depth_colours(len(findings)), strict=True):
@@ -313,7 +313,7 @@ def _plot_findings(findings: Collection[Finding], ax: plots.AxesLike | None) -> 
 
 
 def _suppression_depth(course: Course) -> float:
-    """Return the fraction of the peak in a course's first third that is gone in its last third.
+    """Return the fraction of the peak in the first third of a response over time that is gone in its last third.
 
     A response that grows is compared with its first positive value instead, which gives a negative number.
     """

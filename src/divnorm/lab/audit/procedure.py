@@ -169,6 +169,6 @@ def _probe_alone(
 
 
 def _telling_gap(own_course: Course, subtractions: dict[int, Subtraction]) -> int:
-    """Return the gap at which a layer most exactly cancels an adapter, or the usual gap if it never does."""
+    """Return the number of blank frames after which a layer most exactly subtracts an earlier image, or else 1."""
     cancelling = [gap for gap, subtraction in subtractions.items() if changes(own_course) and cancels(subtraction)]
     return min(cancelling, key=lambda gap: abs(subtractions[gap].weight - 1), default=dynamics.SHORT_GAPS[0])

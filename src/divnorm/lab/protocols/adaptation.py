@@ -392,7 +392,10 @@ def oddball(
 
 
 def _oddball_runs(rarity: int, deviants: int, rng: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return the image at each showing of the standard, control and deviant runs, and which showings are measured."""
+    """Return the image numbers of the oddball protocol's three sequences, and the places at which they are measured.
+
+    The measured image is common in the first, one of several equally rare ones in the second, and rare in the third.
+    """
     block_starts = rarity * np.arange(deviants + 1)
     offsets = rng.integers(2, rarity, size=len(block_starts))  # At least two standards come before each deviant.
     control = np.concatenate([np.insert(_OTHER + rng.permutation(rarity - 1), offset, IMAGE) for offset in offsets])
@@ -460,7 +463,7 @@ def fit_subtraction_weight(added: Tensor, adapted: Tensor, rested: Tensor) -> fl
 
 
 def _make_trials(images: ArrayLike, blank: ArrayLike | None, count: int = 1) -> Tensor:
-    """Return a trial for each image, `[n, 1 + count, ...]`: the blank, the image, and the images that follow it."""
+    """Return the images of each trial, `[n, 1 + count, ...]`: the blank, one of the n images, and the next ones."""
     images = as_images(images)
     blanks = blanks_like(images, blank)
     if len(images) < count:
@@ -469,9 +472,9 @@ def _make_trials(images: ArrayLike, blank: ArrayLike | None, count: int = 1) -> 
 
 
 def _measure_scripts(experiment: Experiment, scripts: Sequence[Script], axis: str, last: int = 0) -> xr.DataArray:
-    """Return the responses by layer, trial, script and time, where the scripts lie along the named axis.
+    """Show each sequence of image numbers in `scripts`, and return the responses by layer, trial, `axis` and time.
 
-    Only the `last` frames of each script are kept, if that is not 0. NaN follows the end of a shorter script.
+    Only the `last` frames of each sequence are kept, if that is not 0. NaN follows the end of a shorter one.
     """
     recordings = experiment.responses(scripts)
     trials = len(experiment.images)

@@ -44,7 +44,7 @@ class Timing(TypedDict, total=False):
 
 
 class _TrialImages(NamedTuple):
-    """The images of one trial of an aftereffect."""
+    """The test images and the adapting images of one trial of an aftereffect."""
 
     tests: Tensor
     """There is one test image for each level of the continuum."""
@@ -186,7 +186,7 @@ def morph_aftereffect(
 
 
 def _morph_shift(shifts: xr.DataArray) -> xr.DataArray:
-    """Return the shift of each reported blend away from the adapter, as a mean over the two adapters."""
+    """Return how far the blend decoded from a layer moves away from the adapting image, as a mean over both images."""
     away = (shifts.sel(adapter="first", drop=True) - shifts.sel(adapter="second", drop=True)) / 2
     return away.rename("shift away from the adapter")
 
@@ -262,10 +262,10 @@ def _run_trials(
     levels: np.ndarray,
     timing: Timing,
 ) -> xr.Dataset:
-    """Show every test after every adapter, and return three arrays by layer, trial, adapter and level.
+    """Show every test image after every adapter, and return three arrays by layer, trial, adapter and test.
 
-    They are the `shift` of the reported level, and the distance between neighbouring tests when `adapted` and when
-    `rested`.
+    `levels` holds each test's tilt or blend. The arrays are the `shift` of the level that is decoded from the layer,
+    and the distance between its responses to neighbouring tests when `adapted` and when `rested`.
     """
     if unknown := [name for name in timing if name not in Timing.__annotations__]:
         raise TypeError(f"An aftereffect has no option {unknown[0]!r}. It takes {', '.join(Timing.__annotations__)}.")
@@ -312,14 +312,21 @@ def _directions(recordings: list[Recording], baseline: Recording) -> Recording:
 
 
 def _compare_directions(adapted: Tensor, rested: Tensor, step: float) -> Tensor:
-    """Return `[3, tests]`: the shift of each test's reported level, and its adapted and rested local distances."""
+    """Compare a layer's adapted and rested responses to some test images, each given as unit vectors `[tests, units]`.
+
+    The result is `[3, tests]`: how far adaptation shifts the tilt or blend that is decoded, and how fast the adapted
+    and the rested response change from one test to the next. Tests are `step` apart.
+    """
     shift = step * (_decode(adapted, rested) - _decode(rested, rested))
     shift = shift.where(adapted.any(1) & rested.any(1), torch.nan)
     return torch.stack([shift, _local_distances(adapted, step), _local_distances(rested, step)])
 
 
 def _local_distances(directions: Tensor, step: float) -> Tensor:
-    """Return how fast the direction changes with the level at each test, or NaN if a neighbour evokes nothing."""
+    """Return how fast a layer's normalized response, `[tests, units]`, changes per unit of tilt or blend at each test.
+
+    Tests are `step` apart. The result is NaN where a neighbouring test evokes nothing.
+    """
     tests = torch.arange(len(directions))
     after = (tests + 1).clamp_max(len(directions) - 1)
     before = (tests - 1).clamp_min(0)
@@ -330,7 +337,10 @@ def _local_distances(directions: Tensor, step: float) -> Tensor:
 
 
 def _decode(responses: Tensor, templates: Tensor) -> Tensor:
-    """Return the index of the template nearest to each response, refined by a parabola, or NaN if all are alike."""
+    """Return, for each response, the index of the nearest among the unadapted responses in `templates`.
+
+    A parabola through its neighbours makes the index fractional. It is NaN if all the templates are alike.
+    """
     centre = templates.mean(0)  # What all templates have in common would drown their differences in rounding.
     templates = (templates - centre).double()
     responses = (responses - centre).double()

@@ -75,7 +75,7 @@ class Clock:
 
 
 class Onset(NamedTuple):
-    """What the first frames of the image reveal about each layer, by the layer's name."""
+    """Each unit's activity in the blank, and whether an image's first frames excite or suppress it, by layer."""
 
     resting: Recording
     """Each unit's activity in the blank."""
@@ -90,7 +90,8 @@ class Experiment:
     """A model that has adapted to the blank, and the images that it will be shown.
 
     `images` is `[trials, images, ...]`. Image 0 is the blank, which is the same in all trials. Image 1 is the one whose
-    responses are measured, and is shown for up to `longest` frames at a time. Each layer is read late by its lag.
+    responses are measured, and is shown for up to `longest` frames at a time. A layer that answers some frames late is
+    read that much later.
     """
 
     model: SequenceModel
@@ -107,7 +108,7 @@ class Experiment:
 
     @property
     def layer_coords(self) -> dict[str, Any]:
-        """The coordinates that a result has along its axis of layers."""
+        """The xarray coordinates of a result's layers: their names, how late each answers, and which are unsteady."""
         lags = self.settled.lags
         return {
             "layer": list(lags),
@@ -116,7 +117,7 @@ class Experiment:
         }
 
     def responses(self, scripts: Sequence[Script]) -> list[Recording]:
-        """Return each layer's `[trials, time]` for each script: the mean of its units, less that in the blank alone.
+        """Return each layer's mean response, `[trials, time]`, to each list of image numbers, less the blank's.
 
         A unit that the image suppresses counts with the opposite sign, so that ON and OFF units do not cancel.
         """
@@ -148,7 +149,7 @@ class Experiment:
         return results
 
     def last_frames(self, scripts: Sequence[Script]) -> list[Recording]:
-        """Return each layer's `[trials, ...]` at the last frame of each script, with nothing subtracted."""
+        """Return each layer's activity, `[trials, ...]`, at the end of each sequence of image numbers in `scripts`."""
         results: list[Recording] = [{} for _ in scripts]
         for lag, recorder in self._recorders_by_lag():
             padded = [[*script, *[BLANK] * lag] for script in scripts]
@@ -182,7 +183,10 @@ class Experiment:
         return Onset(resting, {name: torch.cat(chunks) for name, chunks in signs.items()}, shrinkage)
 
     def _steady_blank(self, script: Script) -> Recording:
-        """Return each layer's `[trials, time]` in the blank from one run, since trials differ only in their signs."""
+        """Return each layer's mean activity, `[trials, time]`, during blanks alone, from a single run of the model.
+
+        Trials differ only in which units count with the opposite sign, because their image suppresses them.
+        """
         resting, signs, _ = self.onset
 
         def summarize(name: str, activity: Tensor, _: slice) -> Tensor:
@@ -192,7 +196,7 @@ class Experiment:
         return {name: means[0].T for name, means in blank.items()}
 
     def _recorders_by_lag(self) -> Iterator[tuple[int, Recorder]]:
-        """Yield each lag that occurs, with a recorder of every unit in the layers that have that lag."""
+        """Group the layers by how late they answer, and yield each delay with a recorder of those layers."""
         lags = self.settled.lags
         for lag in set(lags.values()):
             yield lag, Recorder(self.model, [name for name in lags if lags[name] == lag], None)
@@ -206,10 +210,11 @@ def _polarity(evoked: Tensor) -> Tensor:
 def _average_polarities(
     recorder: Recorder, images: Tensor, frames: int, start: Start, chunk_trials: int
 ) -> tuple[Recording, dict[str, float]]:
-    """Return the polarity of a noisy model's units, and the shrinkage that their wrong signs leave in each layer.
+    """Find whether an image excites (positive) or suppresses (negative) each unit of a noisy model.
 
-    A unit whose sign is right with probability p adds only 2p - 1 of its response to the mean. So the onset is
-    repeated with fresh noise and averaged, until that loss is negligible or the limit on repeats is reached.
+    Also return the fraction of each layer's mean response that wrong signs lose. A unit whose sign is right with
+    probability p adds only 2p - 1 of its response to the mean. So the image's onset is repeated with fresh noise and
+    averaged, until that loss is negligible or the limit on repeats is reached.
     """
     scripts = [[IMAGE] * frames, [BLANK] * frames]
     sums: Recording = {}
@@ -231,11 +236,12 @@ def _average_polarities(
 
 
 def _shrinkage(sums: Tensor, squares: Tensor, repeats: int) -> float:
-    """Estimate the fraction of a layer's mean response that wrong signs lose, from sums of `[trials, time, ...]`.
+    """Estimate the fraction of a layer's mean response that is lost because noise gave some units the wrong sign.
 
-    Each unit's true polarity is taken to be normally distributed about the measured one. The unit loses twice the
-    part of that distribution's mean that lies beyond zero. The estimate is too high if many units do not respond at
-    all, and it levels off near 0.4 where noise hides every response.
+    `sums` and `squares` add up the responses, `[trials, time, ...]`, over `repeats` showings. Each unit's true response
+    is taken to be normally distributed about the measured one, and the unit loses twice the part of that distribution's
+    mean that lies beyond zero. The estimate is too high if many units do not respond at all, and it levels off near 0.4
+    where noise hides every response.
     """
     variance = (squares - sums.square() / repeats).mean(1).clamp_min(0) / (repeats - 1)
     error = (2 * variance / repeats).sqrt()  # A polarity is the sum of two frames' means.
@@ -247,7 +253,10 @@ def _shrinkage(sums: Tensor, squares: Tensor, repeats: int) -> float:
 
 
 def _signed_mean(activity: Tensor, resting: Tensor, signs: Tensor) -> Tensor:
-    """Subtract `resting` from `[trials, time, ...]`, and average over the units with `signs`, `[trials, ...]`."""
+    """Return the mean change from `resting` over the units of `[trials, time, ...]`, as `[trials, time]`.
+
+    `signs` flips the units that the image suppresses, so that they do not cancel those that it excites.
+    """
     # Tensors that are laid out alike in memory, and chunks that fit the cache, make this several times faster.
     frame = activity[:, :1]
     resting = torch.empty_like(frame, dtype=resting.dtype).copy_(resting)

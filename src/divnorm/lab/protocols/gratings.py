@@ -244,12 +244,12 @@ def surround_displays(centre: Grating, orientations: ArrayLike) -> xr.DataArray:
 
 
 def _disc_displays(grating: Grating, **levels: ArrayLike) -> xr.DataArray:
-    """Return an image of the grating for every combination of the levels, which are named for its fields."""
+    """Return an image of the grating for every combination of values of its fields, such as `contrast=[0.1, 1]`."""
     return _make_displays(lambda **fields: display(replace(grating, **fields)), **levels)
 
 
 def _make_displays(draw: Callable[..., Tensor], **levels: ArrayLike) -> xr.DataArray:
-    """Call `draw` with every combination of the levels, and return the images with an axis for each level's name."""
+    """Call `draw` with every combination of the keywords' values, and return the images with an axis for each."""
     coords = {name: _as_levels(name, values) for name, values in levels.items()}
     images = torch.stack([draw(**dict(zip(coords, values, strict=True))) for values in product(*coords.values())])
     return xr.DataArray(images.unflatten(0, [*map(len, coords.values())]).numpy(), coords, [*coords, "y", "x"])
@@ -295,7 +295,7 @@ def _measure(model: CellModel, displays: xr.DataArray, unit: int | Sequence[int]
 
 
 def _show_with_blank(model: CellModel, images: Tensor, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the chosen columns of the model's output for the images, `[n, columns]`, and for mid-grey."""
+    """Return the responses of a model's chosen units to the images, `[n, columns]`, and to mid-grey, `[columns]`."""
     grey = torch.full_like(images[:1], 0.5)
     if isinstance(model, Unit):  # A unit adapts to the blank at every call, and makes its own chunks.
         device = device_of(model.model)
@@ -312,7 +312,7 @@ def _show_with_blank(model: CellModel, images: Tensor, columns: list[int]) -> tu
 
 
 def _call_model(model: CellModel, images: Tensor, columns: list[int]) -> np.ndarray:
-    """Call the model on some images, check the shape of its output, and return the chosen columns."""
+    """Call a model of cells on some images, check that it gives `[n]` or `[n, units]`, and return the chosen units."""
     with evaluating(model):
         output = as_tensor(model(images)).detach().cpu().double()
     if output.dim() not in (1, 2) or len(output) != len(images):

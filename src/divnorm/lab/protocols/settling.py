@@ -51,7 +51,8 @@ def settle(
 ) -> Settled:
     """Show the blank for some `frames`, or by default until more of it would not change the response to an image.
 
-    A layer's lag is looked for within 256 frames, or within the `longest` showing of an image if that is more.
+    The result also says how late each layer answers an image. That delay is looked for within 256 frames, or within the
+    `longest` showing of an image if that is more.
     """
     recorder = Recorder(model, layers, _sample_units)
     start = Start(images[0, BLANK], seed=_seed_if_noisy(recorder, images))
@@ -128,7 +129,10 @@ def _wait_until_steady(recorder: Recorder, images: Tensor, start: Start, lag: in
 
 
 def _will_last(old_rate: Tensor, rate: Tensor, activity: Tensor) -> bool:
-    """Return whether a layer's change has reversed, as an oscillation does, or is slow and hardly slowing down."""
+    """Return whether waiting longer would not make a layer steady, given two successive rates of its change.
+
+    That is so if the change has reversed, as an oscillation does, or is slow and hardly slowing down.
+    """
     has_reversed = (old_rate.sign() * rate.sign()).sum() <= 0
     return bool(has_reversed or 0.9 * _magnitude(old_rate) < _magnitude(rate) < _SLOW_DRIFT * _magnitude(activity))
 
@@ -151,7 +155,7 @@ def _blank_durations(frame_size: int) -> Iterator[int]:
 
 
 def _extend_blank(recorder: Recorder, start: Start, frames: int) -> Start:
-    """Return the start that follows from showing more of the blank, up to this many frames in all."""
+    """Show the model more blank frames after those of `start`, up to `frames` in all, and return its new condition."""
     carry = Carry(start.state)
     if recorder.streams:
         # Only the state is needed, and means are the cheapest thing to record.

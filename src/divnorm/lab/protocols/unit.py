@@ -171,7 +171,10 @@ class Unit:
         return replace(best, contrast=0.3)
 
     def _search(self, grating: Grating, start: Start, enough: float = 1, **levels: np.ndarray) -> Grating:
-        """Try all combinations of the levels, and return the first grating that evokes `enough` of the largest rise."""
+        """Vary a grating's fields over all combinations of `levels`, and return the first that drives the unit enough.
+
+        `enough` is a fraction of the largest response to any of them, each at its best phase.
+        """
         changes: list[dict[str, Any]] = [
             dict(zip(levels, map(float, values), strict=True)) for values in product(*levels.values())
         ]
@@ -204,9 +207,9 @@ class Unit:
         return noise.to(precision_of(self.model, noise.dtype))
 
     def _settle(self) -> tuple[Start, int]:
-        """Adapt the model to mid-grey, and return that start and the layer's lag.
+        """Adapt the model to mid-grey, and return its condition then and how many frames late the layer answers.
 
-        The start is found anew for every measurement, since the user may have changed the model.
+        This is done anew for every measurement, since the user may have changed the model.
         """
         noise = self._noise()
         grey = torch.full_like(noise, _GREY)
