@@ -186,3 +186,9 @@ def test_the_shipped_novel_object_networks_adapt(name):
 def test_frames_in_place_of_a_task_are_refused():
     with pytest.raises(TypeError, match="takes a task"):
         dn.audit(dn.Additive(), torch.rand(2, 4, 3))
+
+
+@pytest.mark.parametrize("outputs", [3, 4, 64])
+def test_only_an_output_with_a_logit_for_each_class_is_scored(outputs, task):
+    findings = dn.audit(dn.Sequential(dn.Additive(0.5, 1), nn.Flatten(), nn.Linear(64, outputs)), task, sequences=2)
+    assert (findings.behaviour is None) == (f"gives {outputs} numbers" in findings.summary) == (outputs != 4)

@@ -347,3 +347,27 @@ def test_frames_may_be_an_array_and_a_mask_may_mix_numbers_with_slices():
     frames = np.arange(1.0, 13).reshape(1, 2, 2, 3)[:, ::-1]
     with lab.ablate(net, "0", where=np.s_[1, :]):
         np.testing.assert_array_equal(dn.record(net, frames, "0")["0"], frames * [[1], [0]])
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("measure", [dn.record, lambda model, frames: lab.alternation(model, frames[0])])
+def test_a_model_that_takes_time_first_is_refused(measure, wrapped):
+    def model(batch_first):
+        layer = nn.GRU(4, 3, batch_first=batch_first)
+        return (lambda x: layer(x)[0]) if wrapped else layer
+
+    frames = torch.rand(2, 5, 4)
+    measure(model(batch_first=True), frames)
+    with pytest.raises(ValueError, match="batch_first=True"):
+        measure(model(batch_first=False), frames)
+
+
+def test_a_vector_rescales_each_channel(net, frames):
+    with lab.rescale(net, "1", [0, 1, 2, 3]):
+        scaled = tensor(dn.record(net, frames, "1")["1"])
+    assert_same(scaled, net[:2](frames) * torch.arange(4).view(4, 1, 1), 1e-6)
+    with pytest.raises(ValueError, match="has 4 channels"), lab.rescale(net, "1", np.ones(14)):
+        net(frames)
+    for factor in torch.ones(4, 14), float("nan"):
+        with pytest.raises(ValueError, match="one for each channel"):
+            lab.rescale(net, "1", factor)

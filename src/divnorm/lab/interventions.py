@@ -102,7 +102,7 @@ class Intervention(ContextDecorator):
 def rescale(
     model: nn.Module,
     layer: LayerNames,
-    factor: float,
+    factor: float | Tensor | ArrayLike,
     *,
     where: MaskLike | None = None,
     start: int = 0,
@@ -116,8 +116,8 @@ def rescale(
         A mechanism, a `Sequential`, a network from `adapt`, or a module of your own that holds some.
     layer : str or list of str
         Names or patterns, as for `dn.record`.
-    factor : float
-        Any finite number.
+    factor : float or array_like
+        Any finite number, or a vector with one for each channel, on whichever axis the layer has its channels.
     where : mask or None
         The units to change, as a boolean mask that broadcasts to one frame of the layer, or as slices of its last
         axes. `receptive_fields` gives such masks. By default, all units.
@@ -138,14 +138,23 @@ def rescale(
     ...     net(torch.ones(1, 4))
     tensor([[1., 3., 3., 1.]])
     """
-    if not math.isfinite(factor):
-        raise ValueError(f"`factor` must be finite, not {factor}.")
+    factors = as_tensor(factor)
+    if factors.dim() > 1 or not factors.isfinite().all():
+        raise ValueError(f"`factor` must be a finite number, or a vector with one for each channel, not {factor!s}.")
+    by_channel = factors.numel() != 1
 
     def change(activity: Tensor, named: Layer, memory: TapMemory) -> Tensor:
-        scaled = activity * factor
+        if by_channel:
+            axis = 1 + resolve_channel_axis(model, named.module, activity.dim() - 1, memory.channel_axis)
+            channels = activity.shape[axis] if activity.dim() > 2 else 1
+            if len(factors) != channels:
+                raise ValueError(f"The layer {named.name} has {channels} channels, and `factor` has {len(factors)}.")
+            scaled = activity * factors.to(activity).view(-1, *[1] * (activity.dim() - 1 - axis))
+        else:
+            scaled = activity * (factor if isinstance(factor, float) else factors.reshape(()))
         return scaled if where is None else torch.where(_unit_mask(where, activity), scaled, activity)
 
-    return _change_output("rescale", model, layer, change, start, stop)
+    return _change_output("rescale", model, layer, change, start, stop, needs_channels=by_channel)
 
 
 def ablate(

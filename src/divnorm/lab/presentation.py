@@ -125,7 +125,9 @@ def present(
     if not all(script and all(number in range(images.shape[1]) for number in script) for script in scripts):
         raise ValueError(f"Each script must be a list of one or more image numbers from 0 to {images.shape[1] - 1}.")
     scripts = [[int(number) for number in script] for script in scripts]
-    return play(Recorder(model, layers, reduce), images, scripts, Start(images[0, 0]), last=last)
+    recorder = Recorder(model, layers, reduce)
+    recorder.check_time_axis(images[0, 0])
+    return play(recorder, images, scripts, Start(images[0, 0]), last=last)
 
 
 def play(

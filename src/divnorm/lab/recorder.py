@@ -147,6 +147,37 @@ class Recorder:
             return
         _output_sequence(output, other)
 
+    def check_time_axis(self, frame: Tensor) -> None:
+        """Refuse a model that takes `[time, batch, ...]`, since it would seem not to adapt. It is tried on `frame`."""
+        is_declared = _hooks.is_torch_layer(self.module) and not getattr(self.module, "batch_first", True)
+        is_users = not isinstance(self.model, Temporal) and _may_mix_batch(self.model)
+        # Noise from a source of the model's own could pass the test once by chance.
+        if is_declared or (is_users and all(self._remembers_along_batch(frame) for _ in range(3))):
+            raise ValueError(
+                "This model takes its first axis for time, and divnorm gives it [batch, time, ...]. Build its layers "
+                "with batch_first=True, or wrap it so that it gets x.transpose(0, 1) and its output is transposed back."
+            )
+
+    def _remembers_along_batch(self, frame: Tensor) -> bool:
+        """Return whether changing a frame affects the next sequence, but not the previous one or the next frame."""
+        probe = Recorder(self.model, [layer.name for layer in self.layers], None)
+        uniform, varied = contrasting_batches(frame.detach())
+        plain = torch.stack([uniform] * 3)
+        changed = plain.clone()
+        changed[1, 1] = varied[2]
+        runs = []
+        try:
+            for batch in plain, changed:
+                with self._dry_run(), probe.running():
+                    runs.append(probe.play(batch, Carry(keep_state=False)))
+        except Exception:  # It may take sequences of one length only.
+            return False
+
+        def agree_at(sequence: int, time: int) -> bool:
+            return results_agree(*({name: values[sequence, time] for name, values in run.items()} for run in runs))
+
+        return not agree_at(2, 1) and agree_at(0, 1) and agree_at(1, 2)
+
     def _differs_with_neighbours(self, sequence: Tensor) -> bool:
         """Return whether the layers answer one sequence differently in two batches, or the model refuses those.
 

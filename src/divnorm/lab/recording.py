@@ -67,7 +67,8 @@ def record(
     Raises
     ------
     ValueError
-        If a layer does not exist or does not run, or if the result would take more than 16 GiB.
+        If a layer does not exist or does not run, if the model takes time as its first axis, or if the result would
+        take more than 16 GiB.
 
     Examples
     --------
@@ -89,6 +90,7 @@ def record(
         first = next(inputs)
         fields = None if regions is None else _non_empty_fields(model, first, regions, layers)
         recorder = Recorder(model, layers, reduce, state=state, fields=fields)
+        recorder.check_time_axis(first[0, 0])
         with recorder.running():
             recorder.check_output_axes(first)
             results = _record_batches(recorder, chain([first], inputs), count)

@@ -210,6 +210,8 @@ class Audit(Mapping[str, Finding]):
     behaviour : tuple of Accuracy or None
         The network's `Accuracy` on its `task`, on `jittered` frames, after a `fresh` past and when `rested` by a blank
         one, and that of the `baseline` network. It is None if the network does not give a logit for each class.
+    unscored : str
+        A sentence on why `behaviour` is None, if it is.
 
     Examples
     --------
@@ -226,6 +228,7 @@ class Audit(Mapping[str, Finding]):
 
     findings: dict[str, Finding]
     behaviour: Behaviour | None
+    unscored: str = ""
 
     def __getitem__(self, layer: str) -> Finding:
         return self.findings[layer]
@@ -249,7 +252,7 @@ class Audit(Mapping[str, Finding]):
         """A paragraph that gives the network's verdict and, for a classifier, its accuracies."""
         verdict = f"This network {_NETWORK_PHRASES.get(self.verdict, self.verdict)}."
         if self.behaviour is None:
-            return verdict
+            return f"{verdict} {self.unscored}".strip()
         task, jittered, fresh, rested, baseline = self.behaviour
         controls = {"after blank frames": rested, "of the network without adaptation": baseline}
         comparisons = " and ".join(

@@ -23,6 +23,8 @@ LAYER_SEQUENCES = 32
 CONTEST_SEQUENCES = 256
 """The contests between two images use at most this many sequences."""
 
+_LEAST_CHANCE = 1e-3  # Outputs beyond the highest label count as classes if the images miss them all this often.
+
 
 def audit(
     model: nn.Module,
@@ -92,10 +94,10 @@ def audit(
     experiment, divergence = dynamics.prepare(model, images, names)
     courses, recoveries = dynamics.measure_recovery(experiment)
     exactness = dynamics.measure_exactness(experiment)
-    is_classifier = _is_classifier(model, task, images)
+    unscored = _why_unscored(model, task, images)
     contest = None
     swapped: dict[str, choice.Contest] = {}
-    if is_classifier:
+    if not unscored:
         contest, swapped = choice.run_contests(model, task, list(courses), min(sequences, CONTEST_SEQUENCES), seed)
 
     findings = {}
@@ -121,7 +123,8 @@ def audit(
             "This network never becomes steady in the blank, although none of these layers diverges by itself. "
             "Audit the layers before them."
         ) from divergence
-    return Audit(findings, choice.measure_behaviour(model, task, baseline, sequences, seed) if is_classifier else None)
+    behaviour = None if unscored else choice.measure_behaviour(model, task, baseline, sequences, seed)
+    return Audit(findings, behaviour, unscored)
 
 
 def _default_layers(model: nn.Module) -> list[str]:
@@ -136,10 +139,20 @@ def _default_layers(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(names)) or [OUTPUT]
 
 
-def _is_classifier(model: nn.Module, task: Task, images: Tensor) -> bool:
-    """Return whether the model's output for a frame is a vector that can hold a logit for each class."""
+def _why_unscored(model: nn.Module, task: Task, images: Tensor) -> str:
+    """Return a sentence on why the model's output cannot be the logits of the task's classes, or "" if it can be."""
     output = present(model, images[:1], [[IMAGE]], OUTPUT, None, last=True)[0][OUTPUT]
-    return output.dim() == 2 and images.dim() > 2 and output.shape[1] > max(task.images.labels.max(), 1)
+    if output.dim() != 2 or images.dim() <= 2:
+        return "Its answers are not scored, since its output for a frame is not a vector of logits."
+    entries = output.shape[1]
+    classes = int(task.images.labels.max()) + 1
+    # A few images may lack the last classes by chance, but many do not.
+    if entries >= max(classes, 2) and (classes / entries) ** len(task.images) >= _LEAST_CHANCE:
+        return ""
+    return (
+        f"Its answers are not scored, since it gives {entries} numbers for a frame and the task's labels run from 0 to "
+        f"{classes - 1}. To score it, end it with one logit for each class."
+    )
 
 
 def _probe_alone(

@@ -55,6 +55,7 @@ def settle(
     `longest` showing of an image if that is more.
     """
     recorder = Recorder(model, layers, _sample_units)
+    recorder.check_time_axis(images[0, IMAGE])
     start = Start(images[0, BLANK], seed=_seed_if_noisy(recorder, images))
     lags = _find_lags(model, [layer.name for layer in recorder.layers], images, start, longest)
     recorder = Recorder(model, list(lags), _sample_units)
