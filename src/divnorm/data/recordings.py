@@ -160,7 +160,10 @@ def _time_resolution(intervals: _Vector, typical: float) -> float:
 
 
 def _count_steps(courses: list[_Vector], shortest: float, longest: float) -> tuple[list[_Vector], float]:
-    """Return each sample's index and the grid's step, if an interval within these bounds is one step and not a gap."""
+    """Return each sample's index on an even grid of times, and the grid's step, for each condition's times.
+
+    An interval between `shortest` and `longest` counts as one step. A longer one is a gap where rows are missing.
+    """
     intervals = [np.diff(times) for times in courses]
     unbroken_runs = [
         run

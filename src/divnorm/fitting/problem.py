@@ -56,7 +56,10 @@ def builtin_models(step: float) -> dict[str, Stack]:
 
 
 class SearchAxis(NamedTuple):
-    """One parameter of a fit, on a scale where a step of 1 is a large change anywhere."""
+    """One parameter of a fit, with the coordinate in which the solver searches for it.
+
+    The coordinate is scaled so that a step of 1 is a large change anywhere.
+    """
 
     name: str
     to_natural: Callable[[Tensor], Tensor]
@@ -69,7 +72,10 @@ class SearchAxis(NamedTuple):
 
 
 def _search_axes(mechanism: Mechanism, stage: int) -> list[SearchAxis]:
-    """Return an axis for each learned parameter of a mechanism, scaled to suit its range and its present value."""
+    """Return the solver's coordinate and bounds for each learned parameter of a mechanism, to suit its range and value.
+
+    `stage` is the mechanism's position in its model, from 1.
+    """
     if mechanism.channels is not None or mechanism.why_not_fused():
         raise ValueError(
             f"{type(mechanism).__name__} cannot be fitted to single time courses, since "
@@ -103,10 +109,10 @@ class QuadraticLoss(NamedTuple):
 class Problem:
     """The least-squares problem of fitting one model to one area's time courses.
 
-    The stimulus passes through the stack, is delayed and smoothed, and is scaled by each experiment's gain. A *shape*
-    is such a prediction before its gain. A *point* has a coordinate on each of the `axes`. The gains are not among
-    them, since least squares gives them in closed form. `smoothing` is the Gaussian's standard deviation in samples,
-    or None to fit it.
+    The stimulus passes through the `stack` of mechanisms, is delayed and smoothed, and is scaled by each experiment's
+    gain. A *shape* is such a prediction before its gain. A *point* is one setting of the parameters, with a coordinate
+    on each of the `axes`. The gains are not among them, since least squares gives them in closed form. `smoothing` is
+    the Gaussian's standard deviation in samples, or None to fit it.
     """
 
     def __init__(self, stack: Stack, data: TimeCourses, smoothing: float | None) -> None:
@@ -134,17 +140,22 @@ class Problem:
         self.membership = torch.from_numpy(np.array(self.experiments)[:, None] == np.array(data.experiments)).double()
 
     def values(self, points: Tensor) -> list[Tensor]:
-        """Return each parameter's natural value at some points, `[..., axes]`."""
+        """Convert the solver's coordinates `[..., parameters]` into each parameter's value in its own units."""
         return [axis.to_natural(x) for axis, x in zip(self.axes, points.unbind(-1), strict=True)]
 
     def shapes(self, points: Tensor) -> Tensor:
-        """Return the predictions before their gains, `[points, conditions, samples]`."""
+        """Return the predicted time courses for each row of parameters, before each experiment's gain scales them.
+
+        `points` is `[points, parameters]` in the solver's coordinates, and the result is `[points, conditions,
+        samples]`.
+        """
         return self._variant_shapes(points[:, None])[:, :, 0]
 
     def products(self, points: Tensor, *, derivatives: bool) -> Tensor:
-        """Return the inner products over time from which the loss follows, `[points, conditions, n, n]`.
+        """Return the inner products over time from which the squared error follows, as `[points, conditions, n, n]`.
 
-        The n vectors are the shape, its derivative along each axis if `derivatives` is set, and the recorded response.
+        Each of the `points` is one setting of the parameters. The n vectors are the unscaled prediction, its derivative
+        in each parameter if `derivatives` is set, and the recorded response.
         """
         steps = _FINITE_DIFFERENCE * torch.eye(len(self.axes) + 1, dtype=torch.float64)[:, 1:]
         if not derivatives:
@@ -163,17 +174,24 @@ class Problem:
         return torch.cat(products) * scales * scales[:, None]
 
     def gains(self, products: Tensor, training: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each experiment's best gain and its summed products, over the conditions that are 1 in `training`."""
+        """Return the factor that best scales the prediction to each experiment's responses, by least squares.
+
+        `products` is from `Problem.products`, and only the conditions that are 1 in `training` count. The second result
+        is those products, summed over each experiment's conditions.
+        """
         sums = torch.einsum("ec,...c,...cij->...eij", self.membership, training, products)
         return (sums[..., 0, -1] / sums[..., 0, 0]).where(sums[..., 0, 0] != 0, 0), sums
 
     def loss(self, gains: Tensor, sums: Tensor) -> Tensor:
-        """Return the sum of squared errors from the gains and summed products. It is infinite if a model diverges."""
+        """Return the summed squared error, from the results of `Problem.gains`. It is infinite if they overflow."""
         loss = (sums[..., -1, -1] - gains * sums[..., 0, -1]).sum(-1)
         return loss.where(sums.isfinite().flatten(-3).all(-1), math.inf)
 
     def linearize(self, points: Tensor, training: Tensor) -> QuadraticLoss:
-        """Approximate the loss around each point, with the gains projected out by Kaufman's variable projection."""
+        """Return the squared error on the `training` conditions, with its slope and curvature, at some parameters.
+
+        Each experiment's gain is kept at its best value, by Kaufman's variable projection.
+        """
         gains, sums = self.gains(self.products(points, derivatives=True), training)
         gain = gains[..., None]
         along_shape = sums[..., 0, 1:-1]
@@ -184,10 +202,11 @@ class Problem:
 
     @torch.no_grad()
     def _variant_shapes(self, points: Tensor) -> Tensor:
-        """Return shapes, `[n, conditions, variants, samples]`, for variants of n points, `[n, variants, axes]`.
+        """Return unscaled predictions for n settings of the parameters, each with its variants for finite differences.
 
-        Variant k + 1 differs from variant 0 only on axis k. So the variants for latency and smoothing share variant
-        0's run of the mechanisms, and the others share its filter.
+        `points` is `[n, variants, parameters]`, and the result is `[n, conditions, variants, samples]`. Variant k + 1
+        differs from variant 0 only in parameter k. So the variants for latency and smoothing share variant 0's run of
+        the mechanisms, and the others share its filter.
         """
         count, variants, _ = points.shape
         values = self.values(points)

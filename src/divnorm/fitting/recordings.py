@@ -125,7 +125,10 @@ def fit_recordings(
 
 
 def _choose_models(models: Iterable[str] | Mapping[str, Mechanism | Stack] | None, step: float) -> dict[str, Stack]:
-    """Return the stacks that the user's argument names or holds, for samples that are `step` seconds apart."""
+    """Turn the user's `models` argument into a dict from each model's name to its list of mechanisms.
+
+    The built-in models are set up for samples that are `step` seconds apart.
+    """
     if isinstance(models, Mapping) and models:
         stacks: dict[str, Stack] = {
             name: list(model) if isinstance(model, Iterable) else [model] for name, model in models.items()

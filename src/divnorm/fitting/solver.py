@@ -17,9 +17,10 @@ _FIRST_DAMPING = 1e-3
 
 
 def search(problem: Problem, training: Tensor, starts: int, seed: int) -> Tensor:
-    """Return the best point for each row of `training`, which marks the only conditions that may influence it.
+    """Return the parameters with the least squared error, for each row of `training`, in the solver's coordinates.
 
-    The starts are the best of many random points. All take a few steps, and the best go on to convergence.
+    A row is 1 for the conditions that its fit may use. Each fit has so many `starts`, the best of many random points.
+    All take a few steps, and the best go on to convergence.
     """
     points = starting_points(problem, training, starts, seed)
     for steps, kept in (_FIRST_STEPS, min(_FINALISTS, starts)), (_MAX_STEPS, 1):
@@ -30,7 +31,10 @@ def search(problem: Problem, training: Tensor, starts: int, seed: int) -> Tensor
 
 
 def starting_points(problem: Problem, training: Tensor, starts: int, seed: int) -> Tensor:
-    """Return the best of many quasi-random points for each row of `training`, as `[rows, starts, axes]`."""
+    """Return the best `starts` of many quasi-random settings of the parameters, as `[fits, starts, parameters]`.
+
+    Each row of `training` is one fit, and is 1 for the conditions whose squared error counts.
+    """
     low, high = torch.tensor([axis.starts for axis in problem.axes], dtype=torch.float64).T
     sobol = torch.quasirandom.SobolEngine(len(low), scramble=True, seed=seed)
     points = low + (high - low) * sobol.draw(_CANDIDATES_PER_START * starts, dtype=torch.float64)
@@ -40,7 +44,10 @@ def starting_points(problem: Problem, training: Tensor, starts: int, seed: int) 
 
 
 def descend(problem: Problem, points: Tensor, training: Tensor, steps: int = _MAX_STEPS) -> tuple[Tensor, Tensor]:
-    """Improve each point by up to this many steps, and return where each ends and its loss there."""
+    """Improve each row of parameters by up to `steps` of Levenberg-Marquardt, and return the new rows and their losses.
+
+    The matching row of `training` is 1 for the conditions whose squared error counts.
+    """
     low, high = torch.tensor([axis.bounds for axis in problem.axes], dtype=torch.float64).T
     points = points.clone()
     current = problem.linearize(points, training)
@@ -71,7 +78,7 @@ def descend(problem: Problem, points: Tensor, training: Tensor, steps: int = _MA
 
 
 def _damped_step(gradient: Tensor, curvature: Tensor, damping: Tensor, is_free: Tensor) -> Tensor:
-    """Return each fit's Levenberg-Marquardt step along its free axes, shortened if it is too long."""
+    """Return each fit's Levenberg-Marquardt step in the parameters that `is_free` marks, up to a greatest length."""
     diagonal = curvature.diagonal(dim1=1, dim2=2)
     ridge = damping[:, None] * (diagonal.abs() + 1e-4 * diagonal.amax(1, keepdim=True)) + 1e-300
     system = curvature * (is_free[:, None] & is_free[..., None]) + ridge.diag_embed()

@@ -110,7 +110,10 @@ def draw_image(axes: Axes, image: Tensor, title: str = "Image") -> None:
 
 
 def draw_map(axes: Axes, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
-    """Draw one layer of the named map, or the mean of its layers, and with `bar` a colour bar below it."""
+    """Draw the named map, such as "response", for the orientation or gate with index `layer`, or their mean.
+
+    With `bar`, a colour bar goes below it.
+    """
     values = maps[name]
     title = _TITLES[name]
     if layer is not None:
@@ -136,7 +139,10 @@ def _show(
 
 
 def png_files(maps: xr.Dataset) -> Iterator[tuple[str, bytes]]:
-    """Yield the stem and the content of a PNG file for each layer of each map, with one pixel for each location."""
+    """Yield the name without suffix and the bytes of a PNG file, for each orientation or gate of each map.
+
+    A picture has one pixel for each location.
+    """
     for name in [name for name in _COLOUR_MAPS if name in maps]:
         scale = 255 / _brightest(maps, name)
         palette = matplotlib.colormaps[_COLOUR_MAPS[name]](np.arange(256), bytes=True)[:, :3].tobytes()
@@ -162,7 +168,10 @@ def _layer_stems(arrays: Mapping[Any, Any], name: str) -> list[str]:
 
 
 def _layer_labels(arrays: Mapping[Any, Any], name: str) -> list[str]:
-    """Return a label for each layer of a map: its orientation if that tells it from the others, or else a number."""
+    """Return a label for each orientation or gate of the named map, such as "45°", "group 2" or "pair 0".
+
+    It is an angle if the angles tell them all apart, and otherwise a number.
+    """
     if name == "gate" and "group" in arrays:
         return [f"group {number}" for number in np.asarray(arrays["group"])]
     angles = np.asarray(arrays["orientation"])

@@ -105,7 +105,11 @@ class _Network:
         self.whiten = partial(functional.linear, weight=whitening.float(), bias=-(whitening @ hidden.mean(0)).float())
 
     def map_tile(self, image: Tensor, stride: int, y: Tensor, x: Tensor) -> dict[str, Tensor]:
-        """Return the responses, gates, novelty and faintness at a grid of pixels, each as `[layers, locations]`."""
+        """Run the network on an image's patches at rows `y` and columns `x`, and return maps `[layers, locations]`.
+
+        Besides `response` and `gate`, two maps say where it may be wrong. `novelty` is above 1 for a patch unlike those
+        in photographs, and `faint` marks a blank centre with a strong surround.
+        """
         kernels = self.filters.kernels.float()
         sides = zip((y, x), kernels.shape[1:], strict=True)
         rows, columns = (torch.arange(int(axis[0]), int(axis[-1]) + side) - side // 2 for axis, side in sides)
@@ -136,10 +140,10 @@ def _familiar_patches(size: int) -> Tensor:
 
 
 def _correct_local_errors(preview: "_Preview", novelty: Tensor, stride: int) -> int:
-    """Send the sampler to the unfamiliar locations that are most likely wrong, and return how many it corrected.
+    """Check a preview by exact inference where it is most likely wrong, and return how many locations were corrected.
 
-    It visits the few most novel ones, and those near a region that is dense with very novel ones. It then visits
-    those near any gross error that it has found.
+    `novelty` is a map of how unlike a photograph each patch is. The check covers the few most novel locations, those
+    near a region that is dense with very novel ones, and then those near any gross error that it has found.
     """
     pending = (novelty > 1).flatten().nonzero()[:, 0]
     pending = pending[novelty.flatten()[pending].argsort(descending=True, stable=True)]
@@ -186,7 +190,7 @@ class _Preview:
     options: dict[str, Any]
 
     def measure_error(self) -> dict[str, float]:
-        """Return the network's errors against the sampler, at locations drawn in proportion to their salience."""
+        """Return the network's errors against exact inference, at locations drawn in proportion to their salience."""
         salience = self.responses.amax(0)
         generator = generator_for(0)
         rows = choose(salience.sum(1) + 1e-30, _RANDOM_CHECKS, generator)
@@ -200,7 +204,7 @@ class _Preview:
         }
 
     def correct(self, locations: Tensor) -> Tensor:
-        """Put the sampler's values at those of some locations where the network is wrong.
+        """Check some locations by exact inference, and overwrite the network's values at those where it is wrong.
 
         Each location is then marked as uncertain if its error may still be over 10%, and unmarked otherwise. The result
         is the relative error that was corrected at each location, which is 0 where nothing changed.

@@ -22,7 +22,10 @@ _HALO = 8  # sites. What lies further away moves a lattice's response by less th
 
 
 def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: ReportProgress, **options: Any) -> xr.Dataset:
-    """Infer the patch at each location on its own. All use the same random numbers, so the tiles leave no seams."""
+    """Map a model's responses, gates and errors over an image, by inference on the patch at every `stride` pixels.
+
+    All patches use the same random numbers, so there are no seams between the pieces in which the work is done.
+    """
 
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
         locations = torch.cartesian_prod(y, x)
@@ -43,9 +46,13 @@ def exact_maps(model: SpatialModel, image: Tensor, stride: int, progress: Report
 def lattice_maps(
     lattice: Lattice, image: Tensor, progress: ReportProgress, *, cue: list[Cue], relevance: list[Cue], **options: Any
 ) -> xr.Dataset:
-    """Infer a lattice in overlapping tiles. A site's gate is the mean of the gates to its four neighbours."""
+    """Map a lattice's responses, gates and errors over an image, in overlapping pieces that bound the memory.
+
+    A site's gate is the mean of the gates to its four neighbours.
+    """
 
     def tile(y: Tensor, x: Tensor) -> dict[str, Tensor]:
+        """Return the maps at pixel rows `y` and columns `x`, from inference on that part of the image and a margin."""
         margin = _HALO * sites.SITE_SIZE
         rows, columns = (slice(max(int(axis[0]) - 1 - margin, 0), int(axis[-1]) + 2 + margin) for axis in (y, x))
         result = lattice.infer(
@@ -74,9 +81,10 @@ def grid_positions(image: Tensor, stride: int) -> list[Tensor]:
 def map_tiles(
     tile: Callable[[Tensor, Tensor], dict[str, Tensor]], y: Tensor, x: Tensor, side: int, progress: ReportProgress
 ) -> dict[str, Tensor]:
-    """Call `tile(y, x)` on squares of `side` locations, and join its results into maps `[layers, y, x]`, by name.
+    """Compute maps over the pixel rows `y` and columns `x`, in square pieces of `side` by `side` locations.
 
-    Each result is `[layers, y, x]` or `[layers, y * x]`.
+    `tile(y, x)` computes one piece, and returns a dict of tensors `[layers, y, x]` or `[layers, y * x]`, where a layer
+    is an orientation or a gate. The result has the same keys, with whole maps `[layers, y, x]`.
     """
     maps: dict[str, Tensor] = {}
     corners = list(product(range(0, len(y), side), range(0, len(x), side)))

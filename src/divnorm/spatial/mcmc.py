@@ -61,7 +61,10 @@ class StepTuner:
             self._start_window(x)
 
     def _start_window(self, x: Tensor) -> None:
-        """Reset the count of moves, and each chain's running mean and sum of squared deviations."""
+        """Begin a new stretch of the warm-up, over which the spread of each variable is measured afresh.
+
+        This resets the count of moves, and each chain's running mean and sum of squared deviations.
+        """
         self._moves = 0
         self._mean = torch.zeros_like(x)
         self._squares = torch.zeros_like(x)
@@ -156,7 +159,10 @@ def _nuts_move(
 
 
 def _has_not_turned(first: Tensor, last: Tensor, total: Tensor) -> Tensor:
-    """Return whether a stretch of path still lengthens, given the momenta at its ends and the sum of all of them."""
+    """Return whether a stretch of a Hamiltonian path has not yet made a U-turn, so that it is worth extending.
+
+    The test uses the momenta at its two ends, and the sum of all the momenta along it.
+    """
     span = total - (first + last) / 2
     return ((first * span).sum(0) > 0) & ((last * span).sum(0) > 0)
 

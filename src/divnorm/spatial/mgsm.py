@@ -179,7 +179,11 @@ class MGSM(SpatialModel):
 
 
 def _mixture_posterior(parts: list[Tensor], covariances: Iterable[Tensor], weights: Tensor) -> _MixturePosterior:
-    """Return an MGSM's posterior, given the coefficients and the covariance for each possible mixer."""
+    """Return an MGSM's posterior over its mixers and components, whose prior probabilities are `weights`.
+
+    `parts` and `covariances` hold the coefficients and the covariance of each group alone, and then of the centre
+    joined to each surround group.
+    """
     mixers = list(map(MixerPosterior, parts, covariances))
     alone, shared = mixers[: len(weights)], mixers[len(weights) :]
     log_alone = torch.stack([mixer.log_prob() for mixer in alone], -1)

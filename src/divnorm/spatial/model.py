@@ -131,7 +131,7 @@ class Blocks(nn.Module):
 
 
 class PosteriorMeans(NamedTuple):
-    """What a model infers from several copies of each stimulus, which may differ in their observation noise."""
+    """The gains and gates that a model infers for each stimulus, from each of several noisy copies of it."""
 
     gains: Tensor
     """E[1/v | k] for each group, as `[stimuli, copies, groups]`."""
@@ -390,11 +390,17 @@ class SpatialModel(ImageModel):
         return [k[..., group] for group in self.groups]
 
     def _exact_means(self, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gains `[..., groups]` and the gates `[..., surround groups]`, if they have a closed form."""
+        """Return the posterior means for coefficients `k`, in a model where they have a closed form.
+
+        They are each group's gain E[1/v | k], `[..., groups]`, and each gate's openness, `[..., surround groups]`.
+        """
         raise NotImplementedError
 
     def _prepare_inference(self) -> Inference:
-        """Return the function that infers gains and gates in each round. A model that must sample overrides this."""
+        """Return the function with which `estimate` turns noisy coefficients into `PosteriorMeans`.
+
+        By default it uses the closed form. A model that must sample overrides this.
+        """
         return lambda k, *_: PosteriorMeans(*self._exact_means(k), k.new_ones(len(k), dtype=torch.bool))
 
     def _sample(self, count: int, generator: torch.Generator) -> Tensor:
@@ -406,11 +412,17 @@ class SpatialModel(ImageModel):
         raise NotImplementedError
 
     def _noise_pairs(self, effort: int) -> int:
-        """Return how many pairs of opposite noise patterns one round uses at this level of effort."""
+        """Return how many patterns of noise one round of `estimate` adds to a stimulus, each with both signs.
+
+        `effort` starts at 0, and rises for a stimulus whose response is not yet precise enough.
+        """
         return _NOISE_PAIRS * 4**effort
 
     def _draws_per_round(self, effort: int) -> int:
-        """Return how many draws one round spends on each stimulus at this level of effort."""
+        """Return how many Monte Carlo draws one round of `estimate` spends on each stimulus.
+
+        `effort` starts at 0, and rises for a stimulus whose response is not yet precise enough.
+        """
         return 2 * self._noise_pairs(effort)
 
     def _count_cells(self) -> int:
@@ -520,11 +532,11 @@ def check_covariance(matrices: Tensor) -> None:
 
 
 def average_noise_pairs(noisy: Tensor, centre_gains: Tensor, gates: Tensor, cells: int) -> Tensor:
-    """Return one estimate of the outputs for each pair of opposite noise patterns, as `[stimuli, pairs, outputs, 2]`.
+    """Average the normalized centre coefficients and the gates over each pair of opposite patterns of noise.
 
-    The arguments are `[stimuli, copies, ...]`, where the second half of the copies has the opposite noise to the first.
-    The outputs are each cell's even and odd E[g], and then each gate beside a zero. So an output's length is always
-    the number that is reported.
+    The arguments are `[stimuli, copies, ...]`, where the copies are noisy versions of a stimulus, and their second half
+    has the opposite noise to the first. The result is `[stimuli, pairs, cells + gates, 2]`. Its last axis holds a
+    cell's even and odd E[g], or a gate and a zero, so the length along it is the response or the gate.
     """
     centre, openness = (
         x.unflatten(1, (2, -1)).mean(1) for x in (noisy[..., : 2 * cells] * centre_gains[..., None], gates)

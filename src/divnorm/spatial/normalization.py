@@ -116,7 +116,11 @@ class Normalization(RangedParameters):
 def _normalize(
     pool: Coupling, drive: Tensor, state: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Normalize one frame, given n and σ^n. This is a step with no state, so that the kernels of a scan can run it."""
+    """Raise the rectified `drive` to the exponent n, and divide it by σ^n plus its sum over the `pool`.
+
+    `parameters` are n and σ^n. It has the signature of a temporal mechanism's step, with an empty `state`, so that the
+    same compiled kernels can run it.
+    """
     exponent, semi_saturation = parameters
     raised = safe_power(drive.relu(), exponent)
     return raised / (semi_saturation + _kernels.couple(raised, pool)), state
@@ -124,6 +128,9 @@ def _normalize(
 
 @cache
 def _traced_step(dtype: torch.dtype) -> TracedStep | None:
-    """Return the trace from which normalization's kernels are built, or None if it fails. All pools share one trace."""
+    """Record the operations of `_normalize` for the kernel compiler, or return None if that fails.
+
+    One recording serves every shape of pool.
+    """
     traced = _kernels.trace_step(partial(_normalize, Coupling(1)), (), 2, dtype, couplings=1)
     return traced if isinstance(traced, TracedStep) else None

@@ -76,7 +76,10 @@ class BaseMeasure:
         return -self.power / self.scale**2 * self._squares(x).pow(self.power / 2 - 1) * x
 
     def clearance(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the product of each value's distances to the finite bounds, and the derivative of that product."""
+        """Return the product of each value's distances to the finite bounds, and the derivative of that product.
+
+        Score matching weighs the data by it, because it falls to zero at a bound.
+        """
         product = torch.ones_like(x)
         derivative = torch.zeros_like(x)
         for bound, sign in (self.low, 1), (self.high, -1):

@@ -60,7 +60,10 @@ class GraphTarget(NamedTuple):
 def run_chains(
     target: GraphTarget, x: Tensor, draws: int, warmup: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Sample from the starting points `x`. Return the draws `[draws, *x.shape]`, and the divergences per chain."""
+    """Sample a graph by Hamiltonian Monte Carlo from the starting points `x`, after `warmup` moves of tuning.
+
+    Return the draws `[draws, *x.shape]`, and the number of paths that diverged in each chain.
+    """
     x, step = _warm_up(target, x, warmup, generator)
     positions = []
     divergences = torch.zeros_like(x[0], dtype=torch.int64)
@@ -136,7 +139,10 @@ def _warm_up(
 
 
 class _Integrator:
-    """The writer of a kernel's leapfrog steps, which act on one worker's scratch memory for one vector of chains."""
+    """A code generator that writes the leapfrog steps of Hamiltonian Monte Carlo into a compiled CPU kernel.
+
+    The code that it writes advances several chains at once, one in each SIMD lane, in one thread's scratch memory.
+    """
 
     def __init__(self, k: Builder, base: BaseMeasure, args: Any) -> None:
         self.k = k
@@ -144,12 +150,12 @@ class _Integrator:
         self.args = args
 
     def slots(self, variable: Value) -> list[simd.Pointer]:
-        """Return the addresses of one variable's position, force, momentum and step size."""
+        """Return pointers to one variable's position, force, momentum and step size, in the thread's scratch memory."""
         first = self.args.scratch + 4 * self.k.lanes * (self.k.worker * (self.args.variables + 1) + variable)
         return [first + i * self.k.lanes for i in range(4)]
 
     def log_density(self) -> Value:
-        """Return the log density at the current positions, and store its gradient as the forces."""
+        """Write code that gives the log density at the current positions, and stores its gradient as the forces."""
         k, args, base = self.k, self.args, self.base
         total = k.variable(k.zero)
         squared_norm = k.variable(k.zero)
@@ -177,7 +183,10 @@ class _Integrator:
         return total.value
 
     def kick(self, drift: bool) -> Value:
-        """Move the momenta half a step, and with `drift` the positions a whole one. Return the kinetic energy."""
+        """Write code that moves the momenta half a leapfrog step, and with `drift` then the positions a whole one.
+
+        Return the kinetic energy after it.
+        """
         kinetic = self.k.variable(self.k.zero)
         for i in self.k.range(0, self.args.free):
             position, force, momentum, step = self.slots(i)
@@ -191,7 +200,10 @@ class _Integrator:
 
 
 def _leapfrog_kernel(k: Builder, base: BaseMeasure, args: Any) -> None:
-    """Write the kernel that loads each vector of chains, follows their paths, and stores their `Trajectories`."""
+    """Write the compiled kernel that follows a Hamiltonian path for each chain, and stores the `Trajectories`.
+
+    It takes several chains at a time, one in each SIMD lane.
+    """
     integrator = _Integrator(k, base, args)
     integrator.slots(args.variables)[0].store(k.zero.like(1))  # This is the position of a missing factor.
     for vector in k.worker_range(args.vectors):

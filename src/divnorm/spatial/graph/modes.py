@@ -32,7 +32,10 @@ _THINNINGS = (3, 12)  # Each attempt at tempering keeps one draw in this many.
 
 
 class DiagnosedDraws(NamedTuple):
-    """The draws `[draws, variables, targets, chains]` of a graph's free variables, with each target's diagnostics."""
+    """The draws `[draws, variables, targets, chains]` of a graph's free variables, with diagnostics of their mixing.
+
+    A target is one case of the values of the given variables.
+    """
 
     points: Tensor
     r_hat: Tensor
@@ -89,7 +92,7 @@ def _diagnose(points: Tensor, divergences: Tensor) -> DiagnosedDraws:
 
 
 def _with_chains(target: GraphTarget, chains: int) -> GraphTarget:
-    """Return the same target, with its given values repeated for another number of chains."""
+    """Return the same graph to sample, with the values of its given variables repeated for another number of chains."""
     return target._replace(given=target.given[..., :1].repeat(1, 1, chains))
 
 
@@ -124,7 +127,10 @@ def _search_radius(target: GraphTarget, free: int) -> float:
 
 
 def _scatter(target: GraphTarget, radius: Tensor, free: int, generator: torch.Generator) -> Tensor:
-    """Draw uniform points within the bounds, and within `radius` of the point there that is nearest to zero."""
+    """Draw uniform starting points for the chains, within the graph's bounds and within `radius` of zero on each axis.
+
+    If zero is out of bounds, the nearest bound takes its place.
+    """
     base = target.base
     middle = min(max(0, base.low), base.high)
     low = (middle - radius).clamp_min(base.low)
@@ -133,7 +139,11 @@ def _scatter(target: GraphTarget, radius: Tensor, free: int, generator: torch.Ge
 
 
 def _scout(target: GraphTarget, free: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return points that have fallen into modes, and for each target the range of log densities that they met."""
+    """Search for a graph's modes, by running many short chains from widely scattered starts.
+
+    Return the points where they end. Also return, for each case of the given values, how far the log density rose from
+    a poor start to the best end, which tells how much tempering is needed.
+    """
     radius = _search_radius(target, free)
     count = target.given.shape[2]
     log_nearest = math.log10(min(radius, target.base.scale) / 10)
@@ -153,7 +163,10 @@ def _scout(target: GraphTarget, free: int, generator: torch.Generator) -> tuple[
 
 
 def _furthest_apart(scouts: Tensor, count: int) -> Tensor:
-    """Choose `count` of the scouts for each target, so that each lies as far as it can from those chosen before it."""
+    """Choose `count` well separated starting points among the `scouts`, which are points found in a search for modes.
+
+    The scouts are `[variables, cases, points]`. For each case, every choice is the furthest from those before it.
+    """
     spread = scouts.std(2, keepdim=True)
     scaled = scouts / spread.where(spread > 0, 1)
     distance = torch.full_like(scouts[0], math.inf)
@@ -165,7 +178,11 @@ def _furthest_apart(scouts: Tensor, count: int) -> Tensor:
 
 
 def _tempering_powers(depth: Tensor, free: int) -> Tensor:
-    """Return each target's ladder of powers `[targets, rungs]`, from 1 down to one that flattens a range of `depth`."""
+    """Return the powers to which parallel tempering raises the density, as `[cases, powers]`.
+
+    For each case of the given values, they fall geometrically from 1 to 1 / `depth`, which flattens a barrier of
+    `depth` in the log density. More `free` variables need more powers.
+    """
     span = depth.clamp_min(2).log()
     rungs = min(2 + math.ceil(float(span.max()) * math.sqrt(free + 1)), _MAX_RUNGS)
     return (-span[:, None] * torch.linspace(0, 1, rungs, dtype=torch.float64, device="cpu")).exp()

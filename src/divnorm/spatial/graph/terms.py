@@ -40,13 +40,19 @@ class TermProducts:
         return gradient[:-1]
 
     def sum_derivatives(self, coefficients: Tensor, power: int = 1) -> Tensor:
-        """Sum each term's partial derivatives to a `power`, weighted by `coefficients` `[variables, points]`."""
+        """Return Σ c (∂t/∂x)^power for each term t, summed over its factors x and over the points, for score matching.
+
+        The weights c are the `coefficients`, `[variables, points]`.
+        """
         derivatives = ((self._factors[first] * self._factors[second]) ** power for first, second in _OTHER_FACTORS)
         pairs = zip(self._per_factor(coefficients), derivatives, strict=True)
         return torch.stack([(coefficient * derivative).sum(1) for coefficient, derivative in pairs]).sum(0)
 
     def sum_second_derivatives(self, coefficients: Tensor) -> Tensor:
-        """Sum each term's second derivatives in one variable, weighted by `coefficients` `[variables, points]`."""
+        """Return Σ c ∂²t/∂x² for each term t, summed over the variables x and over the points, for score matching.
+
+        The weights c are the `coefficients`, `[variables, points]`.
+        """
         per_factor = self._per_factor(coefficients)
         total = torch.zeros_like(self._factors[0, :, 0])
         for third, (first, second) in enumerate(_OTHER_FACTORS):
@@ -55,7 +61,10 @@ class TermProducts:
         return total
 
     def _per_factor(self, values: Tensor, missing: float = 0) -> Tensor:
-        """Look up `[variables, points]` for each factor of each term, which gives `[3, terms, points]`."""
+        """Gather the row of `values` `[variables, points]` for each factor of each term, as `[3, terms, points]`.
+
+        A term with fewer than three factors gets the number `missing` for the rest.
+        """
         return functional.pad(values, (0, 0, 0, 1), value=missing)[self._index]
 
 

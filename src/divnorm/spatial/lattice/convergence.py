@@ -31,14 +31,22 @@ It returns maps `[images, orientations, ...]` of the region, beginning with the 
 
 
 class _Region(NamedTuple):
-    """The rows and columns that are sampled as a lattice of their own, and those far enough from its cuts to keep."""
+    """A rectangle of the lattice that is sampled on its own, to refine a part of an image.
+
+    `sampled` is its rows and columns. `kept` is the inner ones, whose results are used since they lie far from a cut
+    edge.
+    """
 
     sampled: tuple[range, ...]
     kept: tuple[range, ...]
 
 
 def near_threshold(y: Tensor) -> Tensor:
-    """Mark the mixers, `[images, orientations, rows, columns]`, that see some contrast amid sites below the noise."""
+    """Mark the faint stimuli on a blank, which are slow to sample, as `[images, orientations, rows, columns]`.
+
+    `y` holds the coefficients in units of the noise. A site is marked if it has some contrast while two thirds of the
+    sites around it are below the noise.
+    """
     energy = y.square().mean(1)
     flags = functional.pad(torch.stack([energy < 1, energy >= 0]).float(), [_NEIGHBOURHOOD // 2] * 4)
     below_noise, inside_image = flags.unfold(3, _NEIGHBOURHOOD, 1).sum(-1).unfold(4, _NEIGHBOURHOOD, 1).sum(-1)
@@ -50,9 +58,9 @@ def sample_until_precise(
 ) -> list[Tensor]:
     """Sample each image for `sweeps`, or until it is precise if that is None, and return the maps of whole images.
 
-    Level 0 moves the mixers one by one, over a whole image. Each level above also shifts blocks, and runs for longer,
-    in regions about the sites that are still pending. The `faint` and the strongly cued sites always need level 1.
-    An error counts the images from `first_image`.
+    The work rises in levels. Level 0 moves the mixers one by one, over a whole image. Each level above also shifts
+    blocks of mixers together, and runs for longer, in regions about the sites that are not yet precise. The `faint` and
+    the strongly cued sites always need level 1. An error numbers the images from `first_image`.
     """
     count, _, rows, columns = faint.shape
     whole = _Region((range(rows), range(columns)), (range(rows), range(columns)))
@@ -89,7 +97,11 @@ def sample_until_precise(
 
 
 def _plan_level(level: int, pending: Tensor, whole: _Region, is_adaptive: bool) -> dict[_Region, list[int]]:
-    """Return the regions to sample at one level, each with the numbers of the images that need it."""
+    """Return the regions to sample in one pass of refinement, each with the numbers of the images that need it.
+
+    `pending` marks the sites that need more sampling, as `[images, rows, columns]`. The first pass, `level` 0, covers
+    whole images. Later ones cover only the surroundings of the pending sites, if `is_adaptive`.
+    """
     plan = defaultdict(list)
     for image, pending_sites in enumerate(pending.cpu().numpy()):
         regions = []
@@ -103,7 +115,10 @@ def _plan_level(level: int, pending: Tensor, whole: _Region, is_adaptive: bool) 
 
 
 def _regions_around(pending: NDArray[np.bool_], whole: _Region) -> list[_Region]:
-    """Return a region for each cluster of pending sites, or the whole image if they would cover most of it."""
+    """Return a padded rectangle around each cluster of the sites that `pending` marks as needing more sampling.
+
+    If the rectangles would cover most of the image, return the `whole` image instead.
+    """
     from scipy import ndimage
 
     clusters, _ = ndimage.label(ndimage.maximum_filter(pending, 2 * _HALO + 1, mode="constant"))
@@ -114,7 +129,10 @@ def _regions_around(pending: NDArray[np.bool_], whole: _Region) -> list[_Region]
 
 
 def _slices(box: tuple[range, ...], per_site: int = 1, corner: Sequence[int] = (0, 0)) -> tuple[slice, slice]:
-    """Return the slices for a box of sites, in a map that starts at `corner` and is `per_site` times finer."""
+    """Return the row and column slices that cut a `box` of lattice sites out of an array.
+
+    The array begins at the site `corner`, and has `per_site` entries for each site along each axis.
+    """
     down, across = (
         slice(per_site * (x.start - at), per_site * (x.stop - at)) for x, at in zip(box, corner, strict=True)
     )

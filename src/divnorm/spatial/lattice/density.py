@@ -38,9 +38,10 @@ class LatticeParameters(NamedTuple):
     """The prior's p and c, for cardinal and for oblique filters, as `[2, 2]`."""
 
     def prior_table(self, half: Half) -> Tensor:
-        """Return the parameters of each mixer's `ConditionalPrior`, as `[14, 1, 1, mixers]`.
+        """Return the prior's parameters for each mixer in one half of the chequerboard, as `[14, 1, 1, mixers]`.
 
-        A gate that would lead out of the image has a shape of zero, which removes it.
+        The rows are the shape, inverse rate and floor of its four gates, and then its own prior's two numbers, as
+        `ConditionalPrior` reads them. A gate that would lead out of the image has a shape of zero, which removes it.
         """
         shape, rate, floor = self.gates[:, half.gate_types]
         rows = [shape.where(half.has_neighbour, 0), 1 / rate, floor, self.mixers[:, half.orientation % 2]]
@@ -48,9 +49,10 @@ class LatticeParameters(NamedTuple):
 
 
 class ConditionalPrior:
-    """The prior of some mixers' u, given the u of their four neighbours, with the gates between them integrated out.
+    """The prior of some log mixers u, given those of their four neighbours, with the gates integrated out.
 
-    `attention` is (a_i + a_j) / 2 for each of the four gates, and `table` is from `LatticeParameters.prior_table`.
+    `attention` is the mean attention at the two ends of each of the four gates, and `table` is from
+    `LatticeParameters.prior_table`.
     """
 
     def __init__(self, neighbours: Tensor, attention: Tensor, table: Tensor) -> None:
@@ -59,17 +61,24 @@ class ConditionalPrior:
         self.shift = floor + attention  # This is in units of shape / rate.
 
     def strain(self, u: Tensor) -> Tensor:
-        """Return (u_i - u_j)² / (2 rate) for each gate, which measures how hard its two mixers pull on it."""
+        """Return how hard each of its four gates is pulled by a log mixer `u` that differs from its neighbour's.
+
+        That is their squared difference over twice the rate of the gate's Gamma prior. A large strain closes the gate.
+        """
         return 0.5 * self.inverse_rate * (u - self.neighbours).square()
 
     def log_density(self, u: Tensor) -> Tensor:
-        """Return the log prior density of each mixer's u given its neighbours, up to a constant."""
+        """Return the log prior density of each log mixer `u` given its four neighbours, up to a constant."""
         strain = self.strain(u)
         ties = (self.shape * ((1 + strain).log() + self.shift * strain)).sum(0, keepdim=True)
         return self.power * u - self.confinement * (2 * u).exp() - ties
 
     def openness(self, u: Tensor) -> Tensor:
-        """Return how far each gate is open: E[w + shift | u], divided by the E[w] between two equal mixers."""
+        """Return how far the gates from each log mixer `u` to its four neighbours are open, from 0 to about 1 or more.
+
+        That is the gate's posterior mean plus its shift, which attention raises, over its mean between two equal
+        mixers.
+        """
         return 1 / (1 + self.strain(u)) + self.shift
 
     def draw_attention(self, cost: Tensor, u: Tensor, uniform: Tensor) -> Tensor:
@@ -84,7 +93,7 @@ class ConditionalPrior:
 
 
 class WhitenedBasis(NamedTuple):
-    """For each orientation, the coordinates y in which a site's noise is white and its covariance C is diagonal."""
+    """For each orientation, the basis in which a site's noise is white and its signal's covariance is diagonal."""
 
     whitening: Tensor
     variances: Tensor
@@ -107,25 +116,32 @@ class WhitenedBasis(NamedTuple):
 
 
 class SiteLikelihood(NamedTuple):
-    """The likelihood of each site's u, given the squares of its whitened coefficients y and the variances of its g."""
+    """The likelihood of each site's log mixer u, given the site's 8 coefficients in the `WhitenedBasis`.
+
+    It needs only their `squares`, and the `variances` of the Gaussian variables in that basis.
+    """
 
     squares: Tensor
     variances: Tensor
 
     def log_likelihood(self, u: Tensor) -> Tensor:
-        """Return log p(y | u) for each mixer, up to a constant."""
+        """Return the log density of each site's whitened coefficients given its log mixer `u`, up to a constant."""
         total = 1 + self.variances * (2 * u).exp()
         first, second = total.chunk(2)  # Logarithms are slow, so each is taken of a product of two.
         return -0.5 * ((self.squares / total).sum(0, keepdim=True) + (first * second).log().sum(0, keepdim=True))
 
     def gains(self, u: Tensor) -> Tensor:
-        """Return the factor by which inference scales each whitened coefficient, E[g | y, u] / y."""
+        """Return the factor that turns each whitened coefficient y into E[g | y, u], given the site's log mixer `u`."""
         v = u.exp()
         return self.variances * v / (1 + self.variances * v.square())
 
 
 def attention_cost(k: Tensor, noise: float, relevance: Tensor) -> Tensor:
-    """Return the energy β (θ - r m) of full attention, for coefficients `[images, 8, orientations, rows, columns]`."""
+    """Return the energy that full attention costs at each site and orientation, which is negative where it pays.
+
+    It is β (θ - r m), for constants β and θ, the task's `relevance` r, and the match m between the site's contrast
+    energy and the relevant orientations. The coefficients `k` are `[images, 8, orientations, rows, columns]`.
+    """
     energy = k.square().mean(1)
     fractions = energy / (energy.sum(1, keepdim=True) + (_VISIBLE * noise) ** 2)
     match = (functional.normalize(relevance, dim=0) * fractions).sum(1, keepdim=True)

@@ -68,7 +68,11 @@ def fit_parameters(
 
 
 def _expected_covariance(basis: WhitenedBasis, y: Tensor, u: Tensor) -> Tensor:
-    """Return E[g g'] given the mixers, scaled to a mean variance of 1, since the mixers could take any other scale."""
+    """Return the M step's covariance of the Gaussian variables, E[g g'], as `[orientations, 8, 8]`.
+
+    It is given the whitened coefficients `y` and a draw `u` of the log mixers. It is scaled to a mean variance of 1,
+    since the mixers could take any other scale.
+    """
     variances = basis.variances.T[..., None, None].float()
     posterior_variances = variances / (1 + variances * (2 * u).exp())
     g = (posterior_variances * u.exp() * y).transpose(0, 2).flatten(2).double()
@@ -79,7 +83,11 @@ def _expected_covariance(basis: WhitenedBasis, y: Tensor, u: Tensor) -> Tensor:
 
 
 def _contrastive_objective(parameters: LatticeParameters, sampler: GibbsSampler, colour: int) -> Tensor:
-    """Return the mean log probability with which the prior tells one half's drawn mixers from jittered copies."""
+    """Return the objective by which the lattice's prior is fitted, which needs no normalizer.
+
+    It is the mean log probability with which the prior tells the sampler's mixers from copies with added noise, over
+    the sites of one `colour` of the chequerboard.
+    """
     half = sampler.halves[colour]
     u = sampler.u[colour][None]
     prior = ConditionalPrior(sampler.neighbours(colour), u.new_zeros(()), parameters.prior_table(half))

@@ -193,6 +193,7 @@ class Lattice(ImageModel):
         def sample_region(
             k: Tensor, numbers: list[int], region: tuple[slice, slice], sweeps: int, chains: int, shift_blocks: bool
         ) -> list[Tensor]:
+            """Sample one rectangle of sites in the images with these `numbers`, and return maps of the result."""
             k = k[..., *region][numbers]
             y = basis.whiten(k)
             attention = None if cue_field is None else cue_field[:, *region]

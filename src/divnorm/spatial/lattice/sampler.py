@@ -22,7 +22,10 @@ _BLANK_VARIANCE = 0.05  # The mixers of a blank settle at about this fraction of
 
 
 class ChainMeans(NamedTuple):
-    """Averages over the sweeps of each chain. Each is `[images, chains, features, orientations, rows, columns]`."""
+    """The log mixers, gains, gates and attention of the lattice, averaged over the steps of each Markov chain.
+
+    Each is `[images, chains, features, orientations, rows, columns]`.
+    """
 
     u: Tensor
     gains: Tensor
@@ -85,11 +88,18 @@ class GibbsSampler:
         self._block_sides = cycle(sides) if shift_blocks else None
 
     def neighbours(self, colour: int) -> Tensor:
-        """Return the current u of the four neighbours of each mixer in one half, as `[4, images, chains, mixers]`."""
+        """Return the current log mixers of the four neighbours of each site of one `colour` of the chequerboard.
+
+        The result is `[4, images, chains, mixers]`.
+        """
         return self.halves[colour].gather_neighbours(self.u[1 - colour])
 
     def sweep(self) -> list[Tensor]:
-        """Move every variable once. For each half, return the new u, its gains and its gates in one tensor."""
+        """Update every mixer once, and any inferred attention, for one colour of the chequerboard and then the other.
+
+        Return a tensor for each colour, whose rows are the new log mixers, their 8 gains, and the openness of the gates
+        to the right and below.
+        """
         if self._block_sides is not None:
             self._shift_blocks(next(self._block_sides))
         for_moves = 2 * len(_PROPOSAL_WIDTHS)
@@ -108,7 +118,7 @@ class GibbsSampler:
         return results
 
     def average(self, sweeps: int) -> ChainMeans:
-        """Make some more sweeps, and return each chain's averages over them."""
+        """Update all variables `sweeps` times, and return each chain's mean mixers, gains, gates and attention."""
         totals = [x.clone() for x in (*self.sweep(), *self.attention)]
         for _ in range(sweeps - 1):
             for total, x in zip(totals, (*self.sweep(), *self.attention), strict=True):
@@ -150,23 +160,30 @@ class GibbsSampler:
         self.u = shifted(steps.where(threshold.log() < totals.view(-1, *steps.shape), 0))
 
     def _log_density(self, u: list[Tensor], colour: int) -> Tensor:
-        """Return the log posterior density of each mixer in one half, given a state `u` of both halves."""
+        """Return the log posterior density of each log mixer of one `colour` of the chequerboard, given its neighbours.
+
+        `u` holds the log mixers of both colours.
+        """
         neighbours = self.halves[colour].gather_neighbours(u[1 - colour])
         return map_draws(_log_posterior, u[colour][None], neighbours, *self._conditions(colour))[0]
 
     def _conditions(self, colour: int) -> tuple[Tensor, ...]:
-        """Return what one half's density needs besides the mixers: attention, the prior's table and the likelihood."""
+        """Return the tensors that the posterior of one `colour` of the chequerboard needs, besides the mixers.
+
+        They are the attention at the gates, the prior's parameters, and the two fields of the `SiteLikelihood`.
+        """
         return self._gate_attention[colour], self._tables[colour], *self._likelihoods[colour]
 
     def _attention_at_gates(self, colour: int) -> Tensor:
-        """Return the mean of the attention at the two ends of each gate of one half's mixers."""
+        """Return the attention at the four gates of each site of one `colour`, as the mean of a gate's two ends."""
         return (self.attention[colour] + self.halves[colour].gather_neighbours(self.attention[1 - colour])) / 2
 
 
 def starting_points(basis: WhitenedBasis, y: Tensor, chains: int, generator: torch.Generator) -> Tensor:
-    """Draw a first u for every chain, `[images, chains, orientations, rows, columns]`, about each site's own estimate.
+    """Draw the log mixers at which the chains start, as `[images, chains, orientations, rows, columns]`.
 
-    Whole chains start high or low, so that a slow drift of many mixers together shows in the scatter between chains.
+    They scatter about what each site would estimate alone from its whitened coefficients `y`. Whole chains start high
+    or low, so that a slow drift of many mixers together shows in the scatter between chains.
     """
     variances = basis.variances.T[..., None, None].float()
     alone = 0.5 * ((_BLANK_VARIANCE + y.square()) / variances).mean(1, keepdim=True).log()
@@ -175,12 +192,16 @@ def starting_points(basis: WhitenedBasis, y: Tensor, chains: int, generator: tor
 
 
 def _log_posterior(_: None, u: Tensor, neighbours: Tensor, attention: Tensor, table: Tensor, *data: Tensor) -> Tensor:
-    """Return the log posterior density of each mixer's u given its neighbours, up to a constant."""
+    """Return the log posterior density of each log mixer `u` given its neighbours and its data, up to a constant."""
     return ConditionalPrior(neighbours, attention, table).log_density(u) + SiteLikelihood(*data).log_likelihood(u)
 
 
 def _move(_: None, u: Tensor, neighbours: Tensor, attention: Tensor, table: Tensor, *data: Tensor) -> Tensor:
-    """Make one Metropolis step of each width, and return the new u, its 8 gains, and its first two gates' openness."""
+    """Update each log mixer `u` by a wide and then a narrow Metropolis step, with its neighbours held fixed.
+
+    The result's rows are the new u, the gains of its 8 coefficients, and the openness of its gates to the right and
+    below.
+    """
     squares, variances, uniform = data
     prior = ConditionalPrior(neighbours, attention, table)
     likelihood = SiteLikelihood(squares, variances)

@@ -80,11 +80,14 @@ class Half(NamedTuple):
     """Whether each neighbour lies within the image, as `[4, mixers]`."""
 
     def select(self, values: Tensor) -> Tensor:
-        """Return the values of this half's mixers, `[..., mixers]`, out of `[..., orientations, rows, columns]`."""
+        """Pick this chequerboard colour's sites from `[..., orientations, rows, columns]`, as `[..., mixers]`."""
         return values.flatten(-3)[..., self.members]
 
     def gather_neighbours(self, others: Tensor) -> Tensor:
-        """Return each neighbour's value, `[4, images, chains, mixers]`, out of the other half's values."""
+        """Return the values at the four neighbours of each site of this colour, as `[4, images, chains, mixers]`.
+
+        On a chequerboard, all neighbours have the other colour, whose values are `others`, `[images, chains, mixers]`.
+        """
         return others.expand(4, -1, -1, -1).gather(3, self.neighbours[:, None, None].expand(-1, *others.shape))
 
 
@@ -106,6 +109,6 @@ def halves(rows: int, columns: int, device: torch.device) -> tuple[Half, ...]:
 
 
 def merge_halves(values: list[Tensor], rows: int, columns: int) -> Tensor:
-    """Put the two halves' values `[..., mixers]` back together, as `[..., orientations, rows, columns]`."""
+    """Join the values `[..., mixers]` of the chequerboard's two colours into `[..., orientations, rows, columns]`."""
     order = torch.cat([half.members for half in halves(rows, columns, values[0].device)]).argsort()
     return torch.cat(values, -1)[..., order].unflatten(-1, (4, rows, columns))

@@ -40,7 +40,7 @@ class Prior(NamedTuple):
     preserve_variance: bool
 
     def gates(self, z: Tensor) -> Tensor:
-        """Return the gates w that correspond to standard normal variables z."""
+        """Return the gates w that correspond to their latent variables z, which are standard normal a priori."""
         location, spread, gap, threshold = self.gate
         log_w = location + spread * z - gap * torch.sigmoid(_SWITCH_STEEPNESS * (threshold - z))
         return log_w.clamp(-_MAX_LOG_GATE, _MAX_LOG_GATE).exp()
@@ -54,7 +54,11 @@ class Prior(NamedTuple):
         return stiffness, 1 - torch.cat([correction.sum(0, keepdim=True), correction])
 
     def log_normalizer(self) -> Tensor:
-        """Return log Z, by the trapezoid rule over z and log v_c, which converges geometrically for such integrands."""
+        """Return log Z, the logarithm of the constant that makes the prior of the mixers and gates integrate to 1.
+
+        It uses the trapezoid rule over the gates' latent variables and the centre's log mixer, which converges
+        geometrically for such integrands.
+        """
         log_centre = self._grid(-22, 2.2, 122)
         log_density = self._log_centre_density(log_centre, self._grid(-9, 9, 289))
         return log_density.logsumexp(0) + (log_centre[1] - log_centre[0]).log()
@@ -77,18 +81,20 @@ class Prior(NamedTuple):
         return torch.cat([centre[None], surround]), w
 
     def _variance_correction(self, stiffness: Tensor) -> Tensor:
-        """Return the amount that the variance-preserving terms take off the coefficients of v_c² and v_i².
+        """Return how much `preserve_variance` takes off the coefficients of v_c² and v_i² in the prior's energy.
 
-        Coupling narrows both mixers. If they were not confined to positive values, this would exactly undo that.
+        A gate ties the centre's mixer v_c to a surround mixer v_i with some `stiffness`, which narrows both. If they
+        were not confined to positive values, this correction would exactly undo that.
         """
         if not self.preserve_variance:
             return torch.zeros_like(stiffness)
         return 0.5 - 0.5 / (2 * stiffness + (1 + 4 * stiffness.square()).sqrt())
 
     def _log_gate_density(self, centre: Tensor, z: Tensor) -> Tensor:
-        """Return the unnormalized log density of each gate's z given the centre's mixer, as `[gates, centre, z]`.
+        """Return the unnormalized log prior density of each gate's latent variable z, given the centre's mixer.
 
-        The gate's surround mixer is integrated out, which gives an error function.
+        The result is `[gates, centre, z]`, for every value of `centre` and every point of the grid `z`. The gate's
+        surround mixer is integrated out, which gives an error function.
         """
         stiffness = self.coupling[:, None, None] * self.gates(z)
         correction = self._variance_correction(stiffness)
@@ -98,7 +104,11 @@ class Prior(NamedTuple):
         return exponent - 0.5 * (2 * total).log() + torch.special.ndtr(stiffness * centre * (2 / total).sqrt()).log()
 
     def _log_centre_density(self, log_centre: Tensor, z: Tensor) -> Tensor:
-        """Return the unnormalized log density of log v_c, with the gates integrated out over the grid `z`."""
+        """Return the unnormalized log prior density of the centre's log mixer, at each value of `log_centre`.
+
+        The surround mixers are integrated out exactly, and the gates by a sum over the grid `z` of their latent
+        variable.
+        """
         per_gate = self._log_gate_density(log_centre.exp(), z).logsumexp(-1) + (z[1] - z[0]).log()
         return log_centre - (2 * log_centre).exp() + per_gate.sum(0)
 
@@ -107,7 +117,7 @@ class Prior(NamedTuple):
 
 
 class MixerDensity(NamedTuple):
-    """The joint density p(k, log v, z) as a function of the mixers alone, for fixed coefficients and gates."""
+    """The third-order model's joint density as a function of the mixers v alone, for fixed coefficients and gates."""
 
     constant: Tensor
     energy: Tensor
@@ -122,7 +132,7 @@ class MixerDensity(NamedTuple):
     """The power of each 1/v, which is the group's size, less one for the change from v to log v."""
 
     def log_joint(self, log_v: Tensor) -> Tensor:
-        """Return log p(k, log v, z) at these mixers."""
+        """Return the log joint density of the log mixers `log_v`, `[groups, ...]`, and the fixed variables."""
         v = log_v.exp()
         squared = v.square()
         within = 0.5 * self.energy / squared + self.power * log_v + self.confinement * squared
@@ -131,9 +141,10 @@ class MixerDensity(NamedTuple):
 
 
 class DensityTerms(NamedTuple):
-    """The model's parameters, reduced to what the density needs once the coefficients' quadratic forms are known.
+    """The third-order model's parameters, precomputed into the tables with which its density is quickly evaluated.
 
-    The three tables hold each P_i - P_0, in a basis where P_0 is the identity and P_i's surround block is diagonal.
+    The precision of the Gaussian variables is P_0 with all gates closed, and moves towards P_i as gate i opens. The
+    three tables hold each P_i - P_0, in a basis where P_0 is the identity and P_i's surround block is diagonal.
     """
 
     sizes: tuple[int, ...]
@@ -148,9 +159,10 @@ class DensityTerms(NamedTuple):
     """The part of the log density that depends on neither the coefficients nor the latent variables."""
 
     def given_gates(self, forms: Tensor, z: Tensor) -> MixerDensity:
-        """Return the density of the mixers for these quadratic forms and gates, in the precision of `z`.
+        """Fix the coefficients and the gates, and return the joint density as a function of the mixers alone.
 
-        The two arguments broadcast after their first axes.
+        `forms` are the coefficients as `Density.forms` reduces them, and `z` holds the gates' latent variables. The two
+        broadcast after their first axes, and the result has the dtype of `z`.
         """
         centre, surround, centre_joint, surround_joint, cross = forms.to(z.dtype).split([1, *[len(z)] * 4])
         w = self.prior.gates(z)
@@ -163,7 +175,11 @@ class DensityTerms(NamedTuple):
         return MixerDensity(constant, torch.cat(energy), pi * cross, stiffness, confinement, power)
 
     def _log_determinant(self, pi: Tensor) -> Tensor:
-        """Return log(|P(w)| / |P_0|), from the diagonal surround blocks and their Schur complement."""
+        """Return log(|P(w)| / |P_0|), which compares the precision matrix under gates w with that under closed gates.
+
+        `pi` is w / (1 + Σ w), as `[gates, ...]`. The determinant is that of the diagonal surround blocks times that of
+        their Schur complement.
+        """
         centres, diagonals, products = (x.to(pi.dtype) for x in (self.centres, self.diagonals, self.outer_products))
         size = self.sizes[0]
         flat = pi.reshape(len(pi), 1, -1)
@@ -185,7 +201,9 @@ class DensityTerms(NamedTuple):
 class Density:
     """The third-order model's joint density of coefficients, mixers and gates.
 
-    It is built from the blocks of P_0 (`own`), the dense block of each P_i (`joint`), and the prior, all in float64.
+    It is built from the prior and from blocks of the Gaussian variables' precision matrix, all in float64. `own` has
+    each group's block when the gates are closed (P_0), and `joint` has the dense block for the centre and one surround
+    group when the gate between them is fully open (P_i).
     """
 
     def __init__(self, own: Sequence[Tensor], joint: Sequence[Tensor], prior: Prior) -> None:
@@ -205,8 +223,9 @@ class Density:
     def forms(self, groups: Sequence[Tensor]) -> Tensor:
         """Reduce each group's coefficients `[..., size]` to the quadratic forms `[forms, ...]` that the density needs.
 
-        There is one form for each group under P_0. Then come three sets with one form for each gate, under its dense
-        block: within the centre, within the surround group, and between the two.
+        A form is k' P k for one block P of a precision matrix. There is one for each group with all gates closed. Then
+        come three sets with one form for each gate when it is open: within the centre, within the surround group, and
+        between the two.
         """
         centre = groups[0]
         size = self.sizes[0]
@@ -224,7 +243,7 @@ class Density:
         return torch.cat([torch.stack(squares).clamp_min(SMALLEST_ENERGY), torch.stack(products)])
 
     def features(self, forms: Tensor) -> Tensor:
-        """Rescale quadratic forms `[forms, n]` into inputs that suit a neural network.
+        """Rescale the result of `Density.forms`, `[forms, n]`, into inputs that suit a neural network.
 
         The first rows are half of the log v that each group would estimate for its own mixer.
         """
@@ -234,7 +253,10 @@ class Density:
         return torch.cat([log_v / 2, (centre / alone[0]).log(), (surround / alone[1:]).log(), correlation])
 
     def log_joint(self, forms: Tensor, log_v: Tensor, z: Tensor) -> Tensor:
-        """Return log p(k, log v, z), for the coefficients k that have these quadratic forms."""
+        """Return the log joint density of coefficients, log mixers `log_v` and the gates' latent variables `z`.
+
+        The coefficients are given as `forms`, which is what `Density.forms` reduces them to.
+        """
         return self.terms.given_gates(forms, z).log_joint(log_v)
 
     def precision(self, w: Tensor) -> Tensor:

@@ -51,7 +51,10 @@ class AmortizedModel:
         return torch.cat([features.T, above_noise], 1), amplitudes * (-2 * features[0, :, None]).exp()
 
     def decode(self, inputs: Tensor, alone: Tensor) -> Tensor:
-        """Return the responses and then the gates. The encoder predicts each response relative to `alone`."""
+        """Run the encoder on its `inputs`, and return the responses and then the gates, `[n, orientations + gates]`.
+
+        The encoder predicts the log of each response's ratio to `alone`, the response if the centre had no surround.
+        """
         output = self.encoder(inputs)
         return torch.cat([alone * output[:, : self._cells].exp(), output[:, self._cells :].sigmoid()], 1)
 

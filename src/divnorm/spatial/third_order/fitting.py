@@ -141,7 +141,8 @@ def make_perceptron(sizes: list[int], generator: torch.Generator) -> nn.Sequenti
 class _TrainableDensity(nn.Module):
     """The unconstrained parameters of a third-order density.
 
-    Each precision block is (A R)' (A R), where R is fixed and comes from an MGSM, and A starts as the identity.
+    Each block of a precision matrix is a learned scale times (A R)' (A R). R is fixed and comes from a fitted MGSM, and
+    the learned matrix A starts as the identity.
     """
 
     def __init__(self, start: MGSM, prior: Prior, family: GateFamily, symmetry: Symmetry | None) -> None:
@@ -182,7 +183,11 @@ class _Likelihood(nn.Module):
         self.log_v = self.z.new_full((gates + 1, rows), math.nan)
 
     def forward(self, density: Density, forms: Tensor, rows: Tensor) -> Tensor:
-        """Move the chains of these rows, and return the mean joint log density at their new states."""
+        """Return a batch's objective, whose gradient is on average that of its log-likelihood.
+
+        Each of the data's `rows` has a Markov chain over its mixers and gates. The chains are advanced, and the result
+        is the mean log joint density at their new states.
+        """
         terms = density.terms  # They are cached here, while gradients are on.
         z, log_v = self.z[:, rows], self.log_v[:, rows]
         with torch.no_grad():
@@ -192,10 +197,10 @@ class _Likelihood(nn.Module):
         return terms.given_gates(forms, z).log_joint(log_v).mean()
 
     def _move(self, density: Density, forms: Tensor, z: Tensor, log_v: Tensor) -> tuple[Tensor, Tensor]:
-        """Choose each chain's next state among its present one and others scattered about a common centre.
+        """Advance each data row's Markov chain over the gates' latent variables `z` and the log mixers.
 
-        This is the method of Tjelmeland (2004). Each candidate for the gates has two for the mixers, so that the mixers
-        can move while the gates stay.
+        The next state is chosen among the present one and others scattered about a common centre (Tjelmeland 2004).
+        Each candidate for the gates has two for the mixers, so that the mixers can move while the gates stay.
         """
         gates, rows = z.shape
         steps = torch.randn(gates, 1, _CANDIDATES, rows, generator=self.generator, dtype=z.dtype).to(z)
@@ -211,7 +216,11 @@ class _Likelihood(nn.Module):
 
 
 class _Elbo(nn.Module):
-    """The evidence lower bound that Fei & Pitkow maximize, with an encoder for independent Gaussians in log v and z."""
+    """The evidence lower bound that Fei & Pitkow maximize, as an objective for fitting the third-order model.
+
+    A small encoder network approximates the posterior of the log mixers and the gates' latent variables by independent
+    Gaussians.
+    """
 
     def __init__(self, gates: int, generator: torch.Generator) -> None:
         super().__init__()
@@ -221,7 +230,10 @@ class _Elbo(nn.Module):
             nn.init.zeros_(weights)
 
     def forward(self, density: Density, forms: Tensor, rows: Tensor) -> Tensor:
-        """Estimate the mean bound for a batch from one draw. The encoder reads the forms, which lose no information."""
+        """Estimate a batch's mean evidence lower bound, from one draw of the encoder's posterior for each row.
+
+        The encoder reads the coefficients' quadratic `forms`, which hold all that the posterior depends on.
+        """
         groups = density.gates + 1
         features = density.features(forms.detach().float())
         mean, log_scale = self.encoder(features.T).T.chunk(2)

@@ -33,9 +33,11 @@ _VARIANCE_INFLATION = 1.15
 def posterior_means(
     density: Density, forms: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
 ) -> PosteriorMeans:
-    """Estimate E[1/v | k] and E[w / (1 + w) | k] from each copy, given quadratic forms `[forms, stimuli, copies]`.
+    """Estimate each group's gain E[1/v | k] and each gate's openness E[w / (1 + w) | k], by importance sampling.
 
-    For the stimuli that are marked as `mirrored`, both halves of the copies get the same random numbers.
+    `forms` is `[forms, stimuli, copies]` from `Density.forms`, where a stimulus's copies differ in their observation
+    noise, and each gets its own estimate. For the stimuli that are marked as `mirrored`, both halves of the copies get
+    the same random numbers, so that opposite noise cancels.
     """
     draws = _sample_copies(density, forms, effort, generator, mirrored)
     weights, concentration, trusted = _normalize_weights(draws)
@@ -47,9 +49,10 @@ def posterior_means(
 
 
 def log_likelihoods(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Estimate log p(k) from each copy of some stimuli, and return whether each stimulus's estimates can be trusted.
+    """Estimate the log density of some stimuli by importance sampling, and return whether each can be trusted.
 
-    The quadratic forms are `[forms, stimuli, copies]`, and the copies must be plain repeats.
+    `forms` is `[forms, stimuli, copies]` from `Density.forms`, in which each stimulus is repeated unchanged. Every copy
+    gives an independent estimate, so the estimates are `[stimuli, copies]` and their scatter shows the error.
     """
     draws = _sample_copies(density, forms, effort, generator)
     _, _, trusted = _normalize_weights(draws)
@@ -60,7 +63,10 @@ def log_likelihoods(density: Density, forms: Tensor, effort: int, generator: tor
 
 
 def draws_per_copy(effort: int) -> int:
-    """Return how many weighted draws each copy of a stimulus gets at this level of effort."""
+    """Return how many importance draws go into one estimate, which is for one noisy or repeated copy of a stimulus.
+
+    `effort` starts at 0, and rises for a stimulus whose estimates are not yet precise enough.
+    """
     return 64 * 2**effort
 
 
@@ -69,8 +75,9 @@ def resample(
 ) -> tuple[Tensor, Tensor, float] | None:
     """Draw from one stimulus's posterior, by resampling a pool of weighted draws.
 
-    Return log v `[groups, draws]`, z `[gates, draws]`, and the pool's effective size. The pool grows until it is worth
-    twice the draws, so that few of them repeat. If that would take more than `max_draws`, return None.
+    Return the log mixers `[groups, draws]`, the gates' latent variables `[gates, draws]`, and the pool's effective
+    size. The pool grows until it is worth twice the draws, so that few of them repeat. If that would take more than
+    `max_draws`, return None.
     """
     copies = forms.view(-1, 1, 1).expand(-1, 1, 16)
     pool: list[WeightedDraws] = []
@@ -95,9 +102,10 @@ def resample(
 
 
 class _GateProposal(NamedTuple):
-    """For each stimulus, a mixture of equally weighted Gaussians from which its gates' variables z are proposed.
+    """The importance sampler's proposal for the gates' latent variables z: a mixture of Gaussians for each stimulus.
 
-    The first component stays wider than the prior, which bounds the importance weights. The others adapt.
+    The components have equal weights. The first stays wider than the prior, which bounds the importance weights. The
+    others adapt to the stimulus's posterior.
     """
 
     means: Tensor
@@ -107,21 +115,25 @@ class _GateProposal(NamedTuple):
 
     @staticmethod
     def wide(stimuli: int, gates: int, device: torch.device) -> "_GateProposal":
-        """Return the proposal from which adaptation starts, in which every component is the wide one."""
+        """Return the proposal before adaptation, in which all components are one Gaussian, wider than the prior."""
         identity = torch.eye(gates, dtype=torch.float32, device=device).expand(stimuli, _COMPONENTS, -1, -1)
         return _GateProposal(identity.new_full((stimuli, _COMPONENTS, gates), _WIDE_MEAN), _WIDE_DEVIATION * identity)
 
     def transform(self, standard: Tensor) -> tuple[Tensor, Tensor]:
-        """Map standard normal draws `[gates, stimuli, copies, draws]` to z, and return it with its log density.
+        """Turn standard normal draws into draws of z, the gates' latent variables, from this mixture of Gaussians.
 
-        The components take turns along the draws.
+        `standard` is `[gates, stimuli, copies, draws]`, and successive draws use the mixture's components in turn.
+        Return z, and the log density of each draw under the whole mixture.
         """
         turns = torch.eye(_COMPONENTS).to(standard).repeat(1, standard.shape[3] // _COMPONENTS)[:, None, None]
         result = map_draws(_transform_gates, *self._kernel_inputs(), standard, turns)
         return result[1:], result[0]
 
     def refit(self, draws: WeightedDraws, is_first_round: bool) -> "_GateProposal":
-        """Return the proposal after one step of EM on its draws. It favours a small v_c, which dominates a response."""
+        """Return the mixture after one step of EM on its own weighted draws, which brings it closer to the posterior.
+
+        Draws in which the centre's mixer is small count for more, because they dominate the estimate of a response.
+        """
         log_weights = draws.log_weight.log_softmax(-1)
         weights = log_weights.flatten(1).softmax(1) + (log_weights - draws.log_v[0]).flatten(1).softmax(1)
         largest, best = weights.topk(_CLIPPED_WEIGHTS)
@@ -146,7 +158,11 @@ class _GateProposal(NamedTuple):
         return _GateProposal(torch.cat([self.means[:, :1], means], 1), torch.cat([self.roots[:, :1], roots], 1))
 
     def _kernel_inputs(self) -> list[Tensor]:
-        """Return the means, roots, inverse roots and log normalizers, each flattened to `[features, stimuli, 1, 1]`."""
+        """Return the mixture's parameters, each flattened to `[features, stimuli, 1, 1]` as `map_draws` takes them.
+
+        They are the Gaussians' means, the Cholesky factors of their covariances, the inverses of those factors, and the
+        logarithms of their weighted normalizers.
+        """
         gates = self.means.shape[2]
         inverses = torch.linalg.solve_triangular(self.roots, torch.eye(gates).to(self.roots), upper=False)
         scales = inverses.diagonal(0, 2, 3).log().sum(2) - gates / 2 * math.log(2 * math.pi) - math.log(_COMPONENTS)
@@ -156,7 +172,11 @@ class _GateProposal(NamedTuple):
 def _sample_copies(
     density: Density, forms: Tensor, effort: int, generator: torch.Generator, mirrored: Tensor | None = None
 ) -> WeightedDraws:
-    """Adapt a proposal to each stimulus, and return fresh weighted draws from it for every copy."""
+    """Adapt an importance proposal to each stimulus, and return fresh weighted draws of its gates and mixers.
+
+    `forms` is `[forms, stimuli, copies]`. The copies are noisy or repeated versions of a stimulus, which share its
+    proposal and each get their own draws.
+    """
     proposal = _adapt_proposal(density, forms, effort, generator)
     copies = forms.shape[2]
     randomness = _draw_randomness(density, copies, draws_per_copy(effort), generator)
@@ -166,14 +186,21 @@ def _sample_copies(
 
 
 def _normalize_weights(draws: WeightedDraws) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each copy's normalized weights, their sum of squares, and which stimuli have enough effective draws."""
+    """Normalize importance weights `[stimuli, copies, draws]` so that they sum to 1 over the draws.
+
+    Return them, their sum of squares (one over the effective number of draws), and whether each stimulus has enough
+    effective draws to be trusted.
+    """
     weights = draws.log_weight.softmax(-1)
     concentration = weights.square().sum(-1)
     return weights, concentration, concentration.mean(1) < 1 / _FEWEST_EFFECTIVE
 
 
 def _adapt_proposal(density: Density, forms: Tensor, effort: int, generator: torch.Generator) -> _GateProposal:
-    """Fit a proposal to each stimulus. Each level of `effort` adds a round, and doubles the draws in every round."""
+    """Fit an importance proposal for the gates to each stimulus's posterior, by rounds of drawing and refitting.
+
+    Each level of `effort` adds a round, and doubles the draws in every round.
+    """
     forms = forms[..., : 2 ** (1 + effort)]
     stimuli, copies = forms.shape[1:]
     proposal = _GateProposal.wide(stimuli, density.gates, forms.device)
@@ -194,7 +221,10 @@ def _draw_randomness(density: Density, copies: int, draws: int, generator: torch
 def _weighted_draws(
     density: Density, forms: Tensor, proposal: _GateProposal, effort: int, for_gates: Tensor, for_mixers: Tensor
 ) -> WeightedDraws:
-    """Turn standard random numbers into weighted draws of gates and mixers. A copy's mean weight estimates its p(k)."""
+    """Turn standard random numbers into draws of the gates from `proposal`, and of the mixers given those gates.
+
+    Each draw has an importance weight, whose mean over the draws estimates the density of the stimulus's coefficients.
+    """
     z, log_proposal = proposal.transform(for_gates)
     draws = draw_mixers(density, forms[..., None], z, for_mixers, thorough=effort >= _THOROUGH_EFFORT, all_tails=True)
     draws.log_weight.sub_(log_proposal)
@@ -202,33 +232,49 @@ def _weighted_draws(
 
 
 def _mean_and_covariance(moments: Tensor, gates: int) -> tuple[Tensor, Tensor]:
-    """Return the mean and a slightly padded covariance of z, from the means of z and of its flattened outer product."""
+    """Return the mean and covariance of a vector z of `gates` numbers, from E[z] and then E[z z'], flattened.
+
+    A little is added to the covariance's diagonal, which keeps it positive definite.
+    """
     mean = moments[..., :gates]
     second_moments = moments[..., gates:].unflatten(-1, (gates, gates))
     return mean, second_moments - mean[..., None] * mean[..., None, :] + 1e-3 * torch.eye(gates).to(mean)
 
 
 def _multiply(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """Multiply each component's flattened matrix by its vector, from vectors `[components or 1, gates, ...]`."""
+    """Multiply a matrix by a vector for each Gaussian in the mixture from which the gates are proposed.
+
+    `matrices` is `[components × gates × gates, ...]`, and `vectors` is `[components or 1, gates, ...]`.
+    """
     return (matrices.unflatten(0, (_COMPONENTS, vectors.shape[1], -1)) * vectors[:, None]).sum(2)
 
 
 def _log_components(means: Tensor, inverses: Tensor, scales: Tensor, z: Tensor) -> Tensor:
-    """Return the log density of z under each component of the gates' proposal, including that component's weight."""
+    """Return the log density of the gates' latent variables `z` under each Gaussian of their proposal's mixture.
+
+    It includes the Gaussian's weight. `inverses` are inverse Cholesky factors, and `scales` are log normalizers.
+    """
     return scales - 0.5 * _multiply(inverses, z - means.unflatten(0, (_COMPONENTS, -1))).square().sum(1)
 
 
 def _transform_gates(
     _: None, means: Tensor, roots: Tensor, inverses: Tensor, scales: Tensor, standard: Tensor, turns: Tensor
 ) -> Tensor:
-    """Return each draw's log density under the proposal, followed by its z. `turns` marks each draw's component."""
+    """Turn `standard` normal draws into the gates' latent variables z, under a mixture of Gaussians.
+
+    `turns` is one-hot, and says which Gaussian each draw uses. The result's first row is each draw's log density under
+    the whole mixture, and the other rows are z.
+    """
     z = (turns[:, None] * (means.unflatten(0, (_COMPONENTS, -1)) + _multiply(roots, standard[None]))).sum(0)
     logs = _log_components(means, inverses, scales, z)
     return torch.cat([logs.amax(0, keepdim=True) + (logs - logs.amax(0)).exp().sum(0).log(), z])
 
 
 def _responsibilities(_: None, means: Tensor, roots: Tensor, inverses: Tensor, scales: Tensor, z: Tensor) -> Tensor:
-    """Return the probability that each adapting component drew z. None is quite zero, so that each has moments."""
+    """Return the probability that each Gaussian of the gates' proposal made each draw `z`, for the E step of EM.
+
+    The first Gaussian never adapts, and is left out. No probability is quite zero, so each Gaussian can be refitted.
+    """
     logs = _log_components(means, inverses, scales, z)[1:]
     odds = (logs - logs.amax(0)).exp() + 1e-6
     return odds / odds.sum(0)

@@ -37,7 +37,8 @@ class WeightedDraws(NamedTuple):
 def standard_draws(groups: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """Draw the random numbers from which mixers are proposed, as `[groups + 1, *shape]`.
 
-    They are a standard multivariate t, followed by a uniform number that chooses the peak.
+    The first rows are a standard multivariate t. The last is uniform, and chooses a component of the proposal's
+    mixture.
     """
     uniform = 1 - torch.rand(1 + _DEGREES_OF_FREEDOM // 2, *shape, generator=generator, dtype=torch.float32)
     scale = (-2 / _DEGREES_OF_FREEDOM * uniform[1:].prod(0).log()).clamp_min(1e-6).rsqrt()
@@ -47,10 +48,12 @@ def standard_draws(groups: int, shape: tuple[int, ...], generator: torch.Generat
 def draw_mixers(
     density: Density, forms: Tensor, z: Tensor, standard: Tensor, *, thorough: bool = False, all_tails: bool = False
 ) -> WeightedDraws:
-    """Turn `standard_draws` into mixers for the gates `z`, and weigh each by p(k, log v, z) over its proposal density.
+    """Draw the mixers given the gates' latent variables `z`, and give each draw an importance weight.
 
-    Inference needs `all_tails`, including those that hold little probability but much of E[1/v]. Fits do without them.
-    A `thorough` proposal is slower, and copes with a peak that is about to split.
+    `standard` is from `standard_draws`, and `forms` from `Density.forms`. A weight is the model's joint density over
+    the mixers' proposal density. Inference needs `all_tails`, which also covers the tails of small v that hold little
+    probability but much of E[1/v]. A `thorough` proposal is slower, and copes with a mode that is about to split in
+    two.
     """
     result = _map_with_density(_draw_mixers, density, forms, z, standard, thorough=thorough, all_tails=all_tails)
     # A draw far out in the tails can overflow, and then gets no weight.
@@ -63,7 +66,7 @@ def weigh_mixers(density: Density, forms: Tensor, z: Tensor, log_v: Tensor) -> T
 
 
 class Peak(NamedTuple):
-    """A Student's t that approximates one peak of the posterior of log v.
+    """A Student's t that approximates one peak of the posterior of the log mixers, log v.
 
     Each surround mixer is tied only to the centre's, so the surround mixers are uncorrelated given that one.
     """
@@ -78,12 +81,15 @@ class Peak(NamedTuple):
 
     @staticmethod
     def from_precision(mode: Tensor, precision: Tensor, slope: Tensor) -> "Peak":
-        """Return the peak that has this mode, these inverse variances and these slopes."""
+        """Return the Student's t with this `mode` and `precision` (inverse variance) for each log mixer.
+
+        A surround mixer's precision is given the centre's value, on which it has the regression `slope`.
+        """
         return Peak(mode, precision.sqrt(), slope, precision.log().sum(0) / 2)
 
     @staticmethod
     def climb(target: MixerDensity, start: Tensor, steps: int) -> "Peak":
-        """Return the peak that some steps of Newton's method reach from the mixers `start`."""
+        """Climb the density `target` by Newton's method from the mixers `start`, and fit a Student's t at the top."""
         log_v = start.log()
         for _ in range(steps):
             step, precision, slope = _newton_step(target, log_v)
@@ -91,32 +97,36 @@ class Peak(NamedTuple):
         return Peak.from_precision(log_v, precision, slope)
 
     def widened(self) -> "Peak":
-        """Return a peak at the same place that is twice as wide."""
+        """Return a Student's t with the same mode and twice the width."""
         return Peak.from_precision(self.mode, self.root_precision.square() / 4, self.slope)
 
     def stretched(self, to: Tensor) -> "Peak":
-        """Return a peak that spans the way from this one to another log v. Mixers that go far become uncorrelated."""
+        """Return a wider Student's t that covers the whole way from this one's mode to the log mixers `to`.
+
+        It serves as a proposal for a long tail. The further a mixer has to go, the less it is correlated with the
+        others.
+        """
         reach = (to - self.mode) / 2
         slope = self.slope * (-reach[:1].abs() - reach[1:].abs()).exp()
         return Peak.from_precision(self.mode + reach, 1 / (2 / self.root_precision.square() + reach.square()), slope)
 
     def log_mass(self, target: MixerDensity) -> Tensor:
-        """Return Laplace's approximation to the target's log probability under this peak, up to a constant."""
+        """Return Laplace's approximation to the log probability of `target` around this mode, up to a constant."""
         return target.log_joint(self.mode) - self.log_scale
 
     def transform(self, standard: Tensor) -> Tensor:
-        """Map points from a standard t distribution to log v under this peak."""
+        """Shift, scale and correlate draws of a standard multivariate t, so that they are log mixers from this one."""
         offset = standard / self.root_precision
         return self.mode + torch.cat([offset[:1], offset[1:].addcmul(self.slope, offset[0])])
 
     def standardize(self, log_v: Tensor) -> Tensor:
-        """Map log v back to the coordinates in which this peak is a standard t distribution."""
+        """Undo `transform`: map log mixers to the coordinates in which this Student's t is a standard one."""
         offset = log_v - self.mode
         offset[1:] -= self.slope * offset[0]
         return offset * self.root_precision
 
     def log_prob(self, log_v: Tensor) -> Tensor:
-        """Return the log density of this Student's t at some values of log v."""
+        """Return the log density of this Student's t at the log mixers `log_v`, which are `[groups, ...]`."""
         size = len(log_v)
         distance = self.standardize(log_v).square().sum(0)
         freedom = _DEGREES_OF_FREEDOM
@@ -126,13 +136,14 @@ class Peak(NamedTuple):
 
 
 class _MixerProposal:
-    """A mixture of two peaks of the mixers' posterior, each in proportion to its mass. Usually they coincide.
+    """The importance proposal for the log mixers: a mixture of Student's t's at two peaks of their posterior.
 
-    Where a peak is about to split, there is a plateau that Newton's method crosses slowly, and that is wider than
-    its curvature says. A `thorough` proposal takes more steps, and widens the second peak.
+    Each is weighted by its mass, and usually they coincide. Where a peak is about to split, there is a plateau that
+    Newton's method crosses slowly, and that is wider than its curvature says. A `thorough` proposal takes more steps,
+    and widens the second peak.
 
-    A few faint coefficients hardly hold their mixer down, so its posterior has a long tail down to their own size.
-    A proposal `with_tail` takes some of its draws from a third component, which spans that tail.
+    A few faint coefficients hardly hold their mixer down, so its posterior has a long tail down to their own size. A
+    proposal `with_tail` takes some of its draws from a third component, which spans that tail.
     """
 
     def __init__(self, target: MixerDensity, thorough: bool, with_tail: bool) -> None:
@@ -147,14 +158,14 @@ class _MixerProposal:
             self.second = self.second.widened()
 
     def transform(self, standard: Tensor) -> Tensor:
-        """Map some `standard_draws` to draws of log v from this mixture."""
+        """Turn random numbers from `standard_draws` into log mixers from this mixture of Student's t's."""
         offsets = standard[:-1]
         choice = standard[-1] if self.tail is None else standard[-1] / (1 - _TAIL_FRACTION)
         log_v = self.second.transform(offsets).where(choice < self.second_weight, self.first.transform(offsets))
         return log_v if self.tail is None else log_v.where(choice < 1, self.tail.transform(offsets))
 
     def log_prob(self, log_v: Tensor) -> Tensor:
-        """Return the log density of this mixture at some values of log v."""
+        """Return the log density of this mixture of Student's t's at the log mixers `log_v`, `[groups, ...]`."""
         peaks = _log_mixture(self.first.log_prob(log_v), self.second.log_prob(log_v), self.second_weight)
         return peaks if self.tail is None else _log_mixture(peaks, self.tail.log_prob(log_v), _TAIL_FRACTION)
 
@@ -178,7 +189,11 @@ def _newton_starts(target: MixerDensity) -> tuple[Tensor, Tensor, Tensor]:
         return (2 * target.energy / (power + (power.square() + 8 * confinement * target.energy).sqrt())).sqrt()
 
     def lift(v: Tensor, neighbour: Tensor, tie: Tensor, power: Tensor, optimism: float) -> Tensor:
-        """Raise a mixer to its neighbour's value if the tie gains more by that than the likelihood loses."""
+        """Raise a mixer `v` to its neighbour's value if that seems to raise the posterior density.
+
+        It does so if the prior's penalty on their difference, of strength `tie` times `optimism`, falls by more than
+        the log likelihood does.
+        """
         gap = (neighbour - v).clamp_min(0)
         benefit = optimism * tie * gap.square() - power.clamp_min(1) * (gap / v).log1p()
         return v.addcmul(gap, benefit.sign().clamp_min(0))
@@ -196,9 +211,10 @@ def _newton_starts(target: MixerDensity) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _newton_step(target: MixerDensity, log_v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a Newton step towards the mode of log v, and the precisions and slopes of a `Peak` with that curvature.
+    """Return a Newton step from the log mixers `log_v` towards a mode of `target`, and the curvature there.
 
-    The curvature leaves out the terms that could make it indefinite.
+    The curvature is given as the precisions and slopes that `Peak.from_precision` takes. It leaves out the terms that
+    could make it indefinite.
     """
     v = log_v.exp()
     squared = v.square()
@@ -233,7 +249,10 @@ def _newton_step(target: MixerDensity, log_v: Tensor) -> tuple[Tensor, Tensor, T
 
 
 class _MixerSettings(NamedTuple):
-    """The constants for which the work on one draw of the mixers is compiled."""
+    """The constants that are built into a compiled kernel for drawing or weighing mixers.
+
+    They are the groups' sizes, the form of the prior, and the options of the importance proposal.
+    """
 
     sizes: tuple[int, ...]
     preserve_variance: bool
@@ -241,7 +260,11 @@ class _MixerSettings(NamedTuple):
     with_tail: bool
 
     def build(self, coupling: Tensor, gate: Tensor, *tensors: Tensor) -> tuple[MixerDensity, _MixerProposal]:
-        """Return the mixers' density and their proposal, from the model's tensors followed by the forms and `z`."""
+        """Rebuild the mixers' density and their importance proposal from the plain tensors that a kernel is given.
+
+        After the prior's `coupling` and `gate` come the tables of `DensityTerms`, the coefficients' quadratic forms,
+        and the gates' latent variables.
+        """
         *tables, forms, z = tensors
         target = DensityTerms(self.sizes, Prior(coupling, gate, self.preserve_variance), *tables).given_gates(forms, z)
         return target, _MixerProposal(target, self.thorough, self.with_tail)
@@ -250,7 +273,11 @@ class _MixerSettings(NamedTuple):
 def _map_with_density(
     function: Callable[..., Tensor], density: Density, *inputs: Tensor, thorough: bool = False, all_tails: bool = False
 ) -> Tensor:
-    """Apply a function to every draw, with the density taken apart into a kernel's settings and tensors."""
+    """Run `function(settings, *tensors)` on every draw through `map_draws`, which can compile it.
+
+    A kernel takes only constants and tensors, so the density is taken apart into those, and `inputs` follow them. The
+    function puts it together again with `settings.build`.
+    """
     sizes, prior, *tables = density.terms
     with_tail = min(density.sizes) <= (_TAIL_HAS_GAIN if all_tails else _TAIL_HAS_MASS)
     settings = _MixerSettings(sizes, prior.preserve_variance, thorough, with_tail)
@@ -262,13 +289,20 @@ def _map_with_density(
 
 
 def _draw_mixers(settings: _MixerSettings, *tensors: Tensor) -> Tensor:
-    """Return each draw's log weight followed by its log v. The last tensor holds the `standard_draws`."""
+    """Draw log mixers from their proposal, and return a row of log importance weights followed by their own rows.
+
+    This is the part of `draw_mixers` that is compiled. The last tensor holds the random numbers from `standard_draws`,
+    and the others are for `settings.build`.
+    """
     target, proposal = settings.build(*tensors[:-1])
     log_v = proposal.transform(tensors[-1])
     return torch.cat([(target.log_joint(log_v) - proposal.log_prob(log_v))[None], log_v])
 
 
 def _weigh_mixers(settings: _MixerSettings, *tensors: Tensor) -> Tensor:
-    """Return the log weight of each draw of log v, which the last tensor holds."""
+    """Return the log importance weight, model over proposal, of the log mixers that the last tensor holds.
+
+    This is the part of `weigh_mixers` that is compiled. The other tensors are for `settings.build`.
+    """
     target, proposal = settings.build(*tensors[:-1])
     return (target.log_joint(tensors[-1]) - proposal.log_prob(tensors[-1]))[None]

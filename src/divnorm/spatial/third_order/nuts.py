@@ -23,7 +23,10 @@ WARMUP = 300
 
 
 class NutsRun(NamedTuple):
-    """The draws `[variables, chains, draws, copies]` for one stimulus, and the diagnostics of its worst variable."""
+    """The No-U-Turn sampler's draws of the mixers and gates for one stimulus, and its worst variable's diagnostics.
+
+    The draws are `[variables, chains, draws, copies]`, where the copies are versions of the stimulus with other noise.
+    """
 
     log_v: Tensor
     z: Tensor
@@ -35,7 +38,10 @@ class NutsRun(NamedTuple):
 def run_chains(
     density: Density, forms: Tensor, draws: int, chains: int, warmup: int, seed: int, max_draws: int = MAX_DRAWS
 ) -> NutsRun:
-    """Sample one stimulus, whose copies have the quadratic forms `[forms, copies]`, for `draws` in each chain."""
+    """Run the No-U-Turn sampler on the mixers and gates of one stimulus, for `draws` in each chain.
+
+    `forms` is `[forms, copies]` from `Density.forms`, with a column for each noisy version of the stimulus.
+    """
     if min(draws, warmup) < 4 or chains < 1:
         raise ValueError("NUTS needs at least one chain, with at least 4 draws and 4 steps of warm-up.")
     groups = density.gates + 1
