@@ -223,3 +223,30 @@ def test_a_pillow_image_of_unknown_or_lost_depth_is_refused():
         respond(Image.new("RGB", (21, 21), (15, 9, 3)), "gsm-bsds500", bits=12)
     with pytest.raises(DataError, match=r"This image cannot be used.*bits=12"):
         respond(Image.new("I;16", (21, 21), 4000), "gsm-bsds500")
+
+
+def titles_of(maps):
+    return [panel.get_title("left") for panel in dn.plot_maps(maps).axes]
+
+
+def test_one_orientation_or_group_is_drawn(image):
+    maps = respond(image, "mgsm-bsds500", stride=10)
+    assert titles_of(maps.sel(orientation=45))[2:] == ["Response, 45°", "Gate, 45°"]
+    grouped = maps.assign(gate=(("group", "y", "x"), maps.gate.values)).assign_coords(group=[1, 2, 3, 4])
+    assert titles_of(grouped.sel(orientation=45, group=2))[2:] == ["Response, 45°", "Gate, group 2"]
+    with pytest.raises(TypeError, match="whole Dataset"):
+        dn.plot_maps(maps.salience)
+
+
+def test_a_lattices_own_inference_is_drawn():
+    inferred = dn.load("lattice-bsds500").infer(torch.rand(2, 18, 24), cue=dn.Cue(x=9, y=9), sweeps=4)
+    assert titles_of(inferred.isel(image=0).sel(orientation=90))[3:] == ["Response, 90°", "Gate, 90°", "Attention, 90°"]
+    assert len(titles_of(inferred.isel(image=1))) == 15
+    with pytest.raises(ValueError, match="one image"):
+        dn.plot_maps(inferred)
+
+
+@pytest.mark.parametrize("seed", [-1, 2**32, 10**30])
+def test_a_fit_refuses_a_seed_out_of_range(seed):
+    with pytest.raises(ArgumentError, match="`seed` must be from 0"):
+        dn.fit_images(sample_photographs(), "gsm", seed=seed)

@@ -249,12 +249,24 @@ def test_responses_plot_into_new_or_given_axes():
     axes = Figure().subplots()
     assert responses.plot(axes) is axes.figure
     np.testing.assert_array_equal([bars.lines[0].get_ydata() for bars in axes.containers], responses.value.T)
+    assert axes.get_legend_handles_labels()[1] == ["0°", "45°", "90°", "135°"]
 
 
 def test_a_graphs_samples_plot_each_free_variable_in_each_case():
     axes = Figure().subplots()
     assert graph().sample(given={0: [-1.0, 1.0]}).plot(axes) is axes.figure
     assert axes.get_legend_handles_labels()[1] == ["Variable 1, case 0", "Variable 1, case 1"]
+
+
+def test_a_graphs_samples_plot_variables_by_name():
+    samples = dn.Graph(["x"], {"x": -1.0}, dn.BaseMeasure(power=4)).sample()
+    assert pickle.loads(pickle.dumps(samples)).plot().axes[0].get_legend_handles_labels()[1] == ["x"]
+
+
+@pytest.mark.parametrize(("model", "kind"), [(dn.MGSM, "covariance"), (dn.ThirdOrder, "precision")])
+def test_a_repr_says_what_the_matrices_are(model, kind):
+    assert f"(own): the {kind} matrix of each group alone, sizes=[2, 3]" in repr(model([2, 3]))
+    assert {"own.0", "own.1", "joint.0"} <= set(model([2, 3]).state_dict())
 
 
 def test_a_density_is_reused_until_a_parameter_changes():

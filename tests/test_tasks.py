@@ -80,3 +80,9 @@ def test_the_measured_subtraction_weight_is_the_closed_form_after_a_silent_blank
 def test_labels_count_from_zero():
     with pytest.raises(ValueError, match="from 0 up"):
         LabelledImages(IMAGES.pixels[:2], np.array([-1, 1]))
+
+
+@pytest.mark.parametrize("task", [NoiseTask, NovelObjectTask, dn.stimuli.ReplacementTask, dn.stimuli.TwoObjectProbe])
+def test_a_task_refuses_a_whole_dataset(task):
+    with pytest.raises(TypeError, match=r"`\.train` or its `\.test`"):
+        task(dn.stimuli.Dataset("mine", (), IMAGES, IMAGES))

@@ -112,3 +112,9 @@ class Dataset:
     classes: tuple[str, ...]
     train: LabelledImages
     test: LabelledImages
+
+
+def refuse_whole_dataset(images: object) -> None:
+    """Raise a `TypeError` if a task is given a whole `Dataset` in place of its training or test images."""
+    if isinstance(images, Dataset):
+        raise TypeError("A task takes one part of a data set, not all of it. Pass its `.train` or its `.test`.")

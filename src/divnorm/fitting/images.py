@@ -74,7 +74,7 @@ def fit_images(
     patches : int
         The number of patches to draw, from 1,000 to 2,000,000. Each site of a lattice counts as one.
     seed : int
-        The seed for the patches, their observation noise and the fit.
+        The seed for the patches, their observation noise and the fit, from 0 to 2³² - 1.
     steps : int, optional
         The number of steps of gradient ascent. By default it is 2,500 for a third-order model, 10,000 for `"paper"`
         and 1,500 for a lattice. A GSM or an MGSM runs until it converges, and takes no `steps`.
@@ -104,10 +104,10 @@ def fit_images(
     """
     if model not in (*RECIPES, "lattice"):
         raise ArgumentError(f"There is no model called {model!r}. Choose from {', '.join(RECIPES)} and lattice.")
-    if not _MIN_PATCHES <= patches <= _MAX_PATCHES or seed < 0 or (steps is not None and steps < 1):
-        raise ArgumentError(
-            f"`patches` must be from {_MIN_PATCHES:,} to {_MAX_PATCHES:,}, `seed` at least 0, and `steps` at least 1."
-        )
+    if not _MIN_PATCHES <= patches <= _MAX_PATCHES or (steps is not None and steps < 1):
+        raise ArgumentError(f"`patches` must be from {_MIN_PATCHES:,} to {_MAX_PATCHES:,}, and `steps` at least 1.")
+    if not 0 <= seed < 2**32:
+        raise ArgumentError(f"`seed` must be from 0 to {2**32 - 1}, not {seed}.")
     recipe = RECIPES.get(model)
     if steps is not None and recipe and not recipe.objective:
         raise ArgumentError(

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from divnorm.maps.respond import ImageLike, checked_image
+from divnorm.maps.tiling import mean_site_gate
 from divnorm.report import plots
 
 _COLOUR_MAPS = {"response": "magma", "salience": "magma", "gate": "gray", "attention": "viridis"}
@@ -37,7 +38,8 @@ def plot_maps(
     Parameters
     ----------
     maps : xarray.Dataset
-        The result of `dn.respond`.
+        The result of `dn.respond`, or of `Lattice.infer` for one image. It may be cut down to some orientations or to
+        a region, as by `maps.sel(orientation=45)`.
     ax : matplotlib.axes.Axes or sequence of them, optional
         The axes to draw into, which get the overview's panels in reading order, as far as they reach. So a single
         one shows the salience, if no image is given. By default a new figure shows all the panels.
@@ -59,6 +61,7 @@ def plot_maps(
     >>> [axes.get_title("left") for axes in figure.axes[:3]]
     ['Image', 'Salience', 'Response, 0°']
     """
+    maps = _drawable(maps)
     names = [name for name in ("response", "gate", "attention") if name in maps]
     # A panel is a map's name and the index of one of its layers, or None for their mean. Each group starts a new row.
     summaries = ["salience", *names[1:]] if image is None else ["image", "salience", *names[1:]]
@@ -76,6 +79,29 @@ def plot_maps(
             else:
                 draw_map(panel, maps, name, layer=layer, bar=layer is None)
     return figure
+
+
+def _drawable(maps: xr.Dataset) -> xr.Dataset:
+    """Check a user's maps, and give them the variables and axes that the result of `dn.respond` has."""
+    if not isinstance(maps, xr.Dataset) or "salience" not in maps:
+        raise TypeError("Pass the whole Dataset that dn.respond returned. One map draws itself: maps.salience.plot().")
+    if maps.salience.dims != ("y", "x") or not maps.salience.size:
+        raise ValueError(
+            f"The maps must be of one image, with some locations along y and x, not {dict(maps.salience.sizes)}. "
+            "Of several images, choose one with maps.isel(image=0)."
+        )
+    if "gate_right" in maps:  # `Lattice.infer` gives gates and attention by site, which is coarser than y and x.
+        maps = maps.assign(gate=mean_site_gate(maps)).assign_attrs(method="joint")
+        maps = maps.sel(row=maps.y, column=maps.x, method="nearest")
+        if not (maps.attention > 0).any():
+            maps = maps.drop_vars("attention")
+    for axis in "orientation", "group":
+        if axis in maps.coords and axis not in maps.dims:  # Selecting one value has dropped the axis.
+            is_gate_axis = axis == "group" or "group" not in maps.coords
+            names = ["gate"] * is_gate_axis + ["response", "attention"] * (axis == "orientation")
+            restored = {name: maps[name].expand_dims(axis) for name in names if name in maps}
+            maps = maps.drop_vars([axis, *restored]).assign(restored)
+    return maps
 
 
 def _overview_axes(maps: xr.Dataset, group_sizes: list[int]) -> tuple[Figure, list[Axes]]:

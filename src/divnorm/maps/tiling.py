@@ -61,8 +61,7 @@ def lattice_maps(
             relevance=[one.seen_from(columns.start, rows.start) for one in relevance],
             **options,
         )
-        right, below = result.gate_right, result.gate_below
-        result["gate"] = xr.concat([right, right.shift(column=1), below, below.shift(row=1)], "side").mean("side")
+        result["gate"] = mean_site_gate(result)
         inner_y = y.numpy() - rows.start
         inner_x = x.numpy() - columns.start
         result = result.sel(y=inner_y, x=inner_x, row=inner_y, column=inner_x, method="nearest")
@@ -71,6 +70,12 @@ def lattice_maps(
 
     y, x = (torch.from_numpy(sites.positions(side)) for side in image.shape)
     return to_dataset(lattice, map_tiles(tile, y, x, 200, progress), y, x)
+
+
+def mean_site_gate(inferred: xr.Dataset) -> xr.DataArray:
+    """Return the mean openness of the gates from each site to its neighbours, given what `Lattice.infer` returned."""
+    right, below = inferred.gate_right, inferred.gate_below
+    return xr.concat([right, right.shift(column=1), below, below.shift(row=1)], "side").mean("side")
 
 
 def grid_positions(image: Tensor, stride: int) -> list[Tensor]:

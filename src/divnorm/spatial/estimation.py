@@ -1,6 +1,7 @@
 """Monte Carlo averages that go on, stimulus by stimulus, until each is precise enough."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,7 +39,7 @@ class Responses(Estimate):
     Attributes
     ----------
     value : Tensor
-        The responses `[n, orientations]`. The model's `orientations` label the columns.
+        The responses `[n, orientations]`.
     error : Tensor
         The standard error of each response.
     draws : Tensor
@@ -48,6 +49,8 @@ class Responses(Estimate):
         gates were not requested, or if the model has none.
     gate_error : Tensor or None
         The standard error of each gate.
+    orientations : tuple of float
+        The orientation of each column of `value`, in degrees anticlockwise from vertical, or NaN if it has none.
 
     Examples
     --------
@@ -62,6 +65,7 @@ class Responses(Estimate):
 
     gates: Tensor | None = None
     gate_error: Tensor | None = None
+    orientations: tuple[float, ...] = ()
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw each cell's response against the number of the stimulus, with bars of one standard error.
@@ -79,19 +83,24 @@ class Responses(Estimate):
         from divnorm.report import plots
 
         values, errors = (x.detach().cpu().T.numpy() for x in (self.value, self.error))
+        labels = [f"{angle:.4g}°" for angle in self.orientations if math.isfinite(angle)]
+        if len(set(labels)) != len(values):  # The orientations do not tell the cells apart.
+            labels = [f"Cell {column}" for column in range(len(values))]
         with plots.style():
             figure, (axes,) = plots.panels(1, 1, height=3.5, ax=ax)
-            for column, (value, error) in enumerate(zip(values, errors, strict=True)):
-                axes.errorbar(range(len(value)), value, error, marker="o", label=f"Cell {column}")
+            for value, error, label in zip(values, errors, labels, strict=True):
+                axes.errorbar(range(len(value)), value, error, marker="o", label=label)
             axes.set(xlabel="Stimulus", ylabel="Response")
             axes.locator_params("x", integer=True, min_n_ticks=1)
             plots.legend(figure, axes)
         return figure
 
 
-def split_responses(value: Tensor, error: Tensor, draws: Tensor, cells: int) -> Responses:
-    """Return `Responses` from columns that hold the responses of so many `cells`, followed by any gates."""
+def split_responses(value: Tensor, error: Tensor, draws: Tensor, orientations: Sequence[float]) -> Responses:
+    """Return `Responses` from columns that hold a response for each of the `orientations`, and then any gates."""
+    cells = len(orientations)
     responses = Responses(value[:, :cells].contiguous(), error[:, :cells].contiguous(), draws)
+    responses.orientations = tuple(orientations)
     if value.shape[1] > cells:
         responses.gates = value[:, cells:]
         responses.gate_error = error[:, cells:]

@@ -74,8 +74,10 @@ class MGSM(SpatialModel):
         centre, *surround = map(len, self.groups)
         if not surround:
             raise ValueError("An MGSM needs a centre and at least one surround group. For one group, use GSM.")
-        self.own = Blocks([centre, *surround])
-        self.joint = Blocks(centre + size for size in surround)
+        self.own = Blocks([centre, *surround], "the covariance matrix of each group alone")
+        self.joint = Blocks(
+            [centre + size for size in surround], "the covariance matrix of the centre with each surround group"
+        )
         self.register_buffer("weights", torch.full((len(self.groups),), math.nan, dtype=torch.float64))
 
     def fit(self, coefficients: ArrayLike, *, tolerance: float = 1e-4) -> Self:

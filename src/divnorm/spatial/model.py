@@ -107,11 +107,13 @@ class ImageModel(CheckedSettings, HasNotes):
 class Blocks(nn.Module):
     """A list of square matrices, held as buffers so that they are saved and moved with their model.
 
-    They hold NaN until they are assigned. They are read in float64, whatever dtype the model was cast to.
+    They hold NaN until they are assigned. They are read in float64, whatever dtype the model was cast to. `meaning`
+    says what they are when the model is printed.
     """
 
-    def __init__(self, sizes: Iterable[int]) -> None:
+    def __init__(self, sizes: Iterable[int], meaning: str) -> None:
         super().__init__()
+        self.meaning = meaning
         for number, size in enumerate(sizes):
             self.register_buffer(str(number), torch.full((size, size), math.nan, dtype=torch.float64))
 
@@ -128,6 +130,9 @@ class Blocks(nn.Module):
 
     def extra_repr(self) -> str:
         return f"sizes={[len(matrix) for matrix in self]}"
+
+    def __repr__(self) -> str:
+        return f"{self.meaning}, {self.extra_repr()}"
 
 
 class PosteriorMeans(NamedTuple):
@@ -382,7 +387,7 @@ class SpatialModel(ImageModel):
             max_draws=max_draws,
         )
         return split_responses(
-            in_precision_of(pixels, means.norm(dim=2)), in_precision_of(pixels, errors), draws, cells
+            in_precision_of(pixels, means.norm(dim=2)), in_precision_of(pixels, errors), draws, self.orientations
         )
 
     def split(self, k: Tensor) -> list[Tensor]:

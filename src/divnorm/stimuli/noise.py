@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from divnorm.data.labelled_images import LabelledImages
+from divnorm.data.labelled_images import LabelledImages, refuse_whole_dataset
 from divnorm.devices import CPU, Device, upload
 from divnorm.stimuli.scenes import BACKGROUND
 from divnorm.stimuli.task import Batch
@@ -59,6 +59,7 @@ class NoiseTask:
     fresh: bool = False
 
     def __post_init__(self) -> None:
+        refuse_whole_dataset(self.images)
         if np.ndim(self.contrasts) != 1 or not len(self.contrasts) or not all(0 <= c <= 1 for c in self.contrasts):
             raise ValueError(f"contrasts must be a tuple of numbers from 0 to 1, not {self.contrasts}.")
         if self.variance is not None and not 0 <= self.variance < math.inf:

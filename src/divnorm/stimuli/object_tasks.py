@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from divnorm.data.labelled_images import LabelledImages
+from divnorm.data.labelled_images import LabelledImages, refuse_whole_dataset
 from divnorm.devices import Device, upload
 from divnorm.stimuli.scenes import BACKGROUND, BOTTOM_RIGHT, QUADRANTS, TOP_LEFT, Integers, Scene, SceneTask
 from divnorm.stimuli.task import gaussian_noise
@@ -24,6 +24,7 @@ class _ObjectTask(SceneTask):
     time: int = 20
 
     def __post_init__(self) -> None:
+        refuse_whole_dataset(self.images)
         if not (isinstance(self.time, int | np.integer) and self.time >= 1):
             raise ValueError(f"time must be a whole number of frames, at least 1, not {self.time!r}.")
 

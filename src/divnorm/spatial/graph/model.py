@@ -36,7 +36,16 @@ _RARE_DIVERGENCES = 1e-3  # In tails as steep as a quartic's, up to this fractio
 _MAX_HISTOGRAMS = 8
 
 
-class GraphSamples(NamedTuple):
+class _Draws(NamedTuple):
+    """The part of `GraphSamples` that unpacks as a tuple: the draws, and three diagnostics of their quality."""
+
+    values: Tensor
+    r_hat: Tensor
+    effective_draws: Tensor
+    divergences: Tensor
+
+
+class GraphSamples(_Draws):
     """The draws that `Graph.sample` returns, with their diagnostics.
 
     The leading axes `...` are those of the given values. A given variable has NaN for its diagnostics.
@@ -51,6 +60,8 @@ class GraphSamples(NamedTuple):
         The number of independent draws that all the chains together are worth, `[..., variables]`.
     divergences : Tensor
         The number of paths that diverged, `[...]`.
+    variables : tuple
+        The variables' names. Unlike the four attributes above, they are left out when the result is unpacked.
 
     Examples
     --------
@@ -62,10 +73,7 @@ class GraphSamples(NamedTuple):
     True
     """
 
-    values: Tensor
-    r_hat: Tensor
-    effective_draws: Tensor
-    divergences: Tensor
+    variables: tuple[VariableName, ...] = ()
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw a histogram of each variable that is not given, for each case of the given values, up to eight in all.
@@ -87,7 +95,9 @@ class GraphSamples(NamedTuple):
         with plots.style():
             figure, (axes,) = plots.panels(1, 1, height=3.5, ax=ax)
             for case, variable in is_free.nonzero()[:_MAX_HISTOGRAMS].tolist():
-                label = f"Variable {variable}" + (f", case {case}" if len(values) > 1 else "")
+                name = self.variables[variable] if self.variables else variable
+                label = name if isinstance(name, str) else f"Variable {name}"
+                label += f", case {case}" if len(values) > 1 else ""
                 axes.hist(values[case, ..., variable].flatten().numpy(), 40, density=True, histtype="step", label=label)
             axes.set(xlabel="Value", ylabel="Probability density")
             plots.legend(figure, axes)
@@ -325,7 +335,9 @@ class Graph(CheckedSettings):
         diagnostics = fixed.new_full((2, cases.numel(), len(self.variables)), math.nan)
         diagnostics[..., free] = torch.stack([result.r_hat, result.effective_draws])
         r_hat, effective_draws = diagnostics.view(2, *cases, -1).to(self.weights)
-        return GraphSamples(points, r_hat, effective_draws, result.divergences.view(cases).to(points.device))
+        samples = GraphSamples(points, r_hat, effective_draws, result.divergences.view(cases).to(points.device))
+        samples.variables = self.variables
+        return samples
 
     @torch.no_grad()
     def fit(self, data: ArrayLike) -> Self:

@@ -99,8 +99,10 @@ class ThirdOrder(SpatialModel):
             raise ValueError(f"`gates` must be one of {list(GATE_FAMILIES)}, not {gates!r}.")
         self.gates = gates
         self.preserve_variance = preserve_variance
-        self.own = Blocks([centre, *surround])
-        self.joint = Blocks(centre + size for size in surround)
+        self.own = Blocks([centre, *surround], "the precision matrix of each group alone")
+        self.joint = Blocks(
+            [centre + size for size in surround], "the precision matrix of the centre with each surround group"
+        )
         prior = self._initial_prior()
         self.register_buffer("coupling", prior.coupling)
         self.register_buffer("gate_prior", prior.gate)

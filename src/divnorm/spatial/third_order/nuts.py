@@ -109,7 +109,7 @@ def estimate_responses(
     value = replicates.mean(1).norm(dim=2)
     error = (replicates.var(1).sum(2) / noise_pairs).sqrt() if runs else value  # An empty variance would warn.
     spent = torch.full((len(noisy),), 2 * noise_pairs * chains * draws, device=noisy.device)
-    return split_responses(in_precision_of(pixels, value), in_precision_of(pixels, error), spent, cells)
+    return split_responses(in_precision_of(pixels, value), in_precision_of(pixels, error), spent, model.orientations)
 
 
 def warn_if_poorly_mixed(runs: list[NutsRun]) -> None:
