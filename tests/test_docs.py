@@ -42,7 +42,7 @@ def test_the_example_that_downloads_runs(tmp_path, monkeypatch):
 def test_every_name_in_the_docs_exists():
     text = "".join(PAGES.values())
     assert set(re.findall(r"\bdn\.(\w+)", text)) <= set(dir(dn))
-    assert set(re.findall(r"\blab\.(\w+)", text)) <= set(dn.lab.__all__)
+    assert set(re.findall(r"\blab\.(?!md)(\w+)", text)) <= set(dn.lab.__all__)
 
 
 def test_links_lead_to_files_and_every_page_is_linked():
