@@ -247,6 +247,8 @@ MIXING_A_BATCH = {
     "smallest": lambda x: x - x.min(),
     "mean": lambda x: x - x.mean(0),
     "neighbour": lambda x: x + x.roll(1, 0),
+    "mixup": lambda x: x + x.flip(0),
+    "running sum": lambda x: x.cumsum(0),
 }
 
 

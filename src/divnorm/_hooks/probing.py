@@ -193,7 +193,7 @@ def detect_batch_mixing(model: nn.Module, layouts: ModelLayouts, names: list[str
     weights = _stand_ins_for_zero_weights(model)
 
     def run(batch: Tensor, training: Sequence[nn.Module]) -> dict[Any, Tensor] | None:
-        observer = _MiddleFrameObserver({model.get_submodule(name): name for name in names}, layouts)
+        observer = _SecondFrameObserver({model.get_submodule(name): name for name in names}, layouts)
         try:
             with dry_run(model, batch.device, observer, training):
                 output = torch.func.functional_call(model, weights, batch.clone()) if weights else model(batch.clone())
@@ -216,20 +216,20 @@ def detect_batch_mixing(model: nn.Module, layouts: ModelLayouts, names: list[str
 
 
 def contrasting_batches(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Return two batches of three with the same sample in the middle: one all alike, and one with other neighbours.
+    """Return two batches of four whose second sample is the same. In one all are alike, and in the other they vary.
 
-    They hold only values that a model is likely to take, if it takes `sample`. The middle one has a narrow range, so
-    that its neighbours in the second batch change the largest and smallest values.
+    They hold only values that a model is likely to take, if it takes `sample`. The shared sample has a narrow range, so
+    that its neighbours change the largest and smallest values. It is off centre, so that flipping the batch moves it.
     """
     if sample.is_floating_point():
         generator = torch.Generator().manual_seed(_UNUSUAL_SEED)
         noise = torch.rand(2, *sample.shape, dtype=sample.dtype, device="cpu", generator=generator).to(sample.device)
-        middle = (sample + noise[0] + 1) / 4
+        shared = (sample + noise[0] + 1) / 4
         last = noise[1]
     else:
-        middle = sample if sample.dtype == torch.bool else (sample.long() // 2).to(sample.dtype)
+        shared = sample if sample.dtype == torch.bool else (sample.long() // 2).to(sample.dtype)
         last = (sample == 0).to(sample.dtype)
-    return torch.stack([middle] * 3), torch.stack([sample, middle, last])
+    return torch.stack([shared] * 4), torch.stack([sample, shared, last, sample])
 
 
 def _stand_ins_for_zero_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -247,8 +247,8 @@ def _stand_ins_for_zero_weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-class _MiddleFrameObserver(CallObserver):
-    """An observer that keeps each module's output for the second of three frames, to see if the others affect it."""
+class _SecondFrameObserver(CallObserver):
+    """An observer that keeps each module's output for the second of four frames, to see if the others affect it."""
 
     def __init__(self, names: Mapping[nn.Module, str], layouts: ModelLayouts) -> None:
         super().__init__(names)
@@ -256,12 +256,16 @@ class _MiddleFrameObserver(CallObserver):
         self._layouts = layouts
 
     def observe(self, name: str, call: int, output: Any) -> None:
-        """Store a module's output for the second of the three frames in the batch."""
+        """Store a module's output for the second of the four frames in the batch."""
         self.keep((name, call), activation(output), self._layouts.layers[name].get(call))
 
     def keep(self, key: Any, value: Any, layout: Layout | None) -> None:
-        """Store the second of the three frames in `value` under `key`, if its shape is as `layout` expects."""
-        if layout is not None and layout.batch_axis is not None and _has_shape(value, layout.shape_for_three):
+        """Store the second of the four frames in `value` under `key`, if its shape is as `layout` expects."""
+        if layout is None or layout.batch_axis is None or not isinstance(value, Tensor):
+            return
+        expected = list(layout.shape_for_three)
+        expected[layout.batch_axis] = 4
+        if list(value.shape) == expected:
             self.results[key] = value.select(layout.batch_axis, 1).clone()
 
 
@@ -282,7 +286,3 @@ def _are_close(actual: Tensor, expected: Tensor) -> bool:
     largest = float(expected.nan_to_num(0, 0, 0).abs().max())
     tolerance = torch.finfo(expected.dtype).eps ** 0.5 * largest
     return torch.allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
-
-
-def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
-    return isinstance(value, Tensor) and value.shape == shape

@@ -185,13 +185,13 @@ class Recorder:
         """
         probe = Recorder(self.model, [layer.name for layer in self.layers], None)
 
-        def middle_responses(batch: Tensor) -> dict[str, Tensor]:
+        def second_responses(batch: Tensor) -> dict[str, Tensor]:
             with _hooks.fork_rng(device_of(self.module)):  # Both batches get the same noise.
                 return {name: responses[1] for name, responses in probe.play(batch, Carry(keep_state=False)).items()}
 
         for length in _PROBE_FRAMES, len(sequence):  # It may take sequences of one length only.
             with suppress(Exception), self._dry_run(), probe.running():
-                return not results_agree(*map(middle_responses, contrasting_batches(sequence[:length].detach())))
+                return not results_agree(*map(second_responses, contrasting_batches(sequence[:length].detach())))
         return True
 
     @contextmanager

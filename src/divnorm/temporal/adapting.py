@@ -281,7 +281,7 @@ def _check_stateless(model: nn.Module, frame: Tensor) -> None:
     def output_after(past: Tensor) -> dict[str, Tensor]:
         with dry_run(model, frame.device, CallObserver({})):
             with suppress(Exception), _hooks.fork_rng(frame.device):  # The model may refuse these values.
-                model(past[1:].clone())
+                model(past[1:3].clone())
             return _tensors_by_path(model(torch.stack([frame] * 2)))
 
     if not results_agree(*map(output_after, contrasting_batches(frame))):
