@@ -1,7 +1,7 @@
 """The filters that turn pixels into coefficients: steerable-pyramid pairs at a centre and around it."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -205,9 +205,17 @@ def preferred_orientation(kernels: Tensor, steps: int) -> float:
     It is the circular mean over their power spectrum, or NaN if they have no clear preference. A result that is close
     to one of `steps` evenly spaced orientations is rounded to that one.
     """
-    side = 4 * max(kernels.shape[1:])
+    values = kernels.detach().cpu().double()
+    return _measure_orientation(values.numpy().tobytes(), values.shape, steps)
+
+
+@lru_cache(maxsize=64)
+def _measure_orientation(values: bytes, shape: torch.Size, steps: int) -> float:
+    """Compute `preferred_orientation` from the kernels' float64 bytes. Every `respond` asks, so answers are kept."""
+    kernels = torch.frombuffer(bytearray(values), dtype=torch.float64).view(shape)
+    side = 4 * max(shape[1:])
     waves = _wave_vectors(side)
-    power = torch.fft.fft2(kernels.detach().cpu().double(), (side, side)).abs().square().sum(0)
+    power = torch.fft.fft2(kernels, (side, side)).abs().square().sum(0)
     power = power * (waves.abs() < 0.5)
     mean = (power * waves.sgn().square()).sum() / power.sum()
     if not mean.abs() >= _LEAST_SELECTIVITY:
