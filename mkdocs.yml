@@ -76,6 +76,7 @@ nav:
       - reference/spatial.md
       - reference/graphs.md
       - reference/speed.md
+      - reference/glossary.md
       - API:
           - reference/api.md
           - reference/api/temporal.md
