@@ -413,3 +413,32 @@ def test_a_model_with_a_state_of_its_own_is_refused():
 
     with pytest.raises(ValueError, match="keeps a state from one call to the next"):
         dn.adapt(nn.Sequential(Leaky(), nn.ReLU()), dn.Additive(), example=torch.rand(1, 4, 3))
+
+
+def test_a_hooks_results_stay_shared_after_the_model_has_run_with_gradients():
+    results = {}
+    model = nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2))
+    model[2].register_forward_hook(lambda module, inputs, output: results.update(last=output))
+    frames = torch.rand(2, 4, 3)
+    model(frames[0])
+    output = dn.adapt(model, dn.Additive(), example=frames)(frames)
+    assert torch.equal(results["last"], output.flatten(0, 1))
+
+    weights = [model[0].weight.T]  # Used as a weight, such a tensor would train the original.
+    model[0].forward = lambda x: x @ weights[0]
+    with pytest.raises(ValueError, match="computed earlier"):
+        dn.adapt(model, dn.Additive(), example=frames)
+
+
+@pytest.mark.parametrize("source", [np.random.RandomState, np.random.default_rng, random.Random])
+def test_a_model_may_draw_noise_from_a_generator_of_its_own(source):
+    class Noisy(nn.ReLU):
+        def forward(self, x):
+            return super().forward(x + self.rng.random())
+
+    model = Noisy()
+    model.rng = source(0)
+    frames = torch.zeros(1, 1, 3)
+    first_draw = source(0).random()
+    assert dn.adapt(model, dn.Additive(), example=frames)(frames).mean().item() == pytest.approx(first_draw)
+    assert model.rng.random() == first_draw

@@ -130,6 +130,10 @@ def _restorer(value: Any) -> Callable[[], object] | None:
         return partial(_restore_tensor, value, value.detach().clone())
     if isinstance(value, torch.Generator):
         return partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.RandomState):
+        return partial(value.set_state, value.get_state(legacy=False))
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", copy.deepcopy(value.bit_generator.state))
     return None

@@ -28,7 +28,7 @@ class Copier:
     def __init__(self, memo: dict[int, Any] | None = None) -> None:
         self.memo = {} if memo is None else memo
         self.computed_tensors: list[Tensor] = []
-        """The copies of tensors that were computed from weights, and lose that link. `weight_norm` keeps one."""
+        """The tensors that were computed from weights, as `weight_norm` keeps one, and their detached copies."""
         self._copies: dict[int, Any] = {}
         # Each value is held beside its result, so that no other object can take its id.
         self._rebound: dict[int, tuple[Any, Any]] = {}
@@ -36,9 +36,9 @@ class Copier:
     def copy(self, value: Any) -> Any:
         """Return a deep copy of a value."""
         for part in _reachable(value, self._copies):
-            if isinstance(part, Tensor) and not part.is_leaf and id(part) not in self.memo:  # deepcopy refuses these.
+            if _is_computed(part) and id(part) not in self.memo:  # deepcopy refuses these.
                 self.memo[id(part)] = part.detach().clone()
-                self.computed_tensors.append(self.memo[id(part)])
+                self.computed_tensors += [part, self.memo[id(part)]]
         copied = copy.deepcopy(value, self.memo)
         self._copies = {id(part): part for part in self.memo.values()}
         self.memo.update(self._copies)  # A `__setstate__` may have made functions that lead to the copy already.
@@ -124,10 +124,20 @@ class Copier:
         return self.copy(value) if self._belongs_to_model(value) else value
 
     def _belongs_to_model(self, value: Any) -> bool:
-        """Return whether a value leads to anything that was copied, or to a layer that only a function holds."""
-        if any(isinstance(x, nn.Module | nn.Parameter) for x in _reachable(value, self._copies, through_objects=False)):
+        """Return whether a value leads to anything that was copied, or to a layer that only a function holds.
+
+        A list or dict does not become a part of the model by holding the outputs of an earlier run.
+        """
+        held = _reachable(value, self._copies, through_objects=False)
+        if any(isinstance(x, nn.Module | nn.Parameter) or _is_computed(x) for x in held):
             return True
-        return any(id(x) in self.memo and not isinstance(x, tuple) for x in _reachable(value, self._copies))
+        copied = (x for x in _reachable(value, self._copies) if id(x) in self.memo)
+        return any(not isinstance(x, tuple) and not _is_computed(x) for x in copied)
+
+
+def _is_computed(value: Any) -> bool:
+    """Return whether a value is a tensor that was computed from others, with gradients."""
+    return isinstance(value, Tensor) and not value.is_leaf
 
 
 def _reachable(start: Any, skipped: dict[int, Any], *, through_objects: bool = True) -> Iterator[Any]:
