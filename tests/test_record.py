@@ -371,3 +371,9 @@ def test_a_vector_rescales_each_channel(net, frames):
     for factor in torch.ones(4, 14), float("nan"):
         with pytest.raises(ValueError, match="one for each channel"):
             lab.rescale(net, "1", factor)
+
+
+def test_a_poisson_cell_is_not_taken_for_a_model_with_time_first():
+    for seed in range(100):
+        spikes = dn.record(lambda rates: torch.poisson(3 * rates), torch.ones(2, 5), seed=seed)["output"]
+        assert spikes.shape == (2, 5)

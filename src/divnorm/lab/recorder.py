@@ -151,14 +151,14 @@ class Recorder:
         """Refuse a model that takes `[time, batch, ...]`, since it would seem not to adapt. It is tried on `frame`."""
         is_declared = _hooks.is_torch_layer(self.module) and not getattr(self.module, "batch_first", True)
         is_users = not isinstance(self.model, Temporal) and _may_mix_batch(self.model)
-        # Noise from a source of the model's own could pass the test once by chance.
-        if is_declared or (is_users and all(self._remembers_along_batch(frame) for _ in range(3))):
+        # Noise could pass the test once by chance, since a changed frame shifts the later draws of a Poisson sampler.
+        if is_declared or (is_users and all(self._remembers_along_batch(frame, seed) for seed in range(5))):
             raise ValueError(
                 "This model takes its first axis for time, and divnorm gives it [batch, time, ...]. Build its layers "
                 "with batch_first=True, or wrap it so that it gets x.transpose(0, 1) and its output is transposed back."
             )
 
-    def _remembers_along_batch(self, frame: Tensor) -> bool:
+    def _remembers_along_batch(self, frame: Tensor, seed: int) -> bool:
         """Return whether changing a frame affects the next sequence, but not the previous one or the next frame."""
         probe = Recorder(self.model, [layer.name for layer in self.layers], None)
         uniform, varied = contrasting_batches(frame.detach())
@@ -168,7 +168,7 @@ class Recorder:
         runs = []
         try:
             for batch in plain, changed:
-                with self._dry_run(), probe.running():
+                with self._dry_run(seed), probe.running():
                     runs.append(probe.play(batch, Carry(keep_state=False)))
         except Exception:  # It may take sequences of one length only.
             return False
@@ -195,9 +195,10 @@ class Recorder:
         return True
 
     @contextmanager
-    def _dry_run(self) -> Iterator[None]:
+    def _dry_run(self, seed: int | None = None) -> Iterator[None]:
         """Let the model run without interventions, and undo what it does to itself and to the random generators."""
-        with _hooks.suspend_taps(), _hooks.fork_rng(device_of(self.module)), _hooks.restoring_attributes(self.module):
+        device = device_of(self.module)
+        with _hooks.suspend_taps(), _hooks.fork_rng(device, seed), _hooks.restoring_attributes(self.module):
             yield
 
     def _as_input(self, chunk: Tensor) -> Tensor:
