@@ -192,3 +192,18 @@ def test_frames_in_place_of_a_task_are_refused():
 def test_only_an_output_with_a_logit_for_each_class_is_scored(outputs, task):
     findings = dn.audit(dn.Sequential(dn.Additive(0.5, 1), nn.Flatten(), nn.Linear(64, outputs)), task, sequences=2)
     assert (findings.behaviour is None) == (f"gives {outputs} numbers" in findings.summary) == (outputs != 4)
+
+
+def test_a_classifier_is_scored_on_a_task_with_only_some_of_its_classes():
+    labels = np.arange(64) % 2
+    pixels = (255 * np.eye(16, dtype=np.uint8)[labels]).reshape(-1, 1, 4, 4)
+
+    class Clean:
+        images = dn.stimuli.LabelledImages(pixels, labels)
+
+        def batch(self, which, rng):
+            return dn.stimuli.Batch(torch.tensor(pixels[which, None] / 255).float(), torch.tensor(labels[which]))
+
+    assert dn.audit(dn.Sequential(nn.Flatten()), Clean(), sequences=4).behaviour.task.accuracy == 1
+    constant = nn.Sequential(nn.Threshold(2, 0), nn.Flatten())  # It is right for half of the images.
+    assert dn.audit(dn.Sequential(constant), Clean(), sequences=4).behaviour is None

@@ -10,6 +10,7 @@ from divnorm.errors import ArgumentError, ConvergenceError
 from divnorm.lab.audit import choice, dynamics
 from divnorm.lab.audit.dynamics import Course, Subtraction
 from divnorm.lab.audit.findings import Audit, Finding, cancels, changes
+from divnorm.lab.behaviour import accuracy
 from divnorm.lab.presentation import present
 from divnorm.lab.protocols.experiment import Experiment, as_images
 from divnorm.lab.protocols.settling import IMAGE
@@ -94,7 +95,7 @@ def audit(
     experiment, divergence = dynamics.prepare(model, images, names)
     courses, recoveries = dynamics.measure_recovery(experiment)
     exactness = dynamics.measure_exactness(experiment)
-    unscored = _why_unscored(model, task, images)
+    unscored = _why_unscored(model, task, images, seed)
     contest = None
     swapped: dict[str, choice.Contest] = {}
     if not unscored:
@@ -139,7 +140,7 @@ def _default_layers(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(names)) or [OUTPUT]
 
 
-def _why_unscored(model: nn.Module, task: Task, images: Tensor) -> str:
+def _why_unscored(model: nn.Module, task: Task, images: Tensor, seed: int) -> str:
     """Return a sentence on why the model's output cannot be the logits of the task's classes, or "" if it can be."""
     output = present(model, images[:1], [[IMAGE]], OUTPUT, None, last=True)[0][OUTPUT]
     if output.dim() != 2 or images.dim() <= 2:
@@ -149,6 +150,11 @@ def _why_unscored(model: nn.Module, task: Task, images: Tensor) -> str:
     # A few images may lack the last classes by chance, but many do not.
     if entries >= max(classes, 2) and (classes / entries) ** len(task.images) >= _LEAST_CHANCE:
         return ""
+    # The task may use only some of a classifier's classes. A backbone's features would not answer far above chance.
+    if entries > classes:
+        chance = np.unique(task.images.labels, return_counts=True)[1].max() / len(task.images)
+        if accuracy(model, task, seed, CONTEST_SEQUENCES).low > chance**0.5:
+            return ""
     return (
         f"Its answers are not scored, since it gives {entries} numbers for a frame and the task's labels run from 0 to "
         f"{classes - 1}. To score it, end it with one logit for each class."
