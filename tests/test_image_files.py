@@ -297,7 +297,21 @@ def test_a_depth_leaves_shallower_files_in_the_folder_their_own_white(tmp_path):
         read_image(tmp_path / "floats.tif", bits=0)
 
 
-@pytest.mark.parametrize("names", [["f1", "F2", "f10", "f11b"], ["t=0.125", "t=0.25", "t=0.5", "t=1"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["f1", "F2", "f10", "f11b"],
+        ["t=0.125", "t=0.25", "t=0.5", "t=1"],
+        ["frame", "frame-1", "frame-2", "frame-10"],
+        ["2024-01-09", "2024-01-10", "2024-02-01", "2025-01-01"],
+        ["t-200ms", "t-100ms", "t0ms", "t100ms"],
+        ["t-0.5", "t-0.25", "t+0", "t+0.25"],
+        ["t--200", "t--100", "t-0", "t-100"],
+        ["t_-40", "t_-30", "t_-20", "t_-10"],
+        ["-40", "-30", "-20", "-10"],
+        ["run-1_t-5", "run-1_t0", "run-2_t-10", "run-2_t-5"],
+    ],
+)
 def test_a_folder_of_frames_is_read_in_the_order_of_their_numbers(names, tmp_path):
     for level, name in enumerate(names, start=2):
         Image.new("L", (4, 4), level).save(tmp_path / f"{name}.png")

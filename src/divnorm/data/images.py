@@ -106,7 +106,8 @@ def read_frames(files: ImagePaths, shape: Sequence[int], *, bits: int | None = N
     ----------
     files : path or iterable of paths
         A file, a folder, or several of either. A folder's images come in the order of the numbers in their names,
-        so `frame2.png` is before `frame10.png`.
+        so `frame2.png` is before `frame10.png`, and `t-200.png` is before `t-100.png` and `t0.png`. Where all the names
+        have the hyphen, as `frame-1.png` and `frame-2.png` do, it is no minus sign. A list keeps its own order.
     shape : sequence of int
         `(channels, height, width)`, with 1 or 3 channels. Each image is cropped about its centre and resized. If the
         shape has a method `fit`, as the one from `dn.load_pretrained` has, that does the cropping and resizing.
@@ -217,13 +218,30 @@ def expand_folders(images: ImagePaths, *, by_number: bool = False) -> list[Path]
     if not paths:
         raise ArgumentError("Give at least one image file.")
     groups = [image_files(path) if path.is_dir() else [path] for path in paths]
-    return [file for group in groups for file in (sorted(group, key=_numeric_order) if by_number else group)]
+    return [file for group in groups for file in (_sort_by_number(group) if by_number else group)]
 
 
-def _numeric_order(file: Path) -> list[str | float]:
-    """Return a key that sorts paths by the numbers in them. A point between digits is a decimal one, as in t=0.25."""
-    parts = re.split(r"(\d+(?:\.\d+)?)", file.with_suffix("").as_posix().lower())
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+def _sort_by_number(files: list[Path]) -> list[Path]:
+    """Sort paths by the numbers in them. A point between digits is a decimal one, as in t=0.25.
+
+    A hyphen before a number is a minus sign if it follows `_` or `=` or begins a name, or if another name lacks it
+    there, as t0 does beside t-100. Otherwise it only separates, as in frame-1 and frame-2.
+    """
+    # Each name is split into a text, any signs, a number, the next text, and so on.
+    names = [re.split(r"([-+−]*)(\d+(?:\.\d+)?)", file.with_suffix("").as_posix().lower()) for file in files]
+    signs_in_use = {(*parts[:i:3], parts[i].rstrip("+")) for parts in names for i in range(1, len(parts), 3)}
+
+    def order(parts: list[str]) -> list[str | float]:
+        key: list[str | float] = [parts[0]]
+        for i in range(1, len(parts), 3):
+            signs, number, text = parts[i : i + 3]
+            is_set_apart = signs == "-" and (parts[i - 1].endswith(("_", "=", "/")) or not any(parts[:i]))
+            is_lacking_elsewhere = signs.endswith("-") and (*parts[:i:3], signs[:-1]) in signs_in_use
+            is_negative = signs.endswith("−") or is_set_apart or is_lacking_elsewhere
+            key += [-float(number) if is_negative else float(number), text]
+        return key
+
+    return [file for _, file in sorted(zip(names, files, strict=True), key=lambda pair: order(pair[0]))]
 
 
 def image_files(folder: str | os.PathLike[str]) -> list[Path]:
