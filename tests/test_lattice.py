@@ -273,12 +273,24 @@ def test_a_fit_to_photographs_is_saved_whole(tmp_path, photograph):
         (lambda lattice: dn.Lattice().fit(torch.rand(3, 30, 30)), "at least 8 square"),
         (lambda lattice: dn.load("mgsm-bsds500").half().respond(torch.rand(1, 21, 21)), "half precision"),
         (lambda lattice: lattice.infer(torch.rand(6, 6), relevance=dn.Cue(orientation=20, tuning=2)), "too narrow"),
+        (lambda lattice: lattice.infer(torch.rand(30, 30), cue=dn.Cue(11.5, 11.5, width=1)), "falls between"),
+        (lambda lattice: dn.respond(torch.rand(600, 600), lattice, size=60, cue=dn.Cue(119, 119)), "falls between"),
         (lambda lattice: dn.Cue(width=0), "positive width"),
     ],
 )
 def test_bad_input_is_named(lattice, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(lattice)
+
+
+def test_a_narrow_cue_on_the_centre_of_a_site_attends_to_that_site(lattice):
+    attention = lattice.infer(torch.rand(18, 18), cue=dn.Cue(x=14.5, y=2.5, width=1), sweeps=2).attention
+    np.testing.assert_allclose(attention[0], [[0, 0, 1], [0, 0, 0], [0, 0, 0]], atol=1e-6)
+
+
+def test_gabor_patches_take_a_width_each():
+    separate = torch.stack([dn.stimuli.gabor(3, 1, 1, width) for width in (1, 2, 3)])
+    torch.testing.assert_close(dn.stimuli.gabor(3, 1, 1, np.array([1, 2, 3])), separate)
 
 
 def test_reynolds_and_heegers_model_is_its_equation():

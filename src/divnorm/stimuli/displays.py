@@ -124,7 +124,7 @@ def gabor(
     size: int,
     x: Tensor | ArrayLike,
     y: Tensor | ArrayLike,
-    width: float,
+    width: Tensor | ArrayLike,
     *,
     orientation: Tensor | ArrayLike = 0,
     phase: Tensor | ArrayLike = 0,
@@ -139,7 +139,7 @@ def gabor(
         The patch's centre, in pixels from the left.
     y : float or array_like
         The patch's centre, in pixels from the top.
-    width : float
+    width : float or array_like
         The standard deviation of the Gaussian envelope, in pixels.
     orientation : float or array_like
         The orientation of the stripes, in degrees anticlockwise from vertical.
@@ -158,7 +158,8 @@ def gabor(
     >>> patches.shape, patches[0, 10, 10].item()
     (torch.Size([3, 21, 21]), 1.0)
     """
-    x, y, angle, phase = (as_tensor(value, torch.float32)[..., None, None] for value in (x, y, orientation, phase))
+    arguments = x, y, width, orientation, phase
+    x, y, width, angle, phase = (as_tensor(value, torch.float32)[..., None, None] for value in arguments)
     right = torch.arange(size) - x
     up = y - torch.arange(size)[:, None]
     across = right * angle.deg2rad().cos() + up * angle.deg2rad().sin()

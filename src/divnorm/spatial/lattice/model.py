@@ -24,6 +24,7 @@ from divnorm.spatial.model import ImageModel
 from divnorm.spatial.sampling import generator_for
 
 _MAX_PIXELS = 4_000_000
+_LEAST_REACH = 0.1  # A cue must have this fraction of its strength at the nearest site.
 _CHUNK_MIXERS = 1 << 16  # Inference takes about this many mixers at a time, over all its images and chains.
 
 
@@ -182,6 +183,8 @@ class Lattice(ImageModel):
             raise ValueError("Inference needs at least 2 sweeps and 2 chains.")
         batch = pixels.view(-1, *pixels.shape[-2:])
         rows, columns = map(sites.centres, batch.shape[1:])
+        for one in *as_cue_list(cue), *as_cue_list(relevance):
+            _check_reaches_a_site(one)
         cue_field, relevance_field = (
             total_field(cues, ORIENTATIONS, rows, columns).to(pixels.device) if cues else None
             for cues in (as_cue_list(cue), [_at_full_strength(x) for x in as_cue_list(relevance)])
@@ -271,11 +274,22 @@ def _initial_parameters() -> LatticeParameters:
     return LatticeParameters(torch.eye(8, dtype=torch.float64).repeat(4, 1, 1), gates, mixers)
 
 
+def _check_reaches_a_site(cue: Cue) -> None:
+    """Refuse a cue so narrow that it falls between the centres of the sites, where it would have no effect."""
+    first_centre = sites.centres(sites.SITE_SIZE)[0]
+    offsets = (math.remainder(place - first_centre, sites.SITE_SIZE) for place in (cue.x, cue.y) if place is not None)
+    if math.exp(-0.5 * (math.hypot(*offsets) / cue.width) ** 2) < _LEAST_REACH:
+        raise ArgumentError(
+            f"A cue that is {cue.width:.2g} px wide, after any shrinking of the image, falls between the lattice's "
+            f"sites, which are {sites.SITE_SIZE} px apart. Give it a greater width."
+        )
+
+
 def _at_full_strength(cue: Cue) -> Cue:
     """Rescale a cue so that it has its full strength at the nearest of the filters' orientations."""
     nearest = Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max()
     if nearest < 1e-6:
-        raise ValueError(f"This relevance is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
+        raise ArgumentError(f"This relevance is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
     return replace(cue, strength=cue.strength / float(nearest))
 
 
