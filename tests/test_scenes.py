@@ -199,8 +199,14 @@ def test_the_noise_task_fits_in_a_quadrant():
         (lambda x: batches(NovelObjectTask(x), count=-1), "`count` must"),
         (lambda x: quadrant_mask(4, (8, 8)), "0, 1, 2 or 3"),
         (lambda x: LabelledImages(np.moveaxis(x.pixels, 1, -1), x.labels), "channels last"),
+        (lambda x: LabelledImages(np.uint8(x.pixels > 127), x.labels), "only 0 and 1"),
     ],
 )
 def test_bad_settings_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make(random_images())
+
+
+def test_a_task_whose_own_painting_would_be_lost_cannot_be_augmented():
+    with pytest.raises(TypeError, match="only once"):
+        AugmentedTask(AugmentedTask(ReplacementTask(random_images(), noise=0.1)))

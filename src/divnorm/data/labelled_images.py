@@ -21,7 +21,7 @@ class LabelledImages:
     Parameters
     ----------
     pixels : numpy.ndarray
-        `[images, channels, height, width]`, as `uint8`. A tensor is converted to an array.
+        `[images, channels, height, width]`, as `uint8`, where 255 is white. A tensor is converted to an array.
     labels : numpy.ndarray
         `[images]`, as whole numbers from 0.
 
@@ -50,6 +50,10 @@ class LabelledImages:
             raise ValueError(
                 f"Pixels of shape {list(self.pixels.shape)} seem to have their channels last. "
                 "Give [images, channels, height, width], as np.moveaxis(pixels, -1, 1) does."
+            )
+        if self.pixels[0].max(initial=0) <= 1 and self.pixels.max(initial=0) == 1:  # The first image usually decides.
+            raise ValueError(
+                "These pixels hold only 0 and 1, and 255 is white. Multiply by 255 before any cast to uint8."
             )
         if self.labels.shape != self.pixels.shape[:1] or self.labels.dtype.kind not in "iu" or self.labels.min() < 0:
             raise ValueError(f"Give one whole-number label, from 0 up, for each of the {len(self.pixels)} images.")

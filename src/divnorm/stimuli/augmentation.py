@@ -158,6 +158,11 @@ class AugmentedTask(SceneTask):
     def __post_init__(self) -> None:
         if not isinstance(self.task, SceneTask):
             raise TypeError(f"Augment a task, as in AugmentedTask(NovelObjectTask(images)), not {self.task!r}.")
+        if type(self.task).frames is not SceneTask.frames:
+            raise TypeError(
+                f"{type(self.task).__name__} paints its frames in its own way, which augmenting it would replace. "
+                "Augment a task only once, and put your own changes to whole frames in `finish`, not in `frames`."
+            )
 
     @property
     def images(self) -> LabelledImages:  # type: ignore[override]
