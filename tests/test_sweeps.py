@@ -2,8 +2,13 @@
 
 import importlib
 import json
+import pickle
 import shutil
+import sys
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -311,6 +316,52 @@ def test_mechanisms_that_read_different_objects_of_a_library_get_different_cells
     assert first == same != other
 
 
+@pytest.mark.parametrize("reading", ["my_lab.config.DECAY", "getattr(my_lab.config, 'DECAY')", "cached()"])
+def test_workers_get_the_values_that_a_script_assigned_in_its_modules(reading, monkeypatch):
+    package, config = ModuleType("my_lab"), ModuleType("my_lab.config")
+    package.config = config
+    vars(config).update(my_lab=package, unread_and_unpicklable=(x for x in []))
+    code = f"""import functools, my_lab
+cached = functools.cache(lambda: my_lab.config.DECAY)
+def decayed(trace):
+    return {reading} * trace"""
+    monkeypatch.setitem(sys.modules, "my_lab", package)
+    planned = {}
+    for decay in 0.25, 0.75:
+        config.DECAY = decay
+        (planned[decay],) = cells(mechanism=fatigue("def decayed(trace):\n    return DECAY * trace", code), seed=0)
+    assert planned[0.25].job.folder != planned[0.75].job.folder
+    monkeypatch.delitem(sys.modules, "my_lab")
+    for decay, cell in planned.items():
+        layer = pickle.loads(cell.swept.pickled_factory)(32)
+        assert layer.step(torch.zeros(()), layer.State(torch.ones(())), layer)[1].trace == decay
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted:
+    tau: float
+
+
+class Named(NamedTuple):
+    tau: float
+
+
+def grid_over(values):
+    """Return a sweep's settings for a mechanism that keeps each of these values as its attribute `option`."""
+    old = "**options):\n        super().__init__(gain=gain, **options)"
+    cls = fatigue(old, f"option=None, {old}\n        self.option = option")
+    return {"seed": 0, "mechanism": "a", "mechanisms": {"a": {"type": cls, "grid": {"option": values}}}}
+
+
+def test_each_value_in_a_grid_reaches_the_class_as_it_is_and_has_its_own_cell():
+    values = [Slotted(1), Slotted(2), Named(1), (2, 3), [[1, 2], [3]], [[1], [2, 3]]]
+    planned = cells(**grid_over(values))
+    assert [repr(cell.swept.factory(32).option) for cell in planned] == list(map(repr, values))
+    assert len({cell.job.folder for cell in planned}) == len(values)
+    assert cells(**grid_over(np.linspace(0.1, 0.5, 5)))[2].mechanism == "a (option=0.3)"
+    assert [cell.swept.factory(32).option for cell in cells(**grid_over(torch.arange(2)))] == [0, 1]
+
+
 def test_each_layer_gets_its_own_copy_of_an_instance_and_each_instance_its_own_cells():
     instances = [dn.Additive(beta=2), dn.Additive(beta=3)]
     planned = cells(mechanism=instances, seed=0)
@@ -329,6 +380,7 @@ def test_each_layer_gets_its_own_copy_of_an_instance_and_each_instance_its_own_c
         (lambda: {"mechanisms": {"a": {"type": fatigue(), "channel": 2}}}, "a cannot be built"),
         (lambda: {"mechanisms": {"a": {"type": dn.Additive(), "beta": 2}}}, "must be a class"),
         (lambda: {"mechanism": fatigue("DECAY = 0.5", "DECAY = (x for x in [])")}, "cannot be sent to the workers"),
+        (lambda: grid_over([stats.gamma(2), stats.gamma(3)]), "cannot tell"),
         (lambda: {"seed": range(10**12)}, "from 1 to 10,000 values"),
     ],
 )

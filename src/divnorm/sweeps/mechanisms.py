@@ -7,15 +7,15 @@ with its code. Its cells are named for a checksum of that code, so that an edite
 import copy
 import inspect
 import math
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
 import cloudpickle
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from torch import Tensor
 
 from divnorm._hooks import fork_rng
 from divnorm.devices import CPU
@@ -32,6 +32,7 @@ from divnorm.sweeps.config import (
     check_choice,
     count_field,
 )
+from divnorm.sweeps.pickling import pickle_with_code
 from divnorm.temporal import Mechanism
 from divnorm.temporal.registry import MECHANISMS
 from divnorm.training.checkpoint import describe_structure
@@ -81,7 +82,20 @@ def resolve_mechanisms(config: SweepConfig) -> list[SweptMechanism]:
                     f"Two different mechanisms are both called {mechanism.name}. Name each as a variant, as in "
                     '"mechanisms": {"first": {"type": ...}, "second": {"type": ...}}.'
                 )
+    _check_distinguishable(resolved.values())
     return list(resolved.values())
+
+
+def _check_distinguishable(mechanisms: Iterable[SweptMechanism]) -> None:
+    """Refuse two of a user's mechanisms that may differ but have one checksum, since they would share their results."""
+    by_checksum: dict[str, SweptMechanism] = {}
+    for mechanism in mechanisms:
+        first = by_checksum.setdefault(json_digest(mechanism.description), mechanism)
+        if "code checksum" in first.description and first.pickled_factory != mechanism.pickled_factory:
+            raise ArgumentError(
+                f"The sweep cannot tell {first.name} from {mechanism.name}. If they are the same, leave one out. If "
+                "they differ inside a library's object, pass numbers, and create that object in the class's __init__."
+            )
 
 
 def _checked_type(choice: Any, key: str, names: Mapping[str, Any]) -> str | type[Mechanism] | Mechanism:
@@ -129,7 +143,7 @@ def _checked_grid(grid: Any, fixed: Mapping[str, Any], key: str) -> dict[str, li
     """
     if not isinstance(grid, Mapping):
         raise ArgumentError(f"{key}.grid must be a table of lists, such as grid = {{beta = [0.5, 1, 2]}}.")
-    axes = {argument: as_list(as_toml_value(values)) for argument, values in grid.items()}
+    axes = {argument: _grid_values(values) for argument, values in grid.items()}
     if repeated := [argument for argument in axes if argument in fixed or argument == "type"]:
         raise ArgumentError(f"[{key}] sets {repeated[0]} both in its grid and outside it. Keep one.")
     if not 1 <= (points := math.prod(map(len, axes.values()))) <= MAX_CELLS:
@@ -137,9 +151,20 @@ def _checked_grid(grid: Any, fixed: Mapping[str, Any], key: str) -> dict[str, li
     return axes
 
 
+def _grid_values(values: Any) -> list[Any]:
+    """Return the list of values to try for one argument. Tuples and arrays in a list reach the class as they are."""
+    if isinstance(values, list | tuple):
+        return [value.item() if isinstance(value, np.generic) else value for value in values]
+    return as_list(values.tolist() if isinstance(values, Tensor) else as_toml_value(values))
+
+
 def _label(value: Any) -> Any:
-    """Return a swept argument's value as it appears in tables: a number as it is, and anything else as text."""
-    return value if isinstance(value, int | float) else str(getattr(value, "__name__", value))
+    """Return a swept argument's value as it appears in tables: a number as a number, and anything else as text."""
+    if isinstance(value, float):
+        return float(f"{value:.12g}")  # np.linspace gives values such as 0.30000000000000004.
+    if isinstance(value, int):
+        return value
+    return str(getattr(value, "__name__", value if hasattr(value, "_fields") else as_toml_value(value)))
 
 
 def _builtin_mechanism(name: str, type_name: str, arguments: dict[str, Any]) -> SweptMechanism:
@@ -196,36 +221,24 @@ def _custom_mechanism(
     else:
         cls = source
         name = name or cls.__name__
-        factory = partial(_construct, cls, arguments)
+        factory = partial(_construct, cls, dict(sorted(arguments.items())))
 
     # An installed library counts as the user's own code if the mechanism comes from it.
-    code, values, modules = fingerprint([[source, sorted(arguments.items())]], {cls.__module__.partition(".")[0]})
+    reached = fingerprint([[source, sorted(arguments.items())]], {cls.__module__.partition(".")[0]})
     structure = describe_structure(_check_constructs(name, factory, arguments))
     description = {
         **{argument: value for argument, value in arguments.items() if isinstance(value, int | float | str)},
         "type": cls.__name__,
-        "code checksum": json_digest([code, values, structure["mechanisms"], structure["learned"]]),
+        "code checksum": json_digest([reached.code, reached.values, structure["mechanisms"], structure["learned"]]),
     }
-    return SweptMechanism(name, description, factory, _pickle_with_code(name, factory, modules), {})
-
-
-def _pickle_with_code(name: str, factory: MechanismFactory, modules: set[str]) -> bytes:
-    """Pickle a function that builds a user's mechanism, together with the code that it uses from the named `modules`.
-
-    A sweep's worker thus runs the code as it was at the start, even if it cannot import it, or the file was edited.
-    """
-    registered = cloudpickle.list_registry_pickle_by_value()
-    with ExitStack() as stack:
-        for module in (sys.modules[name] for name in modules - registered if name in sys.modules):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return cloudpickle.dumps(factory)
-        except Exception as error:
-            raise ArgumentError(
-                f"The mechanism {name} cannot be sent to the workers ({describe_error(error)}). "
-                "Keep its code from reading that object, or create the object in its __init__."
-            ) from error
+    try:
+        pickled_factory = pickle_with_code(factory, reached)
+    except Exception as error:
+        raise ArgumentError(
+            f"The mechanism {name} cannot be sent to the workers ({describe_error(error)}). "
+            "Keep its code from reading that object, or create the object in its __init__."
+        ) from error
+    return SweptMechanism(name, description, factory, pickled_factory, {})
 
 
 def _check_constructs(name: str, factory: MechanismFactory, arguments: Mapping[str, Any]) -> Mechanism:

@@ -93,7 +93,7 @@ class Provenance:
 
         # An installed library counts as the user's own code if a mechanism comes from it.
         packages = {type(x).__module__.partition(".")[0] for x in model.modules() if isinstance(x, RangedParameters)}
-        self._code, values, _ = fingerprint([model], packages)
+        self._code, values, *_ = fingerprint([model], packages)
         repr_is_complete = "..." not in repr(task) and stable_repr(task) == repr(task)
         outside = fingerprint([_hooks_and_interventions(model), type(task) if repr_is_complete else task], packages)
         python = PYTHON if self._code else None

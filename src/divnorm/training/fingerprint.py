@@ -45,6 +45,8 @@ class Fingerprint(NamedTuple):
     """This one checksum covers the attributes, variables and defaults that the functions can read."""
     modules: set[str]
     """These are the Python modules that define the user's functions and classes, without the installed ones."""
+    names: set[str]
+    """These are the names of all the attributes that the user's functions may read."""
 
 
 def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fingerprint:
@@ -57,6 +59,7 @@ def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fing
     code: dict[str, list[str]] = {}
     values = hashlib.sha256()
     modules = set()
+    names: set[str] = set()
     seen: dict[int, object] = {}  # This keeps each object alive, so that no other can take its id.
     pending = deque(roots)
     while pending:
@@ -68,12 +71,13 @@ def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fing
         pending.extend(_references(item, packages))
         if isinstance(item, FunctionType) and _is_user_function(item, packages):
             code.setdefault(item.__qualname__, []).append(json_digest(_instructions(item.__code__)))
-        if isinstance(item, FunctionType | type) and _is_user_module(item.__module__):
+            names.update(_attribute_names(item.__code__))
+        if isinstance(item, FunctionType | type) and is_user_module(item.__module__):
             modules.add(item.__module__)
         if isinstance(item, nn.Module) and id(item) not in root_layers:
             pending.extend([item.extra_repr(), *item.parameters(recurse=False)])
     checksums = {name: json_digest(versions) for name, versions in code.items()}
-    return Fingerprint(checksums, values.hexdigest()[:16], modules)
+    return Fingerprint(checksums, values.hexdigest()[:16], modules, names)
 
 
 def stable_repr(item: object) -> str:
@@ -92,6 +96,8 @@ def _label(item: Any) -> str:
         return str(sorted(map(_label, item)))
     if isinstance(item, _NAMED):
         return item.__name__
+    if isinstance(item, dict | list | tuple):
+        return f"{type(item).__name__} of {len(item)}"  # Without the length, [[1, 2], [3]] would equal [[1], [2, 3]].
     return type(item).__name__
 
 
@@ -118,8 +124,8 @@ def _references(item: Any, packages: Collection[str]) -> Iterator[object]:
         yield from _function_inputs(item, packages)
     elif isinstance(item, nn.Module):
         yield from _layer_members(item, packages)
-    elif _is_record(item) or _is_user_module(type(item).__module__, packages):
-        yield from (type(item), getattr(item, "__dict__", None))
+    elif _is_record(item) or is_user_module(type(item).__module__, packages):
+        yield from (type(item), object.__getstate__(item))  # Unlike `vars`, this includes slots.
     elif not isinstance(item, _SIMPLE | _NAMED | Tensor | np.ndarray | set | frozenset):
         yield stable_repr(item)  # A library's object may hold caches and connections, so only its repr counts.
     if callable(item) and (wrapped := inspect.getattr_static(item, "__wrapped__", None)):
@@ -135,7 +141,7 @@ def _class_members(cls: type, packages: Collection[str]) -> Iterator[dict[str, o
     """Yield the methods and constants of each of the user's classes among a class and its bases."""
     for base in cls.__mro__:
         # A class that was made by exec claims to be built in.
-        if _is_user_module(base.__module__, packages) or base.__module__ == "builtins":
+        if is_user_module(base.__module__, packages) or base.__module__ == "builtins":
             yield {
                 name: member
                 for name, member in vars(base).items()
@@ -148,7 +154,7 @@ def _layer_members(layer: nn.Module, packages: Collection[str]) -> Iterator[obje
     yield type(layer)
     yield from layer.children()
     attributes = {name: value for name, value in vars(layer).items() if name not in _MODULE_ATTRIBUTES}
-    if not _is_user_module(type(layer).__module__, packages):
+    if not is_user_module(type(layer).__module__, packages):
         # A library's module may keep caches, so there only the functions that it was given count.
         attributes = {name: value for name, value in attributes.items() if callable(value)}
     yield attributes
@@ -169,17 +175,24 @@ def _function_inputs(function: FunctionType, packages: Collection[str]) -> Itera
 
 def _globals_read_by(function: FunctionType, packages: Collection[str]) -> Iterator[object]:
     """Yield the global variables that a function reads, and what it takes from a user's module, as `helpers.gain`."""
-    instructions = list(_nested_instructions(function.__code__))
+    instructions = _nested_instructions(function.__code__)
     names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    attributes = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    attributes = dict.fromkeys(_attribute_names(function.__code__))
     pending = deque(function.__globals__[name] for name in names if name in function.__globals__)
     visited = set()
     while pending:
         value = pending.popleft()
         yield value
-        if isinstance(value, ModuleType) and value not in visited and _is_user_module(value.__name__, packages):
+        if isinstance(value, ModuleType) and value not in visited and is_user_module(value.__name__, packages):
             visited.add(value)
             pending.extend(vars(value)[name] for name in attributes if name in vars(value))
+
+
+def _attribute_names(code: CodeType) -> Iterator[str]:
+    """Yield the names of the attributes that a function reads, and its strings, which it may pass to `getattr`."""
+    for instruction in _nested_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and isinstance(instruction.argval, str):
+            yield instruction.argval
 
 
 def _nested_instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -206,10 +219,10 @@ def _instructions(code: CodeType) -> list[Any]:
 
 
 def _is_user_function(function: FunctionType, packages: Collection[str]) -> bool:
-    return _is_user_module(function.__globals__.get("__name__"), packages)
+    return is_user_module(function.__globals__.get("__name__"), packages)
 
 
-def _is_user_module(name: str | None, packages: Collection[str] = ()) -> bool:
+def is_user_module(name: str | None, packages: Collection[str] = ()) -> bool:
     """Return whether a Python module is the user's own: it is not installed, or it is in one of the `packages`."""
     package = str(name).partition(".")[0]
     if package in ("divnorm", "torch", *sys.builtin_module_names):
