@@ -42,6 +42,14 @@ def _shareable(values: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
+def broadcasts_to(tensor: Tensor, shape: torch.Size) -> bool:
+    """Return whether a tensor can be expanded to this shape."""
+    if tensor.shape == shape:
+        return True
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.dim() <= len(shape) and all(size in (1, target) for size, target in sizes)
+
+
 def default_device() -> torch.device:
     """Return the device on which studies and fits work: CUDA's current GPU if torch can use it, or else the CPU.
 

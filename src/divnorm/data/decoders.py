@@ -100,7 +100,7 @@ def _pillow_raster(image: Image.Image) -> Raster:
 
 
 def _decode_png(content: bytes, orientation: int) -> Raster:
-    """Decode a PNG file of any depth. Its sBIT chunk, if it has one, says how many bits are in use."""
+    """Decode a PNG file of any depth, and turn it upright. Its sBIT chunk, if any, says how many bits are in use."""
     values = np.atleast_3d(imagecodecs.png_decode(content))
     chunk = re.search(rb"\0\0\0[\x01-\x04]sBIT(.)", content[: content.find(b"IDAT")], re.DOTALL)
     return Raster(_upright(values, orientation), _unscaled_white(values, ord(chunk[1])) if chunk else None)

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from divnorm._hooks import Carry, Respond, Tap, TapMemory, attach_taps, fork_rng, restoring_attributes, suspend_taps
-from divnorm.devices import as_tensor, device_of
+from divnorm.devices import as_tensor, broadcasts_to, device_of
 from divnorm.lab.recorder import Recorder, SequenceModel
 from divnorm.temporal.base import check_sequence
 from divnorm.temporal.names import LayerNames, mechanisms_in
@@ -217,9 +217,3 @@ def as_mask(part: MaskLike, shape: torch.Size, subject: str) -> Tensor:
             f"not {mask.dtype} of shape {list(mask.shape)}."
         )
     return mask.expand(shape)
-
-
-def broadcasts_to(tensor: Tensor, shape: torch.Size) -> bool:
-    """Return whether a tensor can be expanded to this shape."""
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(size in (1, target) for size, target in sizes)

@@ -31,6 +31,7 @@ _MAX_ERROR = 0.1  # at the 95th percentile
 _MAX_GATE_ERROR = 0.05  # on average
 _MAX_CORRECTED = 10_000  # locations. With more, exact inference at its default stride is as quick.
 
+_TILE_SIDE = 80  # The network maps this many locations squared at once, which bounds the memory for their patches.
 _RANDOM_CHECKS = 100
 _TOLERATED_ERROR = 0.09  # The sampler corrects a response beyond this relative error.
 _GROSS_ERROR = 0.4  # Beyond this relative error, it also visits the locations nearby.
@@ -54,7 +55,7 @@ def preview_maps(
     If `passes_check` holds for those attributes, the local errors that were found have been corrected.
     """
     y, x = tiling.grid_positions(image, stride)
-    maps = tiling.map_tiles(partial(_Network(model, encoder).map_tile, image, stride), y, x, 80, progress)
+    maps = tiling.map_tiles(partial(_Network(model, encoder).map_tile, image, stride), y, x, _TILE_SIDE, progress)
     novelty = maps.pop("novelty")[0]
     is_faint = maps.pop("faint")[0].bool()
     uncertain = is_faint | (novelty > 1)

@@ -125,7 +125,10 @@ def _check_line(text: str) -> str:
 
 
 def _as_minutes(value: Any) -> Any:
-    """Convert "HH:MM:SS" or "D-HH:MM:SS" to minutes. "4:00" is refused, since SLURM and people read it differently."""
+    """Convert "HH:MM:SS" or "D-HH:MM:SS" to minutes, and return anything else unchanged for pydantic to check.
+
+    Pydantic then refuses "4:00", which SLURM and people read differently.
+    """
     match = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)", value) if isinstance(value, str) else None
     if not match:
         return value

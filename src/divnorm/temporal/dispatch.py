@@ -18,7 +18,7 @@ from torch import Tensor
 from divnorm import _kernels
 from divnorm._hooks import Carry
 from divnorm._kernels import Frames, NotFusable, ScanResult, TracedStep, compat
-from divnorm.devices import device_of
+from divnorm.devices import broadcasts_to, device_of
 from divnorm.parameters import guarding_step, is_built_in
 from divnorm.temporal.layers import is_replaced
 
@@ -165,18 +165,12 @@ def _step_on_copies(
     if mechanism.takes_signed_drive:  # Otherwise rectifying makes the copy.
         drive = drive.clone()
     response, state = _flat_step(mechanism, drive, [x.clone() for x in state], [x.clone() for x in parameters])
-    if not all(isinstance(field, Tensor) and _expands_to(field.shape, drive.shape) for field in state):
+    if not all(isinstance(field, Tensor) and broadcasts_to(field, drive.shape) for field in state):
         raise TypeError(
             f"Each field of the state that {type(mechanism).__name__}.step returns must be a tensor with the shape of "
             f"the drive, {list(drive.shape)}. To remember several frames, give each a field of its own."
         )
     return response, state
-
-
-def _expands_to(shape: torch.Size, target: torch.Size) -> bool:
-    """Return whether a tensor of one shape can be expanded to another."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return shape == target or (len(shape) <= len(target) and all(size in (1, full) for size, full in pairs))
 
 
 def _trace(mechanism: Mechanism, dtype: torch.dtype, device: torch.device) -> TracedStep | NotFusable:

@@ -133,5 +133,5 @@ def _leave_process_group() -> None:
 
 @cache
 def _ranks_of(world: Any) -> Ranks:
-    """Return the ranks of a process group. They are cached, since making them opens new connections."""
+    """Return the `Ranks` object for a process group. It is cached, since making one opens new connections."""
     return Ranks(world.rank(), world.size())

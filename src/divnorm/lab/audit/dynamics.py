@@ -98,10 +98,12 @@ def block_course(model: nn.Module, block: Layer, images: Tensor) -> Course:
 
 
 def grows_for_ever(mechanism: nn.Module, images: Tensor) -> bool:
-    """Return whether a mechanism's response to a held input still grows at least linearly after 1,000 frames."""
+    """Return whether a mechanism's response to a held input overflows, or still grows linearly at 1,000 frames."""
     (recording,) = present(mechanism, images[:1], [[IMAGE] * 1000], OUTPUT)
     course = _mean_over_trials(recording[OUTPUT])
-    return not (np.isfinite(course).all() and course[-1] <= 1.9 * course[:500].max())
+    if not np.isfinite(course).all():
+        return True
+    return bool(course[-1] > 1.9 * course[:500].max())  # Linear growth about doubles between frames 500 and 1,000.
 
 
 def measure_recovery(experiment: Experiment) -> tuple[dict[str, Course], dict[str, Course]]:

@@ -20,7 +20,7 @@ _LEVELS_WITH_MORE_CHAINS = 3
 _TOLERANCE_NEAR_THRESHOLD = 0.05  # The tolerances are standard errors, relative to the response.
 _TOLERANCE_ELSEWHERE = 0.1
 _SMALL_RESPONSE = 0.5  # A smaller response has its error measured relative to this. A typical response is about 1.
-_NEIGHBOURHOOD = 9  # A site is near threshold if two thirds of a square of this many sites are below the noise.
+_NEIGHBOURHOOD = 9  # A site is near threshold if two thirds of a square this many sites wide is below the noise.
 _NEGLIGIBLE_ENERGY = 1e-3  # A site with less than this fraction of the noise's energy has next to no response.
 _HALO = 10  # With a halo of 6 sites, a faint stimulus under a wide cue responds 12% more than on a large blank.
 _MAX_COVERED = 0.8  # If the regions would cover more of an image than this, the whole image is sampled.
@@ -82,6 +82,7 @@ def sample_until_precise(
         if maps and sweeps is None:
             response, error, *_ = maps
             is_rough = ~(error <= tolerance * response.clamp_min(_SMALL_RESPONSE))
+            # A site holds 2 × 2 locations, and fails if any of them does at any of the four orientations.
             failing = is_rough.view(count, 4, rows, 2, columns, 2).any((1, 3, 5))
             pending = failing if level else failing | pending
             if not pending.any():

@@ -286,7 +286,7 @@ def _check_reaches_a_site(cue: Cue) -> None:
 
 
 def _at_full_strength(cue: Cue) -> Cue:
-    """Rescale a cue so that it has its full strength at the nearest of the filters' orientations."""
+    """Rescale a `relevance` cue to its full strength at the nearest of the filters' orientations, or refuse it."""
     nearest = Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max()
     if nearest < 1e-6:
         raise ArgumentError(f"This relevance is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
