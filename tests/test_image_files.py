@@ -173,6 +173,56 @@ def test_the_main_image_is_found(name, tmp_path):
     assert_reads_as(tmp_path / name, GREY / 255, 10)
 
 
+MOVIE = np.stack([GREY, 0 * GREY, ~GREY, GREY // 200, GREY[::-1]])
+
+
+def save_movie(path, mode="L"):
+    first, *others = (Image.fromarray(frame).convert(mode) for frame in MOVIE)
+    first.save(path, save_all=True, append_images=others, lossless=True)
+
+
+STACKS = {
+    **dict.fromkeys(["a.gif", "a.png", "a.webp", "pillow.tif"], save_movie),
+    "palette.tif": lambda path: save_movie(path, "P"),
+    "imagej.tif": lambda path: tifffile.imwrite(path, MOVIE, imagej=True, metadata={"axes": "TYX"}),
+    "thumbnail.tif": lambda path: pages(path, (THUMBNAIL, {"subfiletype": 1}), (MOVIE, {})),
+    "dark-frame.tif": lambda path: tifffile.imwrite(path, MOVIE * np.uint16(256)),
+    "12.ome.tif": lambda path: tifffile.imwrite(
+        path, stored(MOVIE / 255, 12), metadata={"axes": "TYX", "SignificantBits": 12}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_every_frame_of_a_stack_is_read_at_one_depth(name, tmp_path):
+    STACKS[name](tmp_path / name)
+    rgb = np.dstack([GREY] * 3)
+    tifffile.imwrite(tmp_path / "z.tif", rgb, photometric="rgb", metadata={"axes": "YXC"})
+    frames = read_frames(tmp_path, (1, *GREY.shape))[:, 0]
+    np.testing.assert_allclose(frames, np.concatenate([MOVIE, GREY[None]]) / 255, rtol=0.004, atol=2e-4)
+
+
+def cut_between_pages(path):
+    pages(path, *((frame, {"metadata": None}) for frame in MOVIE))
+    with tifffile.TiffFile(path) as file:
+        end = file.pages[3].offset - 1
+    path.write_bytes(path.read_bytes()[:end])
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: tifffile.imwrite(path, np.stack([MOVIE] * 2), metadata={"axes": "TZYX"}), "not one sequence"),
+        (lambda path: tifffile.imwrite(path, MOVIE, truncate=True), "only 1 of its 5 frames"),
+        (cut_between_pages, "truncated"),
+    ],
+)
+def test_a_stack_that_would_lose_or_mix_frames_is_refused(write, message, tmp_path):
+    write(tmp_path / "a.tif")
+    with pytest.raises(DataError, match=message):
+        read_frames(tmp_path / "a.tif", (1, 8, 8))
+
+
 @pytest.mark.parametrize("name", ["a.png", "16.png", "a.tif", "16.tif", "palette.tif", "a.webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_exif_orientation_is_undone(name, orientation, tmp_path):

@@ -4,8 +4,10 @@ Pillow knows the most formats, but it misreads or truncates many files whose sam
 go to imagecodecs, to tifffile, or to the small Netpbm reader here.
 """
 
+import math
 import os
 import re
+import struct
 import warnings
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -14,10 +16,11 @@ import imagecodecs
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 _PILLOW_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TGA", "TIFF", "WEBP")
 _DEEP_FORMATS = ("JPEG2000", "PNG", "PPM", "TIFF")  # These can hold colour of more than 8 bits.
+_MAX_STACK_PIXELS = 2_000_000_000  # in all the frames of one file
 _ORIENTATION_TAG = 274  # in EXIF and TIFF
 _NETPBM_HEADER = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*[\r\n])+(\d+)" * 3 + rb"\s")
 
@@ -45,25 +48,33 @@ class Raster(NamedTuple):
         return self.values[..., self.colours.shape[2] :]
 
 
-def decode_file(path: Path, max_pixels: int) -> Raster:
-    """Decode the first frame of an image file. Its content decides its format, whatever its suffix says."""
+def decode_file(path: Path, max_pixels: int, *, all_frames: bool = False) -> list[Raster]:
+    """Decode the first frame of an image file, or all of them. Its content decides its format, and not its suffix."""
     # Given a path and not a stream, Pillow maps an uncompressed TIFF into memory, and garbles it if it is rotated.
     with path.open("rb") as stream, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         header = stream.read(26)
         if header[:2] in (b"II", b"MM"):
-            return _decode_tiff(path, stream, max_pixels)
+            return _decode_tiff(path, stream, max_pixels, all_frames)
         image = Image.open(stream)
         _check_size(image.width * image.height, max_pixels)
         if image.format not in _PILLOW_FORMATS:
             raise ValueError(f"it is in the format {image.format}, which is not read. Export it as PNG or TIFF")
+        # A camera's JPEG may hold further pictures, such as previews, which are not frames.
+        count = getattr(image, "n_frames", 1) if all_frames and image.format != "MPO" else 1
         # Byte 24 of a PNG file is its bit depth.
         if image.format == "PNG" and (header[24] == 16 or (header[24] < 8 and image.mode != "P")):
-            return _decode_png(path.read_bytes(), image.getexif().get(_ORIENTATION_TAG, 1))
+            if count > 1:
+                raise ValueError(f"it is an animation of {header[24]} bits, which is not read. Export a TIFF stack")
+            return [_decode_png(path.read_bytes(), image.getexif().get(_ORIENTATION_TAG, 1))]
         if image.format == "JPEG2000" and image.mode not in ("P", "PA"):
-            return _decode_jpeg_2000(path.read_bytes(), image)
+            return [_decode_jpeg_2000(path.read_bytes(), image)]
         if image.format == "PPM" and header[1] in b"2356":
-            return _decode_netpbm(path.read_bytes())
-        return _pillow_raster(image)
+            return [_decode_netpbm(path.read_bytes())]
+        if count == 1:
+            return [_pillow_raster(image)]
+        _check_size(count * image.width * image.height, _MAX_STACK_PIXELS)
+        first = 1 if image.info.get("default_image") else 0  # A PNG may begin with a still that stands in for it.
+        return [_pillow_raster(frame) for frame in ImageSequence.Iterator(image)][first:]
 
 
 def decode_pillow(image: Image.Image, bits: int | None) -> Raster:
@@ -77,7 +88,7 @@ def decode_pillow(image: Image.Image, bits: int | None) -> Raster:
     if may_be_truncated and file.is_file():
         with Image.open(file) as original:
             if original.tobytes() == image.tobytes() and original.size == image.size:
-                return decode_file(file, image.width * image.height)
+                return decode_file(file, image.width * image.height)[0]
     raster = _pillow_raster(image)
     if bits is not None and bits > 8 * raster.values.itemsize:
         raise ValueError(f"Pillow holds fewer than {bits} bits of it. Give the path of its file")
@@ -138,30 +149,65 @@ def _decode_netpbm(content: bytes) -> Raster:
     return Raster(values.reshape(shape), None if white == np.iinfo(values.dtype).max else white)
 
 
-def _decode_tiff(path: Path, stream: BinaryIO, max_pixels: int) -> Raster:
-    """Decode a TIFF file: grey and RGB with tifffile, and palettes and other colour spaces with Pillow."""
-    with tifffile.TiffFile(path) as file:
-        page = _main_page(file)
-        _check_size(page.imagewidth * page.imagelength * page.imagedepth, max_pixels)
-        ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
-        if max(ends) > file.filehandle.size:
-            raise ValueError("it is truncated. Copy or export it again")
-        names_its_axes = file.is_imagej or file.is_ome or '"axes"' in page.description
+def _decode_tiff(path: Path, stream: BinaryIO, max_pixels: int, all_frames: bool) -> list[Raster]:
+    """Decode the main page of a TIFF file, or all its pages but for thumbnails and masks."""
+    with tifffile.TiffFile(path, is_scanimage=False) as file:  # It would skip the tags of ScanImage's later pages.
+        main = _main_page(file)
+        pages = [main]
+        if all_frames and not main.is_subifd:
+            later = (page.aspage() for page in file.pages[main.index + 1 :])
+            pages += [page for page in later if not (page.is_reduced or page.is_mask)]
+            _check_size(sum(page.imagewidth * page.imagelength for page in pages), _MAX_STACK_PIXELS)
+        for page in pages:
+            _check_size(page.imagewidth * page.imagelength * page.imagedepth, max_pixels)
+            ends = (start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True))
+            if max(ends) > file.filehandle.size:
+                raise ValueError("it is truncated. Copy or export it again")
+        names_its_axes = file.is_imagej or file.is_ome or '"axes"' in main.description
         sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True)) if names_its_axes else {}
-        if sizes.get("C", 1) > page.samplesperpixel:
-            raise ValueError(f"it holds {sizes['C']} channels as pages. Export one of them, or merge them into RGB")
-        photometric = page.photometric.name
-        bits = int(np.max(page.bitspersample))
-        if photometric in ("MINISBLACK", "MINISWHITE", "RGB") and bits >= 8:
-            return _tiff_raster(page)
-        if bits > 8 or page.sampleformat != tifffile.SAMPLEFORMAT.UINT or page.is_subifd:
-            raise ValueError(f"it is {photometric} with {bits} bits, which is not read. Export it as grey or RGB")
-        image = Image.open(stream)
-        image.seek(page.index)
-        # Older programs write a palette of 8 bits in place of 16, which libtiff also allows for.
-        if photometric == "PALETTE" and page.colormap.max() < 256:
-            image.putpalette(page.colormap.T.astype(np.uint8).tobytes())
-        return _pillow_raster(image)
+        if sizes.get("C", 1) > main.samplesperpixel:
+            raise ValueError(
+                f"it holds {sizes['C']} channels as pages. Export one of them, or merge them into RGB. "
+                "If they are frames, save it with the axes TYX"
+            )
+        if all_frames:
+            _check_is_one_sequence(file, len(pages))
+        return [_decode_page(page, stream, main.description) for page in pages]
+
+
+def _check_is_one_sequence(file: Any, page_count: int) -> None:
+    """Refuse a TIFF stack that has two axes of frames, as time and depth, or that lacks a page for some frames."""
+    series = file.series[0]
+    lengths = [size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in "YXSC" and size > 1]
+    if len(lengths) > 1:
+        raise ValueError(f"it has the axes {series.axes}, so its pages are not one sequence. Export one sequence")
+    stated = max(math.prod(lengths), (file.imagej_metadata or {}).get("images", 1))
+    if stated > page_count:
+        raise ValueError(f"it has pages for only {page_count} of its {stated} frames. Export it with a page for each")
+    if page_count > 1:  # A stack that was cut between two pages shows it only by its last link.
+        file.filehandle.seek(file.pages.next_page_offset)
+        (link,) = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
+        if link > file.filehandle.size:
+            raise ValueError("it is truncated. Copy or export it again")
+
+
+def _decode_page(page: Any, stream: BinaryIO, description: str) -> Raster:
+    """Decode a page of a TIFF file: grey and RGB with tifffile, and palettes and other colour spaces with Pillow.
+
+    `description` is that of the main page, which speaks for all of them.
+    """
+    photometric = page.photometric.name
+    bits = int(np.max(page.bitspersample))
+    if photometric in ("MINISBLACK", "MINISWHITE", "RGB") and bits >= 8:
+        return _tiff_raster(page, description)
+    if bits > 8 or page.sampleformat != tifffile.SAMPLEFORMAT.UINT or page.is_subifd:
+        raise ValueError(f"it is {photometric} with {bits} bits, which is not read. Export it as grey or RGB")
+    image = Image.open(stream)
+    image.seek(page.index)
+    # Older programs write a palette of 8 bits in place of 16, which libtiff also allows for.
+    if photometric == "PALETTE" and page.colormap.max() < 256:
+        image.putpalette(page.colormap.T.astype(np.uint8).tobytes())
+    return _pillow_raster(image)
 
 
 def _main_page(file: Any) -> Any:
@@ -175,7 +221,7 @@ def _main_page(file: Any) -> Any:
     return max(pages, key=lambda page: page.imagewidth * page.imagelength)
 
 
-def _tiff_raster(page: Any) -> Raster:
+def _tiff_raster(page: Any, description: str) -> Raster:
     """Return the samples of a grey or RGB page of a TIFF file, with its alpha and without other extra channels."""
     colours = 3 if page.photometric.name == "RGB" else 1
     extras = dict(enumerate(page.extrasamples, start=colours))
@@ -191,17 +237,17 @@ def _tiff_raster(page: Any) -> Raster:
         values = values[..., [*range(colours), *alpha]]
     return Raster(
         _upright(values, page.tags.valueof(_ORIENTATION_TAG, 1)),
-        _tiff_white(page, values),
+        _tiff_white(page, description, values),
         premultiplied=any(extras[channel] == tifffile.EXTRASAMPLE.ASSOCALPHA for channel in alpha),
         inverted=page.photometric.name == "MINISWHITE",
     )
 
 
-def _tiff_white(page: Any, values: NDArray[Any]) -> int | None:
+def _tiff_white(page: Any, description: str, values: NDArray[Any]) -> int | None:
     """Return the value of white that a page of a TIFF file states, or None if it states none."""
     if page.bitspersample < 8 * values.itemsize:
         return 2**page.bitspersample - 1
-    if significant := re.search(r'SignificantBits="(\d+)"', page.description):  # OME-TIFF
+    if significant := re.search(r'SignificantBits="(\d+)"', description):  # OME-TIFF
         return _unscaled_white(values, int(significant[1]))
     # Some programs put the image's own largest value in this tag, and that says nothing of its depth.
     largest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))

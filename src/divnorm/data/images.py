@@ -6,7 +6,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -76,14 +76,19 @@ def read_image(
     >>> tuple(image.shape), round(image.mean().item(), 2)
     ((300, 451), 0.47)
     """
+    (image,) = _read_file(Path(path).expanduser(), colour, bits, most_pixels, all_frames=False)
+    return image
+
+
+def _read_file(file: Path, colour: bool, bits: int | None, max_pixels: int, *, all_frames: bool) -> Iterator[Tensor]:
+    """Yield the first frame of an image file, or each of its frames, as `read_image` returns one."""
     _check_bits(bits)
-    file = Path(path).expanduser()
     if not file.is_file():
         raise DataError(f"{file} is a folder. Give one image." if file.is_dir() else f"There is no file at {file}.")
     if file.suffix.lower() in _UNREADABLE_SUFFIXES:
         raise DataError(f"{file} cannot be used: {file.suffix} files are not read. Export it as PNG, JPEG or TIFF.")
     try:
-        return _to_tensor(decode_file(file, most_pixels), colour, bits)
+        yield from _to_tensors(decode_file(file, max_pixels, all_frames=all_frames), colour, bits)
     except UnidentifiedImageError as error:
         raise DataError(f"{file} cannot be used: it is damaged, or is not an image of a known format.") from error
     except Exception as error:  # Each decoder fails in ways of its own.
@@ -94,7 +99,7 @@ def read_pillow_image(image: Image.Image, bits: int | None = None) -> Tensor:
     """Return the luminance of a Pillow image as `[height, width]` from 0 to 1, as `read_image` does for a file."""
     _check_bits(bits)
     try:
-        return _to_tensor(decode_pillow(image, bits), False, bits)
+        return next(_to_tensors([decode_pillow(image, bits)], False, bits))
     except ValueError as error:
         raise DataError(f"This image cannot be used: {error}.") from error
 
@@ -108,6 +113,7 @@ def read_frames(files: ImagePaths, shape: Sequence[int], *, bits: int | None = N
         A file, a folder, or several of either. A folder's images come in the order of the numbers in their names,
         so `frame2.png` is before `frame10.png`, and `t-200.png` is before `t-100.png` and `t0.png`. Where all the names
         have the hyphen, as `frame-1.png` and `frame-2.png` do, it is no minus sign. A list keeps its own order.
+        A TIFF stack or an animation gives each of its frames in turn, once, however long it is meant to be shown.
     shape : sequence of int
         `(channels, height, width)`, with 1 or 3 channels. Each image is cropped about its centre and resized. If the
         shape has a method `fit`, as the one from `dn.load_pretrained` has, that does the cropping and resizing.
@@ -117,7 +123,7 @@ def read_frames(files: ImagePaths, shape: Sequence[int], *, bits: int | None = N
     Returns
     -------
     Tensor
-        `[images, channels, height, width]`, from 0 to 1.
+        `[frames, channels, height, width]`, from 0 to 1.
 
     Examples
     --------
@@ -129,8 +135,9 @@ def read_frames(files: ImagePaths, shape: Sequence[int], *, bits: int | None = N
         raise ArgumentError(f"Image files give frames of shape (1 or 3 channels, height, width), not {list(shape)}.")
     frames = []
     for file in expand_folders(files, by_number=True):
-        image = read_image(file, colour=True, bits=bits) if shape[0] == 3 else read_image(file, bits=bits)[None]
-        frames.append(shape.fit(image) if hasattr(shape, "fit") else _crop_and_resize(image, *map(int, shape[1:])))
+        for pixels in _read_file(file, shape[0] == 3, bits, MAX_PIXELS, all_frames=True):
+            image = pixels if shape[0] == 3 else pixels[None]
+            frames.append(shape.fit(image) if hasattr(shape, "fit") else _crop_and_resize(image, *map(int, shape[1:])))
     return torch.stack(frames).clamp(0, 1)
 
 
@@ -302,9 +309,17 @@ def _check_bits(bits: int | None) -> None:
         raise ArgumentError(f"`bits` must be a whole number from 1 to 32, not {bits!r}.")
 
 
-def _to_tensor(raster: Raster, colour: bool, bits: int | None) -> Tensor:
+def _to_tensors(rasters: list[Raster], colour: bool, bits: int | None) -> Iterator[Tensor]:
+    """Convert the frames of one file in turn. The brightest decides their depth, so that a dark frame stays dark."""
+    if len({raster.values.dtype for raster in rasters}) > 1:
+        raise ValueError("its frames differ in depth. Export them as separate files")
+    brightest = max(rasters, key=lambda raster: raster.colours.max()) if len(rasters) > 1 else rasters[0]
+    white = _white_level(brightest, bits)
+    return (_to_tensor(raster, colour, white) for raster in rasters)
+
+
+def _to_tensor(raster: Raster, colour: bool, white: int) -> Tensor:
     """Scale a decoded image to the range from 0 to 1, lay it over mid-grey, and return its luminance or its RGB."""
-    white = _white_level(raster, bits)
     shades = _scale(raster.colours, white)
     alpha = None
     if raster.alpha.size:
