@@ -66,11 +66,20 @@ class ImageModel(CheckedSettings, HasNotes):
         values = value if isinstance(value, Tensor) else as_tensor(value).to(current, copy=True)
         if values.shape != current.shape:
             raise ValueError(f"`{name}` must have the shape {list(current.shape)}, not {list(values.shape)}.")
+        if not values.isnan().all():  # An unfitted model's state dict holds NaN.
+            self._check_parameter(name, values)
+        return values
+
+    def _check_parameter(self, name: str, values: Tensor) -> None:
+        """Refuse values of a parameter with which the model would have no density."""
+        if not values.isfinite().all():
+            raise ValueError(f"`{name}` must be finite.")
         if name in ("weights", "coupling") and (values < 0).any():
             raise ValueError(f"`{name}` cannot be negative.")
-        if name == "covariance" and not values.isnan().all():  # An unfitted model's state dict holds NaN.
+        if name == "weights" and not values.any():
+            raise ValueError("`weights` cannot all be zero.")
+        if name == "covariance":
             check_covariance(values)
-        return values
 
     @property
     def is_fitted(self) -> bool:

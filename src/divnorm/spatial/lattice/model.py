@@ -185,6 +185,8 @@ class Lattice(ImageModel):
         rows, columns = map(sites.centres, batch.shape[1:])
         for one in *as_cue_list(cue), *as_cue_list(relevance):
             _check_reaches_a_site(one)
+        for one in as_cue_list(cue):
+            _orientation_reach(one, least=0.01)
         cue_field, relevance_field = (
             total_field(cues, ORIENTATIONS, rows, columns).to(pixels.device) if cues else None
             for cues in (as_cue_list(cue), [_at_full_strength(x) for x in as_cue_list(relevance)])
@@ -244,6 +246,13 @@ class Lattice(ImageModel):
         """Return the responses `[n, 4]` in the middle of some images, as `respond` does with its default options."""
         return self.respond(images)
 
+    def _check_parameter(self, name: str, values: Tensor) -> None:
+        super()._check_parameter(name, values)
+        if name == "gate_prior" and ((values < 0).any() or not values[1].all()):
+            raise ValueError("A lattice's `gate_prior` cannot be negative, and its second row, the rate, cannot be 0.")
+        if name == "mixer_prior" and (values <= 0).any():
+            raise ValueError("A lattice's `mixer_prior` must be positive.")
+
     def _require_filters(self) -> Filters:
         filters = super()._require_filters()
         _, height, width = filters.centre().shape
@@ -287,10 +296,15 @@ def _check_reaches_a_site(cue: Cue) -> None:
 
 def _at_full_strength(cue: Cue) -> Cue:
     """Rescale a `relevance` cue to its full strength at the nearest of the filters' orientations, or refuse it."""
-    nearest = Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max()
-    if nearest < 1e-6:
-        raise ArgumentError(f"This relevance is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
-    return replace(cue, strength=cue.strength / float(nearest))
+    return replace(cue, strength=cue.strength / _orientation_reach(cue, least=1e-6))
+
+
+def _orientation_reach(cue: Cue, least: float) -> float:
+    """Return the fraction of a cue's strength at the nearest of the filters' orientations, and refuse under `least`."""
+    reach = float(Cue(orientation=cue.orientation, tuning=cue.tuning).field(ORIENTATIONS, [0], [0]).max())
+    if reach < least:
+        raise ArgumentError(f"This cue is too narrow to reach the filters, at {ORIENTATIONS}. Widen its tuning.")
+    return reach
 
 
 def _pool_chains(means: ChainMeans, basis: WhitenedBasis, y: Tensor) -> list[Tensor]:
