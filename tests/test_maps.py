@@ -191,6 +191,16 @@ def test_masked_maps_of_a_twelve_bit_file_are_drawn_on_their_own_scale(photograp
     assert salience.get_clim() == pytest.approx((0, masked.salience.quantile(0.999).item()))
 
 
+def test_reduced_flipped_and_subtracted_maps_are_drawn(photograph):
+    maps = respond(photograph[:40, :48], "gsm-bsds500", stride=8)
+    mean = maps.mean("orientation", keep_attrs=False)
+    for variant in mean, mean.transpose("x", "y").isel(y=slice(None, None, -1)):
+        response = dn.plot_maps(variant).axes[1].images[0]
+        np.testing.assert_array_equal(response.get_array(), mean.response)
+    largest = mean.salience.max().item()
+    assert dn.plot_maps(mean - 2 * mean).axes[1].images[0].get_clim() == pytest.approx((-largest, largest))
+
+
 @pytest.mark.parametrize("ratio", [0.1, 10])
 def test_a_border_has_its_ratio_of_contrasts_whichever_side_is_stronger(ratio):
     border = border_display(ratio, 0, np.random.default_rng(0))

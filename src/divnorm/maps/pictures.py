@@ -33,13 +33,14 @@ def plot_maps(
 
     The first row shows the image, the salience, and the mean gate and attention. Below it come the responses, the gates
     and the attention for each orientation. Responses run from 0 to the 99.9th percentile of salience, and gates and
-    attention from 0 to 1. Locations that were masked with `maps.where` stay blank.
+    attention from 0 to 1. Locations that were masked with `maps.where` stay blank. A map with negative values, such as
+    a difference, runs from blue through white at zero to red.
 
     Parameters
     ----------
     maps : xarray.Dataset
         The result of `dn.respond`, or of `Lattice.infer` for one image. It may be cut down to some orientations or to
-        a region, as by `maps.sel(orientation=45)`.
+        a region, as by `maps.sel(orientation=45)`, or reduced, as by `maps.mean("orientation")`.
     ax : matplotlib.axes.Axes or sequence of them, optional
         The axes to draw into, which get the overview's panels in reading order, as far as they reach. So a single
         one shows the salience, if no image is given. By default a new figure shows all the panels.
@@ -64,9 +65,11 @@ def plot_maps(
     maps = _drawable(maps)
     names = [name for name in ("response", "gate", "attention") if name in maps]
     # A panel is a map's name and the index of one of its layers, or None for their mean. Each group starts a new row.
-    summaries = ["salience", *names[1:]] if image is None else ["image", "salience", *names[1:]]
+    summaries = ["salience", *(name for name in names if name != "response" or maps.response.ndim == 2)]
+    if image is not None:
+        summaries.insert(0, "image")
     groups: list[list[tuple[str, int | None]]] = [[(name, None) for name in summaries]]
-    groups += [[(name, layer) for layer in range(len(maps[name]))] for name in names]
+    groups += [[(name, layer) for layer in range(len(maps[name]))] for name in names if maps[name].ndim == 3]
     panels = [panel for group in groups for panel in group]
     with plots.style():
         if ax is None:
@@ -85,7 +88,7 @@ def _drawable(maps: xr.Dataset) -> xr.Dataset:
     """Check a user's maps, and give them the variables and axes that the result of `dn.respond` has."""
     if not isinstance(maps, xr.Dataset) or "salience" not in maps:
         raise TypeError("Pass the whole Dataset that dn.respond returned. One map draws itself: maps.salience.plot().")
-    if maps.salience.dims != ("y", "x") or not maps.salience.size:
+    if set(maps.salience.dims) != {"y", "x"} or not maps.salience.size:
         raise ValueError(
             f"The maps must be of one image, with some locations along y and x, not {dict(maps.salience.sizes)}. "
             "Of several images, choose one with maps.isel(image=0)."
@@ -93,7 +96,7 @@ def _drawable(maps: xr.Dataset) -> xr.Dataset:
     if "gate_right" in maps:  # `Lattice.infer` gives gates and attention by site, which is coarser than y and x.
         maps = maps.assign(gate=mean_site_gate(maps)).assign_attrs(method="joint")
         maps = maps.sel(row=maps.y, column=maps.x, method="nearest")
-        if not (maps.attention > 0).any():
+        if not maps.attention.fillna(0).any():
             maps = maps.drop_vars("attention")
     for axis in "orientation", "group":
         if axis in maps.coords and axis not in maps.dims:  # Selecting one value has dropped the axis.
@@ -101,7 +104,7 @@ def _drawable(maps: xr.Dataset) -> xr.Dataset:
             names = ["gate"] * is_gate_axis + ["response", "attention"] * (axis == "orientation")
             restored = {name: maps[name].expand_dims(axis) for name in names if name in maps}
             maps = maps.drop_vars([axis, *restored]).assign(restored)
-    return maps
+    return maps.transpose(..., "y", "x").sortby(["y", "x"])
 
 
 def _overview_axes(maps: xr.Dataset, group_sizes: list[int]) -> tuple[Figure, list[Axes]]:
@@ -120,19 +123,22 @@ def _overview_axes(maps: xr.Dataset, group_sizes: list[int]) -> tuple[Figure, li
 def describe_maps(maps: xr.Dataset) -> str:
     """Return a sentence or two on how some maps were made and, for a preview, on how accurate they are."""
     grid = f"{maps.sizes['x']} × {maps.sizes['y']} locations, {_spacing(maps):.3g} px apart"
+    if "method" not in maps.attrs:  # Arithmetic on maps may drop their attributes.
+        return grid
     if maps.method != "preview":
         reason = ", since the preview failed its check on this image" if "median_error" in maps.attrs else ""
         return f"{maps.method.capitalize()} inference at {grid}{reason}"
+    marks = f", and {int(maps.uncertain.sum()):,} are marked as uncertain" if "uncertain" in maps else ""
     return (
         f"Preview at {grid}. Its error against exact inference is {maps.median_error:.1%} at the median, "
         f"and {maps.attrs['95th_percentile_error']:.1%} at the 95th percentile. The sampler corrected "
-        f"{maps.mended_locations:,} locations, and {int(maps.uncertain.sum()):,} are marked as uncertain"
+        f"{maps.mended_locations:,} locations{marks}"
     )
 
 
 def draw_image(axes: Axes, image: Tensor, title: str = "Image") -> None:
     """Draw an image's luminance, which runs from 0 to 1, in grey."""
-    _show(axes, image, (-0.5, image.shape[1] - 0.5, image.shape[0] - 0.5, -0.5), "gray", 1, title)
+    _show(axes, image, (-0.5, image.shape[1] - 0.5, image.shape[0] - 0.5, -0.5), "gray", (0, 1), title)
 
 
 def draw_map(axes: Axes, maps: xr.Dataset, name: str, *, layer: int | None = None, bar: bool = False) -> None:
@@ -150,18 +156,30 @@ def draw_map(axes: Axes, maps: xr.Dataset, name: str, *, layer: int | None = Non
     x, y = maps.x.values, maps.y.values
     half = _spacing(maps) / 2
     extent = x[0] - half, x[-1] + half, y[-1] + half, y[0] - half
-    drawn = _show(axes, torch.tensor(values.values), extent, _COLOUR_MAPS[name], _brightest(maps, name), title)
+    colours = _COLOUR_MAPS[name]
+    limits = 0.0, _brightest(maps, name)
+    on_one_scale = [maps[other] for other in maps if _COLOUR_MAPS.get(str(other)) == colours]
+    if any((other < 0).any() for other in on_one_scale):
+        colours = "RdBu_r"
+        largest = max(float(abs(other).max()) for other in on_one_scale)
+        limits = -largest, largest
+    drawn = _show(axes, torch.tensor(values.values), extent, colours, limits, title)
     if bar:
         axes.figure.colorbar(drawn, axes.inset_axes((0.1, -0.07, 0.8, 0.04)), orientation="horizontal")
 
 
 def _show(
-    axes: Axes, values: Tensor, extent: tuple[float, float, float, float], colours: str, brightest: float, title: str
+    axes: Axes,
+    values: Tensor,
+    extent: tuple[float, float, float, float],
+    colours: str,
+    limits: tuple[float, float],
+    title: str,
 ) -> AxesImage:
     """Draw an array as a picture without a frame or ticks. A large array is averaged down first, to save time."""
     shrunk = functional.avg_pool2d(values[None], math.ceil(max(values.shape) / _MAX_DRAWN), ceil_mode=True)[0]
     axes.set(title=title, xticks=[], yticks=[], frame_on=False)
-    return axes.imshow(shrunk.numpy(), colours, vmin=0, vmax=brightest, extent=extent)
+    return axes.imshow(shrunk.numpy(), colours, vmin=limits[0], vmax=limits[1], extent=extent)
 
 
 def png_files(maps: xr.Dataset) -> Iterator[tuple[str, bytes]]:
