@@ -76,3 +76,16 @@ def test_indices_of_a_silent_unit_are_undefined_and_order_does_not_matter():
         lab.c50(curves)
     with pytest.raises(ValueError, match=r"\[n, units\]"):
         lab.contrast_response(lambda images: images)
+
+
+def test_default_diameters_resolve_a_small_field_in_a_large_image():
+    def cell(images):
+        energy = (images - 0.5).square()
+        return energy[:, 62:65, 62:65].sum((1, 2)) / (0.1 + energy[:, 59:68, 59:68].sum((1, 2)))
+
+    grating = Grating(127, 0.2)
+    default = lab.size_tuning(cell, grating, contrasts=[1])
+    fine = lab.size_tuning(cell, grating, diameters=[*np.arange(1, 6, 0.25), 127], contrasts=[1])
+    assert default.diameter[-1] == 127
+    assert lab.suppression_index(default).item() == pytest.approx(lab.suppression_index(fine).item(), abs=0.01)
+    assert lab.summation_field(default).item() == pytest.approx(lab.summation_field(fine).item(), abs=0.3)

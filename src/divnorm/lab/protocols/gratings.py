@@ -52,7 +52,8 @@ def size_tuning(
         The grating that sets the image's size, the frequency and the orientation. By default it is the one that a
         `Unit` prefers, and for any other model `Grating(diameter=11, contrast=0.3)`.
     diameters : array_like, optional
-        The diameters of the disc, in pixels. By default 42 even steps lead up to the image's width.
+        The diameters of the disc, in pixels. By default 42 steps lead up to the image's width. They are even, unless
+        that would make them over a pixel each. Then they are geometric, from 1 pixel.
     contrasts : array_like
         The contrasts of the disc, from 0 to 1.
     unit : int or sequence of int
@@ -219,7 +220,9 @@ def cross_orientation(
 
 def size_displays(grating: Grating, diameters: ArrayLike | None, contrasts: ArrayLike) -> xr.DataArray:
     """Return the images that `size_tuning` shows, by contrast, diameter, phase, y and x."""
-    if diameters is None:
+    if diameters is None and grating.size > _DIAMETER_COUNT:  # Even steps would jump over a small field's peak.
+        diameters = np.geomspace(1, grating.size, _DIAMETER_COUNT)
+    elif diameters is None:
         diameters = np.arange(1, _DIAMETER_COUNT + 1) * grating.size / _DIAMETER_COUNT
     if any(grating.size < diameter < math.inf for diameter in _as_levels("diameter", diameters)):
         raise ValueError(
