@@ -377,3 +377,15 @@ def test_a_poisson_cell_is_not_taken_for_a_model_with_time_first():
     for seed in range(100):
         spikes = dn.record(lambda rates: torch.poisson(3 * rates), torch.ones(2, 5), seed=seed)["output"]
         assert spikes.shape == (2, 5)
+
+
+def test_a_region_of_grey_frames_keeps_to_its_rows_and_columns():
+    net = dn.Sequential(nn.ReLU())
+    frames = torch.rand(2, 3, 6, 8)  # The columns count as channels.
+    regions = {"top": np.s_[:3, :], "corner": np.s_[:3, :4]}
+    means = dn.record(net, frames, "0", regions=regions)["0"]
+    for name, region in regions.items():
+        np.testing.assert_allclose(means.sel(region=name), frames[..., *region].mean((2, 3)), rtol=1e-5)
+    corner = dn.record(net, frames, "0", regions=regions, reduce="channels")["0"].sel(region="corner").values
+    np.testing.assert_allclose(corner[..., :4], frames[..., :3, :4].mean(2), rtol=1e-5)
+    assert np.isnan(corner[..., 4:]).all()

@@ -279,8 +279,7 @@ class _Reduction:
             rows = magnitudes(rows)
         if self.masks is not None:
             with without_autocast(rows):
-                means = self._region_weights.to(rows) @ by_position(rows, self.channel_axis)
-            return means if self.reduce == "channels" else means.mean(-1)
+                return self._region_means(by_position(rows, self.channel_axis))
         if self.reduce is None or rows.dim() == 1:
             return rows.clone()  # The next layer may work in place.
         if self.reduce == "channels":
@@ -299,12 +298,25 @@ class _Reduction:
         names.insert(self.channel_axis - 1, "channel")
         return names
 
+    def _region_means(self, rows: Tensor) -> Tensor:
+        """Average `[frames, positions, channels]` over the units of each region, by channel if `reduce` says so."""
+        weights = self._region_weights.to(rows)
+        means = weights[..., 0] @ rows if weights.shape[-1] == 1 else torch.einsum("rpc,fpc->frc", weights, rows)
+        return means if self.reduce == "channels" else means.mean(-1)
+
     @cached_property
     def _region_weights(self) -> Tensor:
-        """Return the matrix `[regions, positions]` that averages over the positions in each region."""
+        """Return each unit's weight in each region's mean, as `[regions, positions, channels]`.
+
+        The last axis has length 1 if a region holds the same positions in every channel. It may not, as when the
+        frames are grey images `[height, width]`, one of whose axes counts as the channels.
+        """
         assert self.masks is not None
-        inside = by_position(torch.stack([*self.masks.values()]), self.channel_axis).any(-1)
-        return inside.double() / inside.sum(1, keepdim=True)
+        inside = by_position(torch.stack([*self.masks.values()]), self.channel_axis)
+        if (inside == inside[..., :1]).all():
+            inside = inside[..., :1]
+        counts = inside.double().sum(1, keepdim=True)
+        return inside / (counts if self.reduce == "channels" else counts.mean(2, keepdim=True))
 
 
 def check_reduce(reduce: Reduce) -> None:
