@@ -102,8 +102,6 @@ def folded_call(
 
     Those are the layers that a mechanism follows (sites), and those that are being recorded or changed (by taps).
 
-    Those are the layers that a mechanism follows (sites), and those that are being recorded or changed (by taps).
-
     Parameters
     ----------
     batch, time
