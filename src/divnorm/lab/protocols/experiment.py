@@ -13,8 +13,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from divnorm.devices import as_tensor
-from divnorm.lab.fields import broadcasts_to
+from divnorm.devices import as_tensor, broadcasts_to
 from divnorm.lab.presentation import Recording, Script, Start, Summarizer, play
 from divnorm.lab.protocols.indices import ROUNDING
 from divnorm.lab.protocols.settling import BLANK, IMAGE, MAX_FRAMES, Settled, settle
