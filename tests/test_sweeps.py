@@ -5,7 +5,7 @@ import json
 import pickle
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -337,6 +337,38 @@ def decayed(trace):
         assert layer.step(torch.zeros(()), layer.State(torch.ones(())), layer)[1].trace == decay
 
 
+def test_a_value_in_a_module_that_a_mechanism_holds_decides_its_cells_and_reaches_the_workers():
+    config = ModuleType("my_config")
+    config.UNREAD = 0
+
+    class Held(dn.Additive):
+        def __init__(self, source=config):
+            super().__init__()
+            self.config = source
+
+        def gain(self):
+            return self.config.GAIN
+
+    for mechanism in {"type": Held}, {"type": Held()}, {"type": Held, "source": config}:
+        planned = []
+        for gain in 1, 1, 2:
+            config.GAIN = gain
+            config.UNREAD += 1
+            planned += cells(mechanism="a", mechanisms={"a": mechanism}, seed=0)
+        assert planned[0].job.folder == planned[1].job.folder != planned[2].job.folder
+        assert [pickle.loads(cell.swept.pickled_factory)(32).gain() for cell in planned] == [1, 1, 2]
+
+
+def test_an_edit_to_a_property_of_a_named_tuple_gives_new_cells():
+    code = """class Settings(NamedTuple):
+    tau: float
+    decay = property(lambda self: {} / self.tau)
+DECAY = Settings(4.0)"""
+    classes = (fatigue("DECAY = 0.5", code.format(numerator)) for numerator in (1, 1, 2))
+    first, same, other = (cells(mechanism=cls, seed=0)[0].job.folder for cls in classes)
+    assert first == same != other
+
+
 @dataclass(frozen=True, slots=True)
 class Slotted:
     tau: float
@@ -360,6 +392,19 @@ def test_each_value_in_a_grid_reaches_the_class_as_it_is_and_has_its_own_cell():
     assert len({cell.job.folder for cell in planned}) == len(values)
     assert cells(**grid_over(np.linspace(0.1, 0.5, 5)))[2].mechanism == "a (option=0.3)"
     assert [cell.swept.factory(32).option for cell in cells(**grid_over(torch.arange(2)))] == [0, 1]
+
+
+def test_a_cell_whose_argument_is_nan_finishes_and_loads(monkeypatch):
+    unscored = replace(RECIPES["noise-suppression"], evaluate=lambda *_: [("task", None, 0.5)])
+    monkeypatch.setitem(RECIPES, "noise-suppression", unscored)
+    settings = grid_over([float("nan"), float("nan")])
+    settings["mechanisms"]["a"]["type"].is_elementwise = False  # which spares the compiler
+    (cell,) = cells(**settings, epoch_size=2)
+    cell.job.write_request()
+    result = cell.job.function(cell.job.folder.path, cell.job.folder.read("request"))
+    cell.job.folder.write("result", {"identity": cell.job.identity, **result})
+    assert cell.job.result()["scores"] == result["scores"]
+    assert np.isnan(cell.load_network()[1].option)
 
 
 def test_each_layer_gets_its_own_copy_of_an_instance_and_each_instance_its_own_cells():

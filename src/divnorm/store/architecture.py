@@ -213,7 +213,9 @@ def layer_differences(saved: dict[str, Any], current: dict[str, Any]) -> list[st
 
 def _is_same_setting(first: Any, second: Any) -> bool:
     """Return whether two settings are equal. A size such as 2 equals that size on each axis, such as `[2, 2]`."""
-    return first == second or any(
+    if first == second or json.dumps(first) == json.dumps(second):  # NaN is equal only as text.
+        return True
+    return any(
         isinstance(size, int) and isinstance(sizes, list) and sizes and sizes == [size] * len(sizes)
         for size, sizes in ((first, second), (second, first))
     )

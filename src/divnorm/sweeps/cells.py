@@ -219,7 +219,7 @@ def _load_network(
     file = folder / "model.safetensors"
     network = cell_recipe(training).build(data.train, factory, training["seed"])
     load(file, into=network)
-    if network.notes.get("cell") != training:
+    if json_digest(network.notes.get("cell")) != json_digest(training):
         raise ModelFileError(f"{file} is the network of another cell. Delete this cell's folder, and sweep again.")
     return network.eval()
 

@@ -80,7 +80,8 @@ class CellJob(NamedTuple):
     def result(self) -> dict[str, Any] | None:
         """Return the result in the job's folder, or None if it is missing, damaged or was made with other settings."""
         result = self.folder.read("result")
-        return result if result and result["identity"] == self.identity else None
+        # Unlike the values themselves, their checksums are equal even if they hold NaN.
+        return result if result and json_digest(result["identity"]) == json_digest(self.identity) else None
 
     def run(self, threads: int) -> str | None:
         """In a worker process, do the work that the folder's `request.json` asks for, and write `result.json`.

@@ -77,7 +77,8 @@ def resolve_mechanisms(config: SweepConfig) -> list[SweptMechanism]:
     for choice in config.mechanism or [*_DEFAULT_NAMES, *config.mechanisms]:
         choice = _checked_type(choice, "mechanism", available)
         for mechanism in available[choice] if isinstance(choice, str) else [_custom_mechanism(None, choice, {})]:
-            if resolved.setdefault(mechanism.name, mechanism).description != mechanism.description:
+            first = resolved.setdefault(mechanism.name, mechanism)
+            if json_digest(first.description) != json_digest(mechanism.description):
                 raise ArgumentError(
                     f"Two different mechanisms are both called {mechanism.name}. Name each as a variant, as in "
                     '"mechanisms": {"first": {"type": ...}, "second": {"type": ...}}.'
@@ -259,14 +260,20 @@ def _construct(cls: type[Mechanism], arguments: Mapping[str, Any], channels: int
 
     If `arguments` has `per_channel` set, each channel gets its own parameters.
     """
-    arguments = copy.deepcopy(dict(arguments))  # An argument may be a module, which the layers must not share.
+    # An argument may be a torch module, which the layers must not share.
+    arguments = copy.deepcopy(dict(arguments), _python_modules(arguments))
     if arguments.pop("per_channel", False) or _needs_channels(cls):
         arguments["channels"] = channels
     return cls(**arguments)
 
 
 def _copy(mechanism: Mechanism, channels: int) -> Mechanism:
-    return copy.deepcopy(mechanism).cpu().train()
+    return copy.deepcopy(mechanism, _python_modules(vars(mechanism))).cpu().train()
+
+
+def _python_modules(values: Mapping[str, Any]) -> dict[int, Any]:
+    """Return a memo with which `deepcopy` shares the Python modules among some values, since it cannot copy them."""
+    return {id(value): value for value in values.values() if inspect.ismodule(value)}
 
 
 def _needs_channels(cls: type[Mechanism]) -> bool:

@@ -32,6 +32,7 @@ PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DISPLAY_METHODS = ("__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_MODULE_METADATA = frozenset(vars(ModuleType(""))) | {"__builtins__"}
 _SIMPLE = Number | str | bytes | Enum | range | slice | Path | torch.dtype | np.generic | None
 _NAMED = type | FunctionType | BuiltinFunctionType | ModuleType | np.ufunc
 
@@ -61,8 +62,9 @@ def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fing
     modules = set()
     names: set[str] = set()
     seen: dict[int, object] = {}  # This keeps each object alive, so that no other can take its id.
+    unread: list[dict[str, object]] = []  # Each of the user's Python modules has here the members not yet followed.
     pending = deque(roots)
-    while pending:
+    while pending or _add_named_members(pending, unread, names):
         item = pending.popleft()
         values.update(f"{_label(item)}\n".encode(errors="backslashreplace"))
         if id(item) in seen:
@@ -72,12 +74,24 @@ def fingerprint(roots: Sequence[object], packages: Collection[str] = ()) -> Fing
         if isinstance(item, FunctionType) and _is_user_function(item, packages):
             code.setdefault(item.__qualname__, []).append(json_digest(_instructions(item.__code__)))
             names.update(_attribute_names(item.__code__))
+        if isinstance(item, ModuleType) and is_user_module(item.__name__, packages):
+            unread.append({name: member for name, member in vars(item).items() if name not in _MODULE_METADATA})
         if isinstance(item, FunctionType | type) and is_user_module(item.__module__):
             modules.add(item.__module__)
         if isinstance(item, nn.Module) and id(item) not in root_layers:
             pending.extend([item.extra_repr(), *item.parameters(recurse=False)])
     checksums = {name: json_digest(versions) for name, versions in code.items()}
     return Fingerprint(checksums, values.hexdigest()[:16], modules, names)
+
+
+def _add_named_members(pending: deque[object], unread: list[dict[str, object]], names: set[str]) -> bool:
+    """Move the members of Python modules that have one of these `names` to `pending`, and return whether any did.
+
+    One function may store a module and another read it, as in `self.config.GAIN`, so the names of all functions count.
+    """
+    for members in unread:
+        pending.extend((name, members.pop(name)) for name in sorted(members.keys() & names))
+    return bool(pending)
 
 
 def stable_repr(item: object) -> str:
@@ -103,6 +117,8 @@ def _label(item: Any) -> str:
 
 def _references(item: Any, packages: Collection[str]) -> Iterator[object]:
     """Yield the objects that an object holds or calls."""
+    if isinstance(item, dict | list | tuple) and is_user_module(type(item).__module__, packages):
+        yield type(item)  # A named tuple of settings may have methods and properties.
     if isinstance(item, dict):
         for pair in item.items():
             yield from pair
@@ -170,22 +186,9 @@ def _function_inputs(function: FunctionType, packages: Collection[str]) -> Itera
         with suppress(ValueError):  # The variable may not be assigned yet.
             yield cell.cell_contents
     if is_users:
-        yield from _globals_read_by(function, packages)
-
-
-def _globals_read_by(function: FunctionType, packages: Collection[str]) -> Iterator[object]:
-    """Yield the global variables that a function reads, and what it takes from a user's module, as `helpers.gain`."""
-    instructions = _nested_instructions(function.__code__)
-    names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    attributes = dict.fromkeys(_attribute_names(function.__code__))
-    pending = deque(function.__globals__[name] for name in names if name in function.__globals__)
-    visited = set()
-    while pending:
-        value = pending.popleft()
-        yield value
-        if isinstance(value, ModuleType) and value not in visited and is_user_module(value.__name__, packages):
-            visited.add(value)
-            pending.extend(vars(value)[name] for name in attributes if name in vars(value))
+        instructions = _nested_instructions(function.__code__)
+        names = dict.fromkeys(x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        yield from (function.__globals__[name] for name in names if name in function.__globals__)
 
 
 def _attribute_names(code: CodeType) -> Iterator[str]:
