@@ -359,6 +359,18 @@ def test_a_value_in_a_module_that_a_mechanism_holds_decides_its_cells_and_reache
         assert [pickle.loads(cell.swept.pickled_factory)(32).gain() for cell in planned] == [1, 1, 2]
 
 
+def test_values_that_a_constructor_reads_from_a_file_decide_its_cells_and_random_ones_do_not(tmp_path):
+    file = tmp_path / "fit.npy"
+    folders = []
+    for gain in 1.0, 1.0, 2.0:
+        np.save(file, gain)
+        cls = fatigue("gain=gain", f"gain=__import__('numpy').load({str(file)!r})")
+        folders.append(cells(mechanism=cls, seed=0)[0].job.folder)
+    assert folders[0] == folders[1] != folders[2]
+    drawn = fatigue("gain=gain", "gain=__import__('numpy').random.default_rng().random()")
+    assert len({cells(mechanism=drawn, seed=0)[0].job.folder for _ in range(2)}) == 1
+
+
 def test_an_edit_to_a_property_of_a_named_tuple_gives_new_cells():
     code = """class Settings(NamedTuple):
     tau: float

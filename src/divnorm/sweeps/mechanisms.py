@@ -225,12 +225,18 @@ def _custom_mechanism(
         factory = partial(_construct, cls, dict(sorted(arguments.items())))
 
     # An installed library counts as the user's own code if the mechanism comes from it.
-    reached = fingerprint([[source, sorted(arguments.items())]], {cls.__module__.partition(".")[0]})
-    structure = describe_structure(_check_constructs(name, factory, arguments))
+    packages = {cls.__module__.partition(".")[0]}
+    reached = fingerprint([[source, sorted(arguments.items())]], packages)
+    built = [_check_constructs(name, factory, arguments) for _ in range(2)]
+    structure = describe_structure(built[0])
+    # A constructor may read its values from a file. If it draws them without a seed, they cannot name a cell.
+    first, second = (fingerprint([[mechanism]], packages)[:2] for mechanism in built)
+    initial = first if first == second else None
+    checksum = json_digest([reached.code, reached.values, initial, structure["mechanisms"], structure["learned"]])
     description = {
         **{argument: value for argument, value in arguments.items() if isinstance(value, int | float | str)},
         "type": cls.__name__,
-        "code checksum": json_digest([reached.code, reached.values, structure["mechanisms"], structure["learned"]]),
+        "code checksum": checksum,
     }
     try:
         pickled_factory = pickle_with_code(factory, reached)
