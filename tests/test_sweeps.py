@@ -371,6 +371,15 @@ def test_values_that_a_constructor_reads_from_a_file_decide_its_cells_and_random
     assert len({cells(mechanism=drawn, seed=0)[0].job.folder for _ in range(2)}) == 1
 
 
+def test_a_cells_seed_decides_what_its_mechanism_draws_from_numpy():
+    def draw(channels):
+        return dn.Additive(beta=np.random.rand(channels), channels=channels)
+
+    images = load_dataset("digits").train
+    first, same, other = (RECIPES["noise-suppression"].build(images, draw, seed)[1].beta.tolist() for seed in (0, 0, 1))
+    assert first == same != other
+
+
 def test_an_edit_to_a_property_of_a_named_tuple_gives_new_cells():
     code = """class Settings(NamedTuple):
     tau: float
@@ -406,12 +415,12 @@ def test_each_value_in_a_grid_reaches_the_class_as_it_is_and_has_its_own_cell():
     assert [cell.swept.factory(32).option for cell in cells(**grid_over(torch.arange(2)))] == [0, 1]
 
 
-def test_a_cell_whose_argument_is_nan_finishes_and_loads(monkeypatch):
+def test_a_cell_whose_argument_is_nan_finishes_and_loads(tmp_path, monkeypatch):
     unscored = replace(RECIPES["noise-suppression"], evaluate=lambda *_: [("task", None, 0.5)])
     monkeypatch.setitem(RECIPES, "noise-suppression", unscored)
     settings = grid_over([float("nan"), float("nan")])
     settings["mechanisms"]["a"]["type"].is_elementwise = False  # which spares the compiler
-    (cell,) = cells(**settings, epoch_size=2)
+    (cell,) = cells(tmp_path, **settings, epoch_size=2)
     cell.job.write_request()
     result = cell.job.function(cell.job.folder.path, cell.job.folder.read("request"))
     cell.job.folder.write("result", {"identity": cell.job.identity, **result})

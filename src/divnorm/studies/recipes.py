@@ -9,7 +9,8 @@ import pandas as pd
 from torch import nn
 
 from divnorm import lab
-from divnorm.devices import CPU, default_device, seeded
+from divnorm._hooks import fork_rng
+from divnorm.devices import CPU, default_device
 from divnorm.stimuli import (
     TASKS,
     Dataset,
@@ -85,7 +86,7 @@ class Recipe:
 
     def build(self, images: LabelledImages, mechanism: MechanismFactory | None, seed: int) -> Sequential:
         """Return an untrained network. Its convolutions and linear layers depend on the seed, not on the mechanism."""
-        with seeded(CPU, seed):
+        with fork_rng(CPU, seed=seed):
             network = self.backbone(images)
             if mechanism is not None:
                 activations = activation_indices(network)
