@@ -171,7 +171,7 @@ def test_a_masked_autoencoder_sees_all_its_patches_in_order(tmp_path):
     checkpoint(tmp_path, model=transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT, num_hidden_layers=1)))
     model, shape = dn.load_pretrained(tmp_path)
     frames = torch.rand(2, 3, *shape)
-    output = dn.adapt(model, dn.Additive(), after="*.mlp", example=frames, rectify=False)(frames)
+    output = dn.adapt(model, dn.Additive(), after="*.layernorm_after", example=frames, rectify=False)(frames)
     assert not output.mask.any()
     assert (output.ids_restore == torch.arange(16)).all()
 

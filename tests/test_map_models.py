@@ -7,6 +7,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
@@ -199,14 +200,17 @@ def test_maps_are_drawn_into_a_users_axes(image):
         np.testing.assert_array_equal(axes.images[0].get_array(), expected)
 
 
-@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode])
-def test_a_pillow_image_of_a_16_bit_colour_file_is_read_as_that_file(encode, image, tmp_path):
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_a_pillow_image_of_a_16_bit_colour_file_is_read_as_that_file(suffix, image, tmp_path):
     def response(source, **options):
         return respond(source, "gsm-bsds500", stride=20, **options).response
 
     samples = (4095 * image[..., None].expand(-1, -1, 3)).round().numpy().astype(np.uint16)
-    file = tmp_path / "camera"
-    file.write_bytes(encode(samples))
+    file = tmp_path / f"camera{suffix}"
+    if suffix == ".png":
+        file.write_bytes(imagecodecs.png_encode(samples))
+    else:
+        tifffile.imwrite(file, samples, photometric="rgb")
     with Image.open(file) as opened:
         np.testing.assert_allclose(response(opened, bits=12), response(samples[..., 0] / 4095), rtol=1e-3)
         with pytest.raises(DataError, match="`bits=12`"):

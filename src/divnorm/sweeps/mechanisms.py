@@ -200,7 +200,7 @@ def _argument_table(type_name: str) -> type[ConfigTable]:
     fields["learn"] = (bool | _LearnedNames, Field(True, description="true, false or a list of parameters' names"))
     if "traces" in fields:
         fields["traces"] = (WholeNumber, count_field(_MAX_TRACES))
-    fields["grid"] = (None, None)  # It was taken out before, and is here so that a misspelling of it gets a hint.
+    fields["grid"] = (Any, None)  # It was taken out before, and is here so that a misspelling of it gets a hint.
     for name in "channel_dim", "rectify":  # The study's network decides these.
         fields.pop(name, None)
     return create_model(cls.__name__, __base__=ConfigTable, **fields)
