@@ -104,8 +104,8 @@ def respond(
     >>> maps = dn.respond(image, "gsm-bsds500", stride=8, progress=None)
     >>> maps.response.shape
     (4, 5, 5)
-    >>> maps.response.sel(y=19, x=19).idxmax("orientation").item()
-    45.0
+    >>> int(maps.response.sel(y=19, x=19).idxmax("orientation"))
+    45
     """
     if isinstance(preview, str | PathLike):
         preview = load(preview)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from divnorm import lab
@@ -221,7 +222,8 @@ class PresetNetwork:
         name = "Your network" if isinstance(source, nn.Module) else str(source)
         model, shape = _load_frame_model(source, options.size)
         chosen = _evenly_spaced(files, MIN_IMAGES if options.quick else IMAGES)
-        self.images = read_frames(chosen, shape, bits=options.bits)
+        # A stack or an animation counts as one image, its first.
+        self.images = torch.stack([read_frames(file, shape, bits=options.bits)[0] for file in chosen])
         try:
             self.network = _add_preset_adaptation(model, options.after, self.images[0])
         except (ValueError, TypeError, RuntimeError) as error:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from divnorm import lab
+from divnorm._hooks import fork_rng
 from divnorm.devices import device_of
 from divnorm.report.progress import progress_bar
 from divnorm.stimuli import SceneTask
@@ -23,7 +24,7 @@ def score_frames(networks: Networks, task: SceneTask, seed: int, label: str = "T
     device = device_of(next(iter(networks.values())))
     tables = []
     done = 0
-    with progress_bar() as bar:
+    with progress_bar() as bar, fork_rng(device, seed):
         progress = bar.add_task(label, total=len(task.images), note="")
         for scene, batch in task.trials(seed=seed, device=device):
             sequences, frames = batch.labels.shape

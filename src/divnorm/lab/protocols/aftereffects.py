@@ -232,7 +232,7 @@ def discriminability(
     """
     trials = (_TrialImages(blends, [blends[_EVEN_BLEND, None]]) for blends in _blend_pairs(first, second))
     results = _run_trials(model, trials, layers, "blend", _BLENDS, timing).isel(adapter=0)
-    responses = results[["adapted", "rested"]].to_array("condition", "distance").transpose("layer", "trial", ...)
+    responses = results[["adapted", "rested"]].to_dataarray("condition", "distance").transpose("layer", "trial", ...)
     return Measurement("Discriminability", responses, _distance_gain, {"enhancement": _enhancement}, neutral=1)
 
 
