@@ -102,11 +102,11 @@ class ChannelTracer(TorchFunctionMode):
             for index, output in enumerate(tensors_in(result)):
                 if output not in self._marks and output.dim():
                     self._marks[output] = self._mark(
-                        _TracedOperation(function, arguments, options, index), sources, output
+                        _AxisOperation(function, arguments, options, index), sources, output
                     )
         return result
 
-    def _mark(self, operation: "_TracedOperation", sources: list[Tensor], output: Tensor) -> ChannelMark:
+    def _mark(self, operation: "_AxisOperation", sources: list[Tensor], output: Tensor) -> ChannelMark:
         """Work out which axis holds the channels in an operation's `output`, from what is known of its `sources`."""
         name = operation.name
         if sources[0].dim() > 1:
@@ -140,7 +140,7 @@ class ChannelTracer(TorchFunctionMode):
 
 
 @dataclass
-class _TracedOperation:
+class _AxisOperation:
     """One call of a torch function, which can be repeated on arguments of other shapes."""
 
     function: Callable[..., Any]

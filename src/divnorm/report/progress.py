@@ -15,11 +15,11 @@ try:
 finally:
     random.setstate(_random_state)
 
-_Item = TypeVar("_Item")
+_Tracked = TypeVar("_Tracked")
 _REFRESHES_PER_SECOND = 2
 
 
-def track_items(items: Mapping[str, _Item], label: str) -> Iterator[tuple[str, _Item]]:
+def track_items(items: Mapping[str, _Tracked], label: str) -> Iterator[tuple[str, _Tracked]]:
     """Yield each name and item of a mapping, while a progress bar shows the name of the current one."""
     with progress_bar() as bar:
         task = bar.add_task(label, total=len(items), note="")
